@@ -1,0 +1,84 @@
+"""Finds a list's phrases, and their beginnings, in folded text."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from decoding.blocklist import Pattern
+from decoding.folding import is_word_edge
+
+
+class Opening(NamedTuple):
+    """An end of the text that more text could make into a phrase."""
+
+    text: str
+    at_edge: bool  # it begins at a word edge
+
+
+def prefix_range(ordered: Sequence[str], prefix: str) -> range:
+    """Where the strings that begin with `prefix` lie in a sorted list."""
+    first = bisect_left(ordered, prefix)
+    if first == len(ordered) or not ordered[first].startswith(prefix):
+        return range(0)
+    return range(first, bisect_right(ordered, prefix, first, key=lambda text: text[: len(prefix)]))
+
+
+class PhraseSet:
+    """Sorted lists and no automaton, so a list compiles in about the time that folding it takes."""
+
+    def __init__(self, patterns: Iterable[Pattern]) -> None:
+        # By whether a match begins at a word edge: the phrases that count there, and whether their end is open.
+        self.open_ends: dict[bool, dict[str, bool]] = {True: {}, False: {}}
+        for phrase, open_start, open_end in patterns:
+            for at_edge in (True, False) if open_start else (True,):
+                self.open_ends[at_edge][phrase] = open_end or self.open_ends[at_edge].get(phrase, False)
+        self._ordered = {at_edge: sorted(phrases) for at_edge, phrases in self.open_ends.items()}
+        self.longest = max(map(len, self._ordered[True]), default=0)
+
+    def __len__(self) -> int:
+        return len(self._ordered[True])
+
+    def openings(self, text: str) -> list[Opening]:
+        """Longest first."""
+        found = []
+        for start in range(max(0, len(text) - self.longest + 1), len(text)):
+            at_edge = is_word_edge(text, start)
+            if self._has_longer(text[start:], at_edge):
+                found.append(Opening(text[start:], at_edge))
+        return found
+
+    def endings(self, opening: Opening) -> Iterator[tuple[str, bool]]:
+        """What would finish each phrase that begins so, and whether a word may go on after it."""
+        ordered, open_ends = self._ordered[opening.at_edge], self.open_ends[opening.at_edge]
+        for index in prefix_range(ordered, opening.text):
+            if ending := ordered[index][len(opening.text) :]:
+                yield ending, open_ends[ordered[index]]
+
+    def match_starts(self, text: str, old: int, openings: Iterable[Opening]) -> Iterator[int]:
+        """Where each phrase that ends after `text[:old]` begins. `openings` are those of `text[:old]`."""
+        for start in (*(old - len(opening.text) for opening in openings), *range(old, len(text))):
+            at_edge = is_word_edge(text, start)
+            for end in range(max(start, old) + 1, len(text) + 1):
+                open_end = self.open_ends[at_edge].get(text[start:end])
+                if open_end is not None and (open_end or is_word_edge(text, end)):
+                    yield start
+                    break
+                if not self._has_longer(text[start:end], at_edge):
+                    break
+
+    def _has_longer(self, prefix: str, at_edge: bool) -> bool:
+        ordered = self._ordered[at_edge]
+        after = bisect_right(ordered, prefix)
+        return after < len(ordered) and ordered[after].startswith(prefix)
+
+
+def occurs_in(pattern: Pattern, folded_text: str) -> bool:
+    start = folded_text.find(pattern.phrase)
+    while start >= 0:
+        end = start + len(pattern.phrase)
+        if (pattern.open_start or is_word_edge(folded_text, start)) and (
+            pattern.open_end or is_word_edge(folded_text, end)
+        ):
+            return True
+        start = folded_text.find(pattern.phrase, start + 1)
+    return False

@@ -1,0 +1,1 @@
+"""The Ray Serve graph, its HTTP routes and the command line."""

@@ -1,0 +1,1 @@
+"""Routes, request fields and reply shapes."""

@@ -1,0 +1,88 @@
+"""Finds a model's files, in a folder or on the Hugging Face hub."""
+
+import json
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
+
+from model.architecture import Architecture, read_architecture
+from model.errors import ModelError
+
+SMALL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "model.safetensors.index.json",
+]
+
+
+class Checkpoint:
+    """A model's folder. From the hub, the weights are fetched only when they are asked for."""
+
+    def __init__(self, model: str, revision: str | None = None) -> None:
+        self.name, self._revision = model, revision
+        local = Path(model).expanduser()
+        self._is_local = local.is_dir()
+        if self._is_local and revision is not None:
+            raise ModelError(f"{model} is a folder, and a revision applies only to a model on the hub")
+        if not self._is_local and (local.exists() or model.startswith((".", "/", "~"))):
+            raise ModelError(f"{model} is not a folder; give a model's folder or its Hugging Face name")
+        self.folder = local if self._is_local else self._download(SMALL_FILES)
+
+    @cached_property
+    def architecture(self) -> Architecture:
+        return read_architecture(self.read_json("config.json"))
+
+    def special_token_ids(self, setting: str) -> tuple[int, ...]:
+        """`bos_token_id` or `eos_token_id`, either of which may name none, one or several."""
+        ids = self.read_json("generation_config.json", required=False).get(setting)
+        if ids is None:
+            ids = self.read_json("config.json").get(setting)
+        listed = ids if isinstance(ids, list) else [ids]
+        return tuple(token for token in listed if token in range(self.architecture.vocab_size))
+
+    def file(self, name: str) -> Path:
+        path = self.folder / name
+        if not path.is_file():
+            raise ModelError(f"{self.name} has no {name}")
+        return path
+
+    def read_json(self, name: str, required: bool = True) -> dict[str, Any]:
+        if not required and not (self.folder / name).is_file():
+            return {}
+        path = self.file(name)
+        try:
+            content = json.loads(path.read_bytes())
+        except ValueError as error:
+            raise ModelError(f"{path} is not valid JSON: {error}") from None
+        if not isinstance(content, dict):
+            raise ModelError(f"{path} must hold a JSON object")
+        return content
+
+    def weight_files(self) -> list[Path]:
+        shards = self.read_json("model.safetensors.index.json", required=False).get("weight_map", {})
+        names = sorted(set(shards.values())) or ["model.safetensors"]
+        if not self._is_local and not all((self.folder / name).is_file() for name in names):
+            self.folder = self._download(SMALL_FILES + names)
+        if not shards and not (self.folder / names[0]).is_file():
+            raise ModelError(f"{self.name} has no model.safetensors; Bridle reads weights only as safetensors")
+        return [self.file(name) for name in names]
+
+    def _download(self, files: list[str]) -> Path:
+        try:
+            return Path(snapshot_download(self.name, revision=self._revision, allow_patterns=files))
+        except GatedRepoError:
+            raise ModelError(f"{self.name} is gated: accept its terms on the hub and set HF_TOKEN") from None
+        except RevisionNotFoundError:
+            raise ModelError(f"{self.name} has no revision {self._revision}") from None
+        except (RepositoryNotFoundError, HFValidationError):
+            raise ModelError(f"{self.name} is neither a folder nor a model on the Hugging Face hub") from None
+        except OSError as error:
+            cause = str(error).strip().partition("\n")[0]
+            raise ModelError(f"{self.name} is not a folder, and the hub did not give it: {cause}") from None

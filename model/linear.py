@@ -1,0 +1,54 @@
+"""Matrix products on weights that are packed once, at load time, for the CPU's kernels."""
+
+import torch
+from torch import Tensor, nn
+
+FLOAT16_MAX = torch.finfo(torch.float16).max
+
+
+class HalfWeightLinear(nn.Module):
+    """float16 weights and float32 arithmetic: a decode step reads half the bytes."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        super().__init__()
+        self._packed = torch.ops.quantized.linear_prepack_fp16(weight, bias)
+        self._product = torch.ops.quantized.linear_dynamic_fp16.default
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        outputs: Tensor = self._product(inputs, self._packed)
+        return outputs
+
+
+class PackedFloatLinear(nn.Module):
+    """float32 weights in oneDNN's blocked layout."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        super().__init__()
+        self._packed = torch.ops.mkldnn._reorder_linear_weight(weight, 16)
+        self._bias = bias
+        self._product = torch.ops.mkldnn._linear_pointwise.default
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        outputs: Tensor = self._product(inputs, self._packed, self._bias, "none", [], "")
+        return outputs
+
+
+def activation_dtype(precision: str, device: torch.device) -> torch.dtype:
+    if precision == "bfloat16" or (precision == "auto" and device.type == "cuda"):
+        return torch.bfloat16
+    return torch.float16 if precision == "float16" and device.type == "cuda" else torch.float32
+
+
+def build_linear(weight: Tensor, bias: Tensor | None, precision: str) -> nn.Module:
+    """The fastest product at this precision. `weight` is [outputs, inputs], already in the activations' dtype."""
+    if weight.device.type == "cpu" and weight.dtype == torch.float32:
+        has_half_kernels = torch.backends.quantized.engine in ("x86", "fbgemm")
+        if precision != "float32" and has_half_kernels and max(weight.max(), -weight.min()) <= FLOAT16_MAX:
+            return HalfWeightLinear(weight, bias)
+        if torch.backends.mkldnn.is_available():
+            return PackedFloatLinear(weight, bias)
+    linear = nn.Linear(weight.shape[1], weight.shape[0], bias is not None, device="meta")
+    linear.weight = nn.Parameter(weight, requires_grad=False)
+    if bias is not None:
+        linear.bias = nn.Parameter(bias, requires_grad=False)
+    return linear
