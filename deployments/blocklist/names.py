@@ -1,0 +1,68 @@
+"""What the name of a column or key says about its contents."""
+
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+
+_QUALIFIER = "(?:blocked|block|banned|ban|bad|forbidden|prohibited|restricted|denied|deny|stop|swear|curse|offensive)"
+_NOUN = "(?:phrase|word|term|keyword)s?"
+_ONLY_A_HEADER = re.compile(f"{_QUALIFIER}?{_NOUN}(?:(?:or)?{_NOUN})?(?:list|toblock)?")
+# Each of these is also a word that somebody might block.
+_PHRASES = re.compile(
+    f"{_QUALIFIER}?(?:text|entry|entries|strings?|expressions?|match|patterns?)|(?:block|black|deny|ban)list"
+    "|blocked|banned|profanity|profanities|lemma|wort|wörter|begriffe?|mots?|termes?|palabras?|palavras?|parola|frases?"
+)
+_MAYBE_PHRASES = re.compile("(?:name|value|item|token|brand|competitor|company)s?")
+_DETAIL = re.compile(
+    r"(?:id|no|nr|number|index|row|rank|reason|note|comment|remark|description|owner|author|by|source|category"
+    r"|categories|tag|type|kind|class|label|group|severity|score|weight|level|rating|priority|count|frequency|lang"
+    r"|language|locale|date|time|timestamp|added|created|updated|modified|status|action|active|enabled|replacement"
+    r"|version|title|license|url|meta|metadata|schema|exception|unnamed|at|on|last)s?"
+)
+_ALLOWED = re.compile("allow|white|permit|except|exclu|ignore|safe|good")
+_NUMBER = re.compile(r"[-+(]?[$€£]?[\d.,:/' \xa0-]*\d(?:[eE][-+]?\d+)?[ \xa0]?[%€)]?|(?i:true|false)")
+
+
+@lru_cache(256)
+def squeezed(name: str) -> str:
+    """`Bad words`, `bad_words` and `badWords (en)` are one name."""
+    return re.sub(r"\(.*?\)|[\W_]", "", name.casefold()) if len(name) < 100 else name
+
+
+def is_only_a_header(name: str) -> bool:
+    return _ONLY_A_HEADER.fullmatch(squeezed(name)) is not None
+
+
+def names_phrases(name: str) -> bool:
+    return is_only_a_header(name) or _PHRASES.fullmatch(squeezed(name)) is not None
+
+
+def names_a_detail(name: str) -> bool:
+    """Something about an entry or the list, which nobody expects to be blocked."""
+    words = re.findall(r"[^\W\d_]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).casefold())
+    return name == "#" or (bool(words) and all(_DETAIL.fullmatch(word) for word in words))
+
+
+def names_allowed_words(name: str) -> bool:
+    return _ALLOWED.search(squeezed(name)) is not None
+
+
+def is_number(cell: str) -> bool:
+    """Dates and truth values count: the question is whether a column holds words."""
+    return len(cell) < 40 and _NUMBER.fullmatch(cell) is not None
+
+
+def phrase_columns(names: Sequence[str], wanted: str | None) -> list[int]:
+    """The columns that `--column` names or, without it, those whose names say that they hold the phrases."""
+    if wanted is not None:
+        exact = [at for at, name in enumerate(names) if name.casefold() == wanted.strip().casefold()]
+        return exact or [at for at, name in enumerate(names) if squeezed(name) == squeezed(wanted) != ""]
+    if named := [at for at, name in enumerate(names) if names_phrases(name)]:
+        return named
+    others = [at for at, name in enumerate(names) if name and not names_a_detail(name)]
+    is_alone_among_details = len(others) == 1 and sum(map(bool, names)) > 1
+    return others if is_alone_among_details and _MAYBE_PHRASES.fullmatch(squeezed(names[others[0]])) else []
+
+
+def column_number(column: str | None) -> int | None:
+    return int(column) if column is not None and re.fullmatch(r"\d{1,9}", column.strip()) else None

@@ -1,0 +1,10 @@
+"""How the operator wants list files to be read."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    column: str | None = None  # a header name, or a number from 1
+    encoding: str | None = None
+    match_accents: bool = False
