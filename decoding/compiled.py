@@ -1,0 +1,100 @@
+"""A blocklist compiled against a vocabulary: which tokens would finish a phrase after a given text."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from threading import Lock
+from typing import NamedTuple
+
+import numpy as np
+from cachetools import LRUCache
+
+from decoding.arrays import Ids
+from decoding.blocklist import Blocklist, parse_entry
+from decoding.folding import SYLLABLE, WORD, fold, join_folded, traits_before
+from decoding.lexicon import Lexicon
+from decoding.phrases import Opening, PhraseSet
+
+_CACHE_ENTRY_BYTES = 400
+
+
+class Finishers(NamedTuple):
+    """Tokens that would finish a phrase."""
+
+    ids: Ids
+    # How many folded characters back the phrase began: 0 in the unfinished character, None in the token itself.
+    depth: int | None = None
+
+
+class CompiledList:
+    def __init__(self, blocklist: Blocklist, lexicon: Lexicon) -> None:
+        self._lexicon = lexicon
+        self.token_ids = np.array(blocklist.token_ids, np.int32)
+        self.phrases = PhraseSet(parse_entry(entry, lexicon.match_accents) for entry in blocklist.phrases)
+        self._within_token = self._find_within_tokens()
+
+        cache_bytes = 2**18 + 100 * len(self.phrases)
+        self._endings: LRUCache[Opening, Ids] = LRUCache(cache_bytes, lambda ids: ids.nbytes + _CACHE_ENTRY_BYTES)
+        self._lock = Lock()
+        self.approximate_bytes = (
+            cache_bytes
+            + sum(200 + 2 * len(phrase) for phrase in self.phrases.open_ends[True])
+            + sum(ids.nbytes for ids in (self.token_ids, *self._within_token))
+        )
+
+    def finishers(self, folded: str, pending: bytes) -> Iterator[Finishers]:
+        """Every token in which a phrase would end, were the text to stop there."""
+        if not pending:
+            yield Finishers(self._within_token[traits_before(folded[-1]) if folded else 0])
+            for opening in self.phrases.openings(folded):
+                yield Finishers(self._finish(opening), len(opening.text))
+            return
+        yield from self._finishers_that_continue(folded, pending)
+        # Any other token leaves the character broken.
+        broken = pending.decode(errors="replace")
+        if self.ends_in(folded, broken):
+            yield Finishers(self._lexicon.fresh_ids)
+        for finishers in self.finishers(folded + broken, b""):
+            yield Finishers(np.setdiff1d(finishers.ids, self._lexicon.continuing_ids, assume_unique=True))
+
+    def ends_in(self, folded: str, added: str) -> bool:
+        """Whether a phrase ends in `added`, which is not yet folded."""
+        return any(True for _ in self._match_starts(folded, added, self.phrases.openings(folded)))
+
+    def _match_starts(self, folded: str, added: str, openings: list[Opening]) -> Iterator[int]:
+        text = join_folded(folded, fold(added, self._lexicon.match_accents))
+        return self.phrases.match_starts(text, len(folded), openings)
+
+    def _finishers_that_continue(self, folded: str, pending: bytes) -> Iterator[Finishers]:
+        openings = self.phrases.openings(folded)
+        by_depth: dict[int | None, list[int]] = defaultdict(list)
+        for token in self._lexicon.continuing_ids:
+            added = (pending + self._lexicon.token_bytes[token]).decode(errors="replace")
+            for start in self._match_starts(folded, added, openings):
+                by_depth[len(folded) - start if start <= len(folded) else None].append(token)
+        for depth, ids in by_depth.items():
+            yield Finishers(np.array(ids), depth)
+
+    def _find_within_tokens(self) -> list[Ids]:
+        """Tokens that hold a whole phrase, for each kind of character that can come before them."""
+        lexicon = self._lexicon
+        anywhere = lexicon.anywhere.find(self.phrases.open_ends[False].items())
+        at_edges = lexicon.anywhere.find(self.phrases.open_ends[True].items())
+        at_edges = at_edges[lexicon.edges[at_edges]]
+        joining_traits = lexicon.traits[at_edges] * lexicon.is_token_start[at_edges]
+        return [
+            np.unique(lexicon.token_at[np.concatenate((anywhere, at_edges[joining_traits & traits == 0]))])
+            for traits in range((WORD | SYLLABLE) + 1)
+        ]
+
+    def _finish(self, opening: Opening) -> Ids:
+        with self._lock:
+            ids = self._endings.get(opening)
+        if ids is None:
+            endings = list(self.phrases.endings(opening))
+            if opening.text.endswith(" "):  # A token's own space then folds into this one.
+                endings += [(" " + ending, open_end) for ending, open_end in endings]
+            ids = np.unique(self._lexicon.token_at[self._lexicon.token_starts.find(endings)])
+            with self._lock:
+                if self._endings.getsizeof(ids) <= self._endings.maxsize:
+                    self._endings[opening] = ids
+        return ids

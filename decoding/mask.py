@@ -1,0 +1,73 @@
+"""The one mask. Greedy, sampling, beams and the alternatives in log-probabilities all get their logits here."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from decoding.arrays import Ids, Scores
+from decoding.compiled import CompiledList, Finishers
+from decoding.folding import join_folded
+from decoding.lexicon import Lexicon
+from decoding.tail import Tail
+
+
+def apply_mask(logits: Scores, masked: Iterable[Ids]) -> Scores:
+    legal = logits.copy()
+    for ids in masked:
+        legal[ids] = -np.inf
+    return legal
+
+
+class Blocked(NamedTuple):
+    """What may not come next in one row."""
+
+    token_ids: list[Ids]
+    finishers: list[Finishers]
+
+    @property
+    def everything(self) -> list[Ids]:
+        return self.token_ids + [finishers.ids for finishers in self.finishers]
+
+    def holds(self, token: int) -> bool:
+        return any(token in ids for ids in self.everything)
+
+
+class Mask:
+    """One request's lists, the operator's and its own, read against its text."""
+
+    def __init__(self, lexicon: Lexicon, lists: Sequence[CompiledList], lead: str = "") -> None:
+        self.lexicon = lexicon
+        self._token_ids = [ids for ids in (lexicon.missing_ids, *(list_.token_ids for list_ in lists)) if len(ids)]
+        self._phrase_lists = [list_ for list_ in lists if list_.phrases]
+        self._lead = lead
+
+    @property
+    def has_phrases(self) -> bool:
+        return bool(self._phrase_lists)
+
+    def blocked_after(self, tail: Tail) -> Blocked:
+        finishers = [
+            finishers
+            for list_, folded in self._readings(tail)
+            for finishers in list_.finishers(folded, tail.pending)
+            if len(finishers.ids)
+        ]
+        return Blocked(self._token_ids, finishers)
+
+    def opening_depths(self, tail: Tail) -> set[int]:
+        """How far back each phrase that more text could finish would have begun."""
+        return {
+            len(opening.text) for list_, folded in self._readings(tail) for opening in list_.phrases.openings(folded)
+        }
+
+    def phrase_ends_in(self, tail: Tail, text: str) -> bool:
+        return any(list_.ends_in(folded, text) for list_, folded in self._readings(tail))
+
+    def _readings(self, tail: Tail) -> Iterator[tuple[CompiledList, str]]:
+        """The output is read alone, and after the prompt for as long as that can differ."""
+        for list_ in self._phrase_lists:
+            reach = list_.phrases.longest + 1
+            yield list_, tail.folded[-reach:]
+            if self._lead and len(tail.folded) < reach:
+                yield list_, join_folded(self._lead, tail.folded)[-reach:]

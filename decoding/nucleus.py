@@ -1,0 +1,90 @@
+"""Temperature, top-k, top-p and min-p on one row of masked logits, and the draw."""
+
+import hashlib
+
+import numpy as np
+
+from decoding.arrays import Ids, Scores
+
+MASS_TOLERANCE = 1e-6
+"""Mass within this of `top_p` counts as reaching it."""
+
+# float32 cannot divide by less or more, and the result has long stopped changing.
+_COLDEST, _HOTTEST = 1e-30, 1e30
+_MOST_SORTED = 256
+_BUCKET_SHIFT = 18  # A positive float's bits rise with it; the top 14 make 32 buckets for each doubling.
+
+
+class LogitsError(ValueError):
+    pass
+
+
+def check_logits(logits: Scores) -> None:
+    if not np.isfinite(logits.max()):
+        raise LogitsError("the logits hold NaN or infinity")
+
+
+def nucleus(
+    legal: Scores, temperature: float = 1.0, top_k: int = 0, top_p: float = 1.0, min_p: float = 0.0
+) -> tuple[Ids, Scores]:
+    """The tokens that may be drawn, and their weights, of which the largest is 1. Ties go to the lowest id."""
+    if temperature < _COLDEST or top_p == 0:
+        return np.array([legal.argmax()]), np.ones(1, np.float32)
+    ids = likeliest(legal, top_k) if 0 < top_k < len(legal) else None
+    scores = legal if ids is None else legal[ids]
+    weights = scores - scores.max()
+    if temperature != 1:
+        with np.errstate(over="ignore"):
+            weights /= np.float32(min(temperature, _HOTTEST))
+    np.exp(weights, out=weights)
+
+    kept = _top_p(weights, top_p) if top_p < 1 else np.flatnonzero(weights > 0)
+    if min_p:
+        kept = kept[weights[kept] >= min_p]
+    return kept if ids is None else ids[kept], weights[kept]
+
+
+def likeliest(scores: Scores, count: int) -> Ids:
+    """Up to `count` unmasked tokens, best first."""
+    floor = np.partition(scores, -count)[-count] if count < len(scores) else -np.inf
+    ids = np.flatnonzero(scores >= floor if floor > -np.inf else scores > floor)
+    return ids[np.argsort(-scores[ids], kind="stable")[:count]]
+
+
+def _top_p(weights: Scores, top_p: float) -> Ids:
+    """The smallest set of heaviest tokens that reaches the mass. Only those about at its border are sorted."""
+    total = float(weights.sum(dtype=np.float64))
+    wanted = (top_p - MASS_TOLERANCE) * total
+    # All the tokens below this weight together are lighter than what the nucleus leaves out.
+    border = np.flatnonzero(weights >= (1 - top_p) * total / len(weights))
+    inside = border[:0]
+    if len(border) > _MOST_SORTED:
+        candidates = weights[border]
+        depth = (np.float32(1).view(np.int32) - candidates.view(np.int32)) >> _BUCKET_SHIFT  # 0 is the heaviest
+        mass = np.bincount(depth, candidates).cumsum()
+        last = min(int(mass.searchsorted(wanted)), len(mass) - 1)
+        inside, border = border[depth < last], border[depth == last]
+        wanted -= mass[last - 1] if last else 0
+    border = border[np.argsort(-weights[border], kind="stable")]
+    count = weights[border].cumsum(dtype=np.float64).searchsorted(wanted) + 1
+    return np.concatenate((inside, border[:count]))
+
+
+def draw(ids: Ids, weights: Scores, key: int) -> int:
+    """A race of exponential clocks, one for each token id.
+
+    A token's clock does not depend on the other tokens, so rounding in the logits seldom changes the winner.
+    """
+    if len(ids) == 1:
+        return int(ids[0])
+    # SplitMix64, with the token id as the counter.
+    bits = ids.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(key)
+    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    uniform = (((bits ^ (bits >> np.uint64(31))) >> np.uint64(12)).view(np.int64) + 0.5) * 2.0**-52
+    return int(ids[(weights / -np.log(uniform)).argmax()])
+
+
+def draw_key(*facts: int | str) -> int:
+    """All the randomness of one draw."""
+    return int.from_bytes(hashlib.blake2b(repr(facts).encode(), digest_size=8).digest())

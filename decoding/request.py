@@ -1,0 +1,49 @@
+"""What a request asks of the sampler. It never changes while the request runs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from decoding.blocklist import EMPTY_BLOCKLIST
+from decoding.tail import folded_tail
+
+
+@dataclass(frozen=True)
+class Options:
+    max_tokens: int
+    seed: int = 0
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    min_tokens: int = 0
+    stop_token_ids: tuple[int, ...] = ()
+    stop: tuple[str, ...] = ()
+    ignore_eos: bool = False
+    n: int = 1
+    num_beams: int = 1
+    length_penalty: float = 1.0
+    rewinds: bool = True
+    top_logprobs: int = 0
+
+    @property
+    def rows(self) -> int:
+        return max(self.n, self.num_beams)
+
+
+@dataclass(frozen=True)
+class Request:
+    options: Options
+    blocklist_digest: str = EMPTY_BLOCKLIST.digest
+    lead: str = ""  # the prompt's end, folded, where the prompt can begin a phrase
+    repeatable: tuple[int, ...] = ()  # the prompt's tokens, if the repetition penalty needs them
+
+    @classmethod
+    def of(
+        cls, options: Options, digest: str, prompt: Sequence[int], lead: str, match_accents: bool = False
+    ) -> "Request":
+        repeatable = tuple(set(prompt)) if options.repetition_penalty != 1 else ()
+        return cls(options, digest, folded_tail(lead, match_accents), repeatable)
