@@ -95,7 +95,7 @@ def _head(text: str, separator: str) -> list[Row]:
 
 def _rows(text: str, separator: str, entries: Entries | None = None) -> Iterator[Row]:
     # Strict, or one unclosed quote would swallow the rest of the file.
-    reader = csv.reader(_table_lines(text, separator), delimiter=separator, skipinitialspace=True, strict=True)
+    reader = csv.reader(_table_lines(text, separator, entries), delimiter=separator, skipinitialspace=True, strict=True)
     line = 1
     try:
         for cells in reader:
@@ -109,13 +109,16 @@ def _rows(text: str, separator: str, entries: Entries | None = None) -> Iterator
         ) from None
 
 
-def _table_lines(text: str, separator: str) -> Iterator[str]:
+def _table_lines(text: str, separator: str, entries: Entries | None) -> Iterator[str]:
     """Lines that are not rows are blanked, so that the others keep their numbers."""
     padding = re.compile(f'" +(?={re.escape(separator)}|$)')
     for number, raw_line in numbered_lines(text):
         line = raw_line.strip("\ufeff\x1a")
         is_hint = number == 1 and _EXCEL_HINT.match(line)
         if is_hint or _COMMENT.match(line) or is_ruler(line) or _MARKDOWN_RULER.fullmatch(line):
+            # A spreadsheet does not quote a cell such as "# 1 seller".
+            if entries and _COMMENT.match(line) and re.search(rf"{re.escape(separator)}\w", line):
+                entries.warn(number, "the row is read as a comment; if it is an entry, put double quotes around it")
             yield "\n"
         else:
             yield (padding.sub('"', line) if '" ' in line else line) + "\n"

@@ -2,6 +2,7 @@
 
 import re
 
+from deployments.blocklist.doubts import ONE_PHRASE, SEPARATOR
 from deployments.blocklist.entries import Entries, EntryError
 from deployments.blocklist.names import (
     column_number,
@@ -56,7 +57,7 @@ class DocumentReader:
                 else:
                     self._entries.is_empty_on_purpose |= key == "phrases" and node.value == []
                     self._read_phrases(node)
-            elif chosen or key == "name" or (names_a_detail(key) and not isinstance(node.value, list)):
+            elif chosen or ((key == "name" or names_a_detail(key)) and not isinstance(node.value, list)):
                 self._entries.note(f"the key {key!r} is left out")
             elif (is_text and "token" not in key.casefold()) or names_allowed_words(key) or names_a_detail(key):
                 self._entries.warn(node.line, "the key here is not blocked, nor its value; entries go under `phrases`")
@@ -91,7 +92,7 @@ class DocumentReader:
                 self._read_items(group.value)
 
     def _read_items(self, items: list[Node]) -> None:
-        rows = []
+        rows, ends_bare = [], False
         for item in items:
             if isinstance(item.value, str):
                 self._read_phrase(item)
@@ -99,7 +100,8 @@ class DocumentReader:
                 self._read_object(item.value, item.line)
             else:
                 rows.append(Row(item.line, [_cell(cell) for cell in item.value]))
-        if len(rows) == 1 and self._column is None and _is_a_scored_pair(rows[0]):
+                ends_bare = bool(item.value) and item.value[-1].is_bare
+        if len(rows) == 1 and self._column is None and ends_bare and _is_a_scored_pair(rows[0]):
             rows[0].cells.pop()
         read_table(rows, self._column, self._entries)
 
@@ -108,6 +110,8 @@ class DocumentReader:
             self._read_phrases(node)
         elif node.value.strip():
             self._entries.add_phrase(node.value, node.line)
+            if node.is_bare and SEPARATOR.search(node.value):
+                self._entries.warn(node.line, f"{ONE_PHRASE}, or put quotes around this one")
         else:
             self._entries.warn(node.line, "the entry is blank and blocks nothing; fill it in or remove it")
 

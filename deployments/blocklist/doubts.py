@@ -14,8 +14,12 @@ _DOUBTS = {
         r"^#(?:NAME\?|REF!|VALUE!|N/A|ERROR!)$|^\d(?:[.,]\d+)?E\+\d+$|^'[-+=@\d]"
     ),
     "the entry seems to hold a score, a remark or more entries, and is blocked only as a whole; "
-    "keep one phrase to an entry": re.compile(r"[\t;]|\S   +\S|[^\d\s] ?[:=] ?[\d.]+$|\s\d\.\d+$|\s\(.+\)$|\s//\s"),
+    "keep one phrase to an entry": re.compile(
+        r"[\t;]|\S   +\S|[^\d\s] ?[:=] ?[\d.]+$|\s\d\.\d+$|\s\(.+\)$|\s(?://?|[-=]>)\s|\D[,，、،].*\D[,，、،]"
+    ),
 }
+SEPARATOR = re.compile(r"[;，、；،؛]|,(?!(?<=\d,)\d{3}\b| (?i:inc|ltd|llc|llp|plc|co|corp|jr|sr)\b)")
+ONE_PHRASE = "the entry holds a comma or semicolon and is blocked only as a whole; give each phrase its own entry"
 _MOST_USUAL_WORDS = 15
 
 

@@ -9,6 +9,7 @@ from deployments.blocklist.doubts import doubt_about
 
 MOST_PHRASES = 200_000
 _MOST_PLACES_NAMED = 5
+_TOKEN_ID = re.compile("[1-9][0-9]{0,5}|0")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -24,7 +25,7 @@ class Entries:
     def __init__(self, match_accents: bool, has_token: Callable[[int], bool]) -> None:
         self._match_accents = match_accents
         self._has_token = has_token
-        self._phrases: dict[str, None] = {}
+        self._phrases: dict[str, int] = {}  # each with its place
         self._token_ids: dict[int, None] = {}
         self._warned_places: defaultdict[str, dict[int, None]] = defaultdict(dict)
         self.is_empty_on_purpose = False
@@ -48,7 +49,7 @@ class Entries:
             raise EntryError(place, f"the list passes the limit of {MOST_PHRASES:,} phrases here; shorten it")
         if doubt := doubt_about(phrase):
             self.warn(place, doubt)
-        self._phrases[phrase] = None
+        self._phrases[phrase] = place
 
     def add_token_id(self, token_id: int, place: int) -> None:
         if token_id < 0 or not self._has_token(token_id):
@@ -62,12 +63,19 @@ class Entries:
         self.notes[note] = None
 
     def blocklist(self, source: str) -> Blocklist:
+        if not (self._phrases or self._token_ids) and self.is_empty_on_purpose and self._warned_places:
+            raise BlocklistError(f"{source}: `phrases` is empty, but the file holds more; move that in, or remove it")
         if not (self._phrases or self._token_ids or self.is_empty_on_purpose):
             raise BlocklistError(f"{source}: there are no entries; to block nothing on purpose, write `phrases: []`")
         return Blocklist.of(self._phrases, self._token_ids)
 
     def warnings(self, source: str, unit: str) -> tuple[str, ...]:
         """One for each kind, so that a long list cannot flood the log."""
+        if self._phrases and not self._token_ids and all(map(_TOKEN_ID.fullmatch, self._phrases)):
+            self.warn(
+                next(iter(self._phrases.values())),
+                "every entry is a number, and is blocked as text; token ids go under `token_ids` in JSON or YAML",
+            )
         return tuple(
             f"{source}, {_name_places(list(places), unit)}: {warning}"
             for warning, places in self._warned_places.items()

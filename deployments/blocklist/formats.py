@@ -7,7 +7,7 @@ from deployments.blocklist.document import DocumentReader
 from deployments.blocklist.entries import Entries, EntryError
 from deployments.blocklist.json_nodes import NotJsonError, parse_json
 from deployments.blocklist.lines import content_lines, read_lines
-from deployments.blocklist.names import names_phrases
+from deployments.blocklist.names import names_a_detail, names_phrases
 from deployments.blocklist.nodes import Node
 from deployments.blocklist.yaml_nodes import parse_yaml
 
@@ -15,6 +15,14 @@ _JSON_SUFFIXES = (".json", ".jsonc", ".jsonl", ".ndjson")
 _YAML_SUFFIXES = (".yaml", ".yml")
 _TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".psv")
 _MARKUP_SUFFIXES = (".htm", ".html", ".mht", ".rtf", ".xml", ".plist")
+_CODE_SUFFIXES = (".env", ".ini", ".js", ".php", ".properties", ".py", ".sql", ".toml")
+# What a failed download leaves in place of the list.
+_SERVER_ERROR = re.compile(
+    r"(?:error:? )?(?:[45]\d\d:? )?(?:(?:page |file |entry )?not found|forbidden|unauthorized|access denied"
+    r"|too many requests|bad gateway|internal server error|service unavailable|gateway time-?out)\.?\s*"
+    r'|\{\s*"(?:error|status|code)"\s*:\s*\w+\s*\}\s*',
+    flags=re.IGNORECASE,
+)
 _MARKUP = re.compile(
     r"\{\\rtf|<(?:!doctype\s|\?xml|!--|(?:html|head|body|meta|table|ul|ol|div|p)[\s>])", flags=re.IGNORECASE
 )
@@ -54,6 +62,12 @@ def _refuse_other_formats(text: str, suffix: str, number: int, first_line: str) 
             "this is HTML, XML or rich text; save it as plain text or CSV, or download the raw file. "
             "If the line is an entry, put double quotes around it",
         )
+    if suffix in _CODE_SUFFIXES:
+        raise EntryError(number, f"a {suffix} file is not read as a list; save the entries as text, CSV, JSON or YAML")
+    if _SERVER_ERROR.fullmatch(text):
+        raise EntryError(
+            number, "this is a web server's error; download the list again, or put double quotes around an entry"
+        )
     if first_line.startswith("version https://git-lfs"):
         raise EntryError(number, "this is a Git LFS pointer and not the list; run `git lfs pull`")
 
@@ -73,7 +87,9 @@ def _parse_if_json(text: str, suffix: str, first_line: str) -> list[Node] | None
 
 
 def _is_plainly_yaml(text: str, first_line: str) -> bool:
-    if re.match(r"(?:phrases|token_ids):\s*(?:$|\[)", first_line):
+    if first_line.startswith(("phrases:", "token_ids:")):
         return True
+    if first_object := re.match(r"- +\{?([\w-]+): ", first_line):
+        return names_phrases(first_object[1]) or names_a_detail(first_object[1])
     keys = (match[1] for match in _YAML_KEY.finditer(text))
     return ":" in first_line and any(key == "token_ids" or names_phrases(key) for key in keys)

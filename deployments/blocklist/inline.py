@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from decoding.blocklist import BlocklistError
+from deployments.blocklist.doubts import ONE_PHRASE, SEPARATOR
 from deployments.blocklist.entries import Entries, EntryError
 from deployments.blocklist.reader import ListFile
 
@@ -31,6 +32,8 @@ def _add_phrase(entries: Entries, item: object, place: int) -> None:
         # The spelling is gone by now: `no` and `off` both arrive as False, and `007` as 7.
         raise EntryError(place, "YAML did not read the entry as text; put quotes around it")
     entries.add_phrase(item, place)
+    if SEPARATOR.search(item):
+        entries.warn(place, ONE_PHRASE)
 
 
 def _add_token_id(entries: Entries, item: object, place: int) -> None:

@@ -31,6 +31,8 @@ def read_table(rows: Iterable[Row], column: str | None, entries: Entries) -> Non
     header_at = find_header(head, name)
     if header_at is not None:
         header = head[header_at]
+        if column is None:
+            _refuse_doubtful_header(head, header_at)
         chosen = _named_column(header, name) if number is None else number - 1
         _report_what_is_left_out(head[:header_at], header, chosen, column is not None, entries)
         _read_column(chain(head[header_at + 1 :], rows), header, chosen, entries)
@@ -70,6 +72,19 @@ def find_header(head: Sequence[Row], name: str | None) -> int | None:
 
 def _is_plainly_a_header(row: Row) -> bool:
     return any(map(names_a_detail, row.cells))
+
+
+def _refuse_doubtful_header(head: Sequence[Row], at: int) -> None:
+    """An entry such as `stop word` can make its row pass for a header."""
+    header = head[at]
+    if _is_plainly_a_header(header):
+        return
+    if len(head) == 1:
+        raise EntryError(header.line, "the only row could be a header or entries; give each entry a line below it")
+    if len(header.filled) > 1 and any(len(above.filled) >= len(header.filled) for above in head[:at]):
+        raise EntryError(
+            header.line, "the row could be a header or entries; remove the rows above it, or choose with --column"
+        )
 
 
 def _named_column(header: Row, name: str | None) -> int:
@@ -113,9 +128,18 @@ def _read_column(rows: Iterable[Row], header: Row | None, chosen: int, entries: 
         if not cells[chosen]:
             entries.warn(line, f"column {chosen + 1} is blank, so the row blocks nothing; fill it in or remove the row")
             continue
+        if header is not None and header.cells[chosen] in cells and names_a_detail(cells[chosen]):
+            _report_second_header(Row(line, cells), header, entries)
         if len(cells) == 1 and "," in cells[0] and (width or 1) > 1:
             entries.warn(line, "the row has one cell and is read as one phrase; use the same separator as the header")
         entries.add_phrase(cells[chosen], line)
+
+
+def _report_second_header(row: Row, header: Row, entries: Entries) -> None:
+    problem = "a second table, with its phrases in another column, seems to begin here; give it its own file"
+    if set(header.filled) <= set(row.filled):
+        raise EntryError(row.line, problem)
+    entries.warn(row.line, problem)
 
 
 def _read_only_column_of_words(head: list[Row], rest: Iterator[Row], entries: Entries) -> None:
