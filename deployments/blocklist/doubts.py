@@ -3,6 +3,9 @@
 import re
 
 _DOUBTS = {
+    "the entry holds markup or colour codes, which are matched as they stand; remove them": re.compile(
+        r"\x1b\[|</\w+>|<br ?/?>|^\*\*.+\*\*$|\]\(http"
+    ),
     "the entry looks like a pattern but is matched literally; list each spelling, with * only at an end": re.compile(
         r"\||.\*.|\\[\w.]|[\b]|^\^\w|\w\$$|\[.+\]|\(\?|\w\(\w+\)|\{\d+,?\d*\}|\.[*+?]|[\w)][?+][^\W\d]|^/.+/[a-z]*$"
         r"|^%.+%$|^(?:re|regexp?):"

@@ -30,10 +30,13 @@ _ELEMENT = re.compile(r"(?m)^[ \t]*<(\w+)[^<>\n]*>[^<>\n]+</\1>$")
 _JSON_START = re.compile(r"""[\[{]\s*(?:$|["'\[{]|//|/\*)""")
 # A key with a list after it. "Words:" above plain lines is only a heading.
 _YAML_KEY = re.compile(r"(?m)^[\"']?([\w-]+)[\"']?:[ \t]*(?:\[|(?:#.*)?\n(?:[ \t]*(?:#.*)?\n)*+[ \t]*(?:- |\[))")
+_MARKDOWN_FENCE = re.compile(r"(?m)^```\w*[ \t]*$")
 _OTHER_LINE_ENDS = re.compile("[\v\f\x85\u2028\u2029]")
 
 
 def read_entries(text: str, suffix: str, column: str | None, entries: Entries) -> None:
+    if "```" in text:
+        text = _MARKDOWN_FENCE.sub("", text)
     number, first_line = next(content_lines(text), (1, ""))
     if not first_line:
         return

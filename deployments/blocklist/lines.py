@@ -42,7 +42,7 @@ def is_ruler(line: str) -> bool:
 def content_lines(text: str) -> Iterator[tuple[int, str]]:
     for number, raw_line in numbered_lines(text):
         line = raw_line.strip().strip("\ufeff\u200b\x1a").strip()  # joined files keep their marks
-        if line and not _COMMENT.match(line) and not is_ruler(line):
+        if line not in ("", '""') and not _COMMENT.match(line) and not is_ruler(line):  # CSV writes no text as ""
             yield number, line
 
 

@@ -9,6 +9,7 @@ from deployments.blocklist.names import column_number, is_number, names_a_detail
 
 HEAD_ROWS = 50
 _WIDEST_LONE_HEADER = 12
+_SUM_LABELS = ("Total", "TOTAL", "Grand Total", "Sum")
 _CHOOSE = "choose one with --column NAME or --column NUMBER, or head it Phrase"
 
 
@@ -132,6 +133,8 @@ def _read_column(rows: Iterable[Row], header: Row | None, chosen: int, entries: 
             _report_second_header(Row(line, cells), header, entries)
         if len(cells) == 1 and "," in cells[0] and (width or 1) > 1:
             entries.warn(line, "the row has one cell and is read as one phrase; use the same separator as the header")
+        if cells[chosen] in _SUM_LABELS:
+            entries.warn(line, "the row looks like a sum, and its label is blocked; remove it unless it is an entry")
         entries.add_phrase(cells[chosen], line)
 
 
@@ -152,8 +155,12 @@ def _read_only_column_of_words(head: list[Row], rest: Iterator[Row], entries: En
     (chosen,) = worded
     others = [cell for at, cell in enumerate(first.cells) if cell and at != chosen]
     if others and all(map(names_a_detail, others)):
+        if all(map(names_a_detail, first.filled)):
+            raise EntryError(first.line, f"no column of this header seems to hold phrases; {_CHOOSE}")
         entries.note(f"line {first.line} is a header")
         head = head[1:]
+    elif not others and all(len(row.filled) > 1 for row in head[1:]):
+        entries.warn(first.line, "the row looks like a title, and is blocked; remove it unless it is an entry")
     entries.note(f"column {chosen + 1}, the only one with words")
     _read_column((_with_words_only_in(chosen, row) for row in chain(head, rest)), None, chosen, entries)
 

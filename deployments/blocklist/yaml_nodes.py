@@ -49,12 +49,12 @@ def _events(text: str) -> Iterator[Any]:
 
 
 def _node(event: Any, lines: list[str]) -> Node:
-    line = event.start_mark.line + 1
+    line, last_line = event.start_mark.line + 1, event.end_mark.line + 1
     if event.anchor is not None or event.tag not in _HARMLESS_TAGS:
         raise EntryError(line, f"YAML takes this for an alias, anchor or tag, which a list cannot use; {_QUOTE_IT}")
     if not isinstance(event, yaml.ScalarEvent):
         return Node([] if isinstance(event, yaml.SequenceStartEvent) else {}, line)
-    spanned = lines[line - 1 : event.end_mark.line + 1] if event.style not in ("|", ">") else []
+    spanned = lines[line - 1 : last_line] if event.style not in ("|", ">") else []
     is_wrapped = len(spanned) > 1 and len(spanned[0]) >= _WRAP_COLUMN and not spanned[1].lstrip().startswith("- ")
     if len(spanned) > 1 and not is_wrapped:
         # YAML joins a misindented entry to the one above. With its line break back, it is refused as a phrase.
