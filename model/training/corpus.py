@@ -1,0 +1,93 @@
+"""A text file as a vocabulary and token ids, split for training and validation."""
+
+import hashlib
+import re
+import sys
+import unicodedata
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from model.encoding import EncodingError, decode_text
+from model.errors import ModelError
+
+Tokens = NDArray[np.unsignedinteger]
+
+VALIDATION_DIVISOR = 10
+CHARACTERS_AT_ONCE = 1 << 20
+ASCII = re.compile("[\x00-\x7f]")
+
+
+@dataclass(frozen=True)
+class Corpus:
+    name: str
+    characters: str  # a token's id is its place here
+    tokens: Tokens  # in the narrowest type that holds them: for most texts, one byte each
+    digest: str  # of the text, however the file encodes it
+    guessed_windows_1252: bool
+
+    @property
+    def training(self) -> Tokens:
+        return self.tokens[: len(self.tokens) - len(self.validation)]
+
+    @property
+    def validation(self) -> Tokens:
+        return self.tokens[len(self.tokens) * (VALIDATION_DIVISOR - 1) // VALIDATION_DIVISOR :]
+
+    def require_window(self, context: int) -> None:
+        if len(self.validation) > context:
+            return
+        fitting = len(self.validation) - 1
+        remedy = f"add text, or pass --context {fitting} or less" if fitting > 1 else "add text"
+        raise ModelError(
+            f"{self.name} is too short: it has {len(self.tokens):,} characters, and a context of {context} needs "
+            f"{VALIDATION_DIVISOR * context + 1:,}, as the last tenth is kept for validation; {remedy}"
+        )
+
+
+def read_corpus(path: Path, encoding: str | None = None) -> Corpus:
+    text, guessed = _read_text(path, encoding)
+    present = np.zeros(sys.maxunicode + 1, bool)
+    digest, length = hashlib.sha256(), 0
+    for code_points in _pieces(text):
+        present[code_points] = True
+        digest.update(code_points.data)
+        length += len(code_points)
+    characters = "".join(map(chr, np.flatnonzero(present)))
+    if not characters.strip():
+        raise ModelError(f"{path} is empty{' but for white space' if characters else ''}")
+
+    token_of: Tokens = np.zeros(len(present), np.min_scalar_type(len(characters) - 1))
+    token_of[present] = np.arange(len(characters))
+    tokens = np.empty(length, token_of.dtype)
+    filled = 0
+    for code_points in _pieces(text):
+        tokens[filled : filled + len(code_points)] = token_of[code_points]
+        filled += len(code_points)
+    return Corpus(str(path), characters, tokens, digest.hexdigest(), guessed)
+
+
+def _read_text(path: Path, encoding: str | None) -> tuple[str, bool]:
+    if path.is_dir():
+        raise ModelError(f"{path} is a folder; join its texts into one file and give that")
+    try:
+        return decode_text(path.read_bytes(), encoding)
+    except OSError as error:
+        raise ModelError(f"{path} cannot be read: {error.strerror}") from None
+    except EncodingError as error:
+        raise ModelError(f"{path}: {error}") from None
+
+
+def _pieces(text: str) -> Iterator[NDArray[np.uint32]]:
+    """Code points a piece at a time, as all at once they would take several times the text's memory."""
+    start = 0
+    while start < len(text):
+        cut = ASCII.search(text, start + CHARACTERS_AT_ONCE)  # never between a letter and its accent
+        end = cut.start() if cut else len(text)
+        # Joined files keep their byte-order marks, and keyboards type a prompt's accents composed.
+        piece = unicodedata.normalize("NFC", text[start:end].replace("\ufeff", ""))
+        yield np.frombuffer(piece.encode("utf-32-le"), "<u4")
+        start = end
