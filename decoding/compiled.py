@@ -28,7 +28,7 @@ class Finishers(NamedTuple):
 class CompiledList:
     def __init__(self, blocklist: Blocklist, lexicon: Lexicon) -> None:
         self._lexicon = lexicon
-        self.token_ids = np.array(blocklist.token_ids, np.int32)
+        self.token_ids: Ids = np.array(blocklist.token_ids, np.int32)
         self.phrases = PhraseSet(parse_entry(entry, lexicon.match_accents) for entry in blocklist.phrases)
         self._within_token = self._find_within_tokens()
 

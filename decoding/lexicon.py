@@ -30,7 +30,8 @@ class Places:
         firsts, counts, lengths, open_ends = np.array(hits, np.int64).reshape(-1, 4).T
         within = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
         places: Ids = self._places[np.repeat(firsts, counts) + within]
-        return places[np.repeat(open_ends, counts).astype(bool) | self._edges[places + np.repeat(lengths, counts)]]
+        ends_well = np.repeat(open_ends, counts).astype(bool) | self._edges[places + np.repeat(lengths, counts)]
+        return places.compress(ends_well)
 
 
 class Lexicon:
@@ -42,7 +43,7 @@ class Lexicon:
         self.token_bytes = [token or b"" for token in token_bytes]
         self.end_token_ids = tuple(end_token_ids)
         self.match_accents = match_accents
-        self.missing_ids = np.flatnonzero([token is None for token in token_bytes])
+        self.missing_ids: Ids = np.flatnonzero([token is None for token in token_bytes])
         self.continuing_ids = [id_ for id_, token in enumerate(self.token_bytes) if continues_a_character(token)]
         self.fresh_ids = np.delete(np.arange(len(token_bytes)), self.continuing_ids)
 

@@ -72,6 +72,9 @@ class Sampler:
             first += task.rows
         return outcomes
 
+    async def mask(self, operators: Blocklist, requests: Blocklist) -> Mask:
+        return Mask(self.lexicon, [await self.compile(operators, True), await self.compile(requests, False)])
+
     async def compile(self, blocklist: Blocklist, is_operators: bool) -> CompiledList:
         """On a thread, and once however many calls wait for it."""
         digest = blocklist.digest

@@ -44,7 +44,7 @@ class Checkpoint:
         ids = self.read_json("generation_config.json", required=False).get(setting)
         if ids is None:
             ids = self.read_json("config.json").get(setting)
-        listed = ids if isinstance(ids, list) else [ids]
+        listed: list[Any] = ids if isinstance(ids, list) else [ids]
         return tuple(token for token in listed if token in range(self.architecture.vocab_size))
 
     def file(self, name: str) -> Path:

@@ -45,9 +45,12 @@ class Scheduler:
         shared = (prompt_length - 1) // PAGE_SIZE
         return shared + width * (pages_for(longest) - shared)
 
-    def add(self, prompt: Sequence[int], width: int, scores_prompt: bool = False) -> Group:
-        row = Row(list(prompt), self._window_start(len(prompt)))
-        group = Group(len(prompt), width, [row], scored=0 if scores_prompt else None)
+    def add(
+        self, prompt: Sequence[int], width: int, scores_prompt: bool = False, outputs: Sequence[Sequence[int]] = ((),)
+    ) -> Group:
+        """`outputs` has each row's new tokens, for a group that was begun elsewhere."""
+        rows = [Row([*prompt, *output], self._window_start(len(prompt) + len(output))) for output in outputs]
+        group = Group(len(prompt), width, rows, scored=0 if scores_prompt else None)
         self.waiting.append(group)
         return group
 

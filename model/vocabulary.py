@@ -40,7 +40,7 @@ class Vocabulary:
         for token in range(self.size):
             name = self.tokenizer.id_to_token(token)
             if token in added:
-                spelled.append(b"" if added[token].special else name.encode())
+                spelled.append(b"" if added[token].special else added[token].content.encode())
             else:
                 spelled.append(None if name is None else self._spell(name))
         return spelled

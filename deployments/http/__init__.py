@@ -1,1 +1,1 @@
-"""Routes, request fields and reply shapes."""
+"""The routes. Each translates its fields into one `Job`, and a `Transcript` into its reply."""

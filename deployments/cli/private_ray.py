@@ -1,0 +1,89 @@
+"""A one-machine Ray that joins no cluster, contacts nothing outside, and leaves no process behind."""
+
+import logging
+import os
+import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import chdir, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from deployments.cli.errors import CommandError
+from deployments.settings import Settings
+
+QUIET = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Ray's own ports then listen on the loopback address.
+}
+# The graph's event loops never block, so the threads that Serve would put between them only add latency.
+FAST = {
+    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+}
+OWN_ERROR = re.compile(r"(?:ModelError|BlocklistError): (.+)")
+
+
+@contextmanager
+def private_ray(model_replicas: int) -> Iterator[None]:
+    with tempfile.TemporaryDirectory(prefix="bridle-") as folder:
+        _move_home(Path(folder))
+        os.environ.update(FAST | dict(os.environ) | QUIET)
+        # Workers get this folder on their path, where a user's `model.py` would shadow ours.
+        with chdir(tempfile.mkdtemp(dir=folder)):
+            import ray  # Only now, since it reads the environment as it loads.
+
+            try:
+                cpus = max(os.cpu_count() or 1, model_replicas + 1)
+                ray.init(address="local", num_cpus=cpus, include_dashboard=False, logging_level=logging.ERROR)
+                yield
+            finally:
+                processes = psutil.Process().children(recursive=True)
+                ray.shutdown()
+                _end(processes)
+
+
+def serve_graph(settings: Settings, host: str, port: int, model_replicas: int) -> None:
+    import ray
+    from ray import serve
+
+    from deployments.graph import bind
+
+    options: dict[str, Any] = {"max_constructor_retry_count": 1}
+    if settings.device != "cpu" and (gpus := ray.cluster_resources().get("GPU", 0)):
+        options["ray_actor_options"] = {"num_cpus": 0.5, "num_gpus": 1}
+        model_replicas = min(model_replicas, int(gpus))
+    elif settings.device == "cuda":
+        raise CommandError("--device is cuda, and Ray finds no GPU on this machine")
+    if model_replicas > 1:
+        options["autoscaling_config"] = {
+            "max_replicas": model_replicas,
+            "target_ongoing_requests": max(settings.max_batch_size // 2, 1),
+            "upscale_delay_s": 5,
+        }
+    serve.start(http_options={"host": host, "port": port}, logging_config={"enable_access_log": False})
+    try:
+        serve.run(bind(settings, options), name="bridle")
+    except RuntimeError as error:
+        causes = OWN_ERROR.findall(str(error))
+        raise CommandError(causes[-1] if causes else f"the graph did not start: {error}") from None
+
+
+def _move_home(home: Path) -> None:
+    """A head node asks the cloud metadata addresses where it runs, unless its home folder has this file."""
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    # Caches stay where they were.
+    os.environ.setdefault("XDG_CACHE_HOME", str(Path.home() / ".cache"))
+    os.environ.setdefault("PYTHONUSERBASE", str(Path.home() / ".local"))
+    os.environ["HOME"] = str(home)
+
+
+def _end(processes: list[psutil.Process]) -> None:
+    _, alive = psutil.wait_procs(processes, timeout=1)
+    for process in alive:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    psutil.wait_procs(alive, timeout=5)

@@ -1,0 +1,128 @@
+"""`bridle serve`: checks the settings, starts a private Ray, and serves the graph until it is stopped."""
+
+import argparse
+import json
+import os
+import signal
+import socket
+import threading
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin
+
+from pydantic import ValidationError
+
+from deployments.blocklist.operator import OperatorList
+from deployments.cli.errors import CommandError
+from deployments.cli.private_ray import private_ray, serve_graph
+from deployments.settings import Settings
+from model.checkpoint import Checkpoint
+from model.vocabulary import Vocabulary
+
+METAVARS = {"blocklist": "FILE", "kv_cache_memory": "SIZE", "request_timeout": "SECONDS"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
+    parser.add_argument("--port", type=int, default=8000, help="(default: %(default)s)")
+    parser.add_argument("--max-replicas", type=int, default=1, metavar="N", help="of the model (default: %(default)s)")
+    # The other flags are the settings, which validate them.
+    for name, field in Settings.model_fields.items():
+        shows_default = field.default and field.annotation is not bool
+        style: dict[str, Any] = {
+            "help": f"{field.description}{f' (default: {field.default})' if shows_default else ''}"
+        }
+        if name == "model":
+            parser.add_argument(name, nargs="?", metavar="MODEL", **style)
+            continue
+        if field.annotation is bool:
+            style["action"] = "store_true"
+        elif get_origin(field.annotation) is Literal:
+            style["choices"] = get_args(field.annotation)
+        else:
+            is_number = name.startswith("max_") or name == "threads"
+            style["metavar"] = METAVARS.get(name, "N" if is_number else "NAME")
+            style["action"] = "append" if name == "blocklist" else "store"
+        parser.add_argument(_flag(name), **style)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if arguments.max_replicas < 1:
+        raise CommandError("--max-replicas must be at least 1")
+    if not os.environ.get("BRIDLE_API_KEY", "unset").strip():
+        raise CommandError("BRIDLE_API_KEY is set and empty; give it a key, or unset it to serve without one")
+    settings = _read_settings(arguments)
+    _check_port_is_free(arguments.host, arguments.port)
+    settings = _checked_and_absolute(settings)
+
+    signal.signal(signal.SIGINT, _stop)
+    signal.signal(signal.SIGTERM, _stop)
+    signal.signal(signal.SIGHUP, _stop if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN else signal.SIG_IGN)
+    is_ready = False
+    try:
+        with private_ray(arguments.max_replicas):
+            serve_graph(settings, arguments.host, arguments.port, arguments.max_replicas)
+            _announce(arguments.host, arguments.port)
+            is_ready = True
+            threading.Event().wait()
+    except KeyboardInterrupt:
+        if not is_ready:
+            raise
+    return 0
+
+
+def _stop(*_: object) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)  # A second signal would cut the clean-up short.
+    raise KeyboardInterrupt
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _read_settings(arguments: argparse.Namespace) -> Settings:
+    given = {name: value for name in Settings.model_fields if (value := getattr(arguments, name)) is not None}
+    try:
+        return Settings(**given)
+    except ValidationError as invalid:
+        error = invalid.errors()[0]
+        name = str(error["loc"][0])
+        raise CommandError(
+            f"{'MODEL' if name == 'model' else _flag(name)} is {given[name]!r}: {error['msg']}"
+        ) from None
+
+
+def _checked_and_absolute(settings: Settings) -> Settings:
+    """Finds most mistakes before Ray starts, and fetches the weights where their progress can be seen."""
+    checkpoint = Checkpoint(settings.model, settings.revision)
+    settings.context_length(checkpoint.architecture)
+    vocabulary = Vocabulary(checkpoint)
+    OperatorList(settings.blocklist, settings.read_options, vocabulary.has_token)
+    checkpoint.weight_files()
+    changes = {
+        "model": str(checkpoint.folder.absolute()),
+        "revision": None,
+        "served_model_name": settings.name,
+        # Not resolved, so that a swapped link is noticed.
+        "blocklist": tuple(Path(path).absolute() for path in settings.blocklist),
+    }
+    return settings.model_copy(update=changes)
+
+
+def _check_port_is_free(host: str, port: int) -> None:
+    """Ray's proxies share a port without a word, and would each get some of the requests."""
+    if not 0 < port < 2**16:
+        raise CommandError(f"--port is {port}; give one from 1 to 65535")
+    try:
+        family = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][0]
+        socket.create_server((host, port), family=family).close()
+    except OSError as error:
+        cause = (error.strerror or str(error)).partition(" (while")[0].lower()
+        raise CommandError(f"cannot listen on {host}:{port}: {cause}; choose another --port or --host") from None
+
+
+def _announce(host: str, port: int) -> None:
+    url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
+    key = ' -H "Authorization: Bearer $BRIDLE_API_KEY"' if "BRIDLE_API_KEY" in os.environ else ""
+    body = json.dumps({"prompt": "The capital of France is", "max_tokens": 16, "blocked_phrases": ["Paris"]})
+    print(f"ready at {url}\ntry: curl {url}/generate{key} -d '{body}'", flush=True)

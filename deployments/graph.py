@@ -1,0 +1,43 @@
+"""The wiring: HTTP -> tokenizer -> model -> sampler. `serve_config.yaml` overrides the options here."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ray import serve
+
+from deployments.model import ModelReplica
+from deployments.sampler import SamplerReplica
+from deployments.settings import Settings
+from deployments.tokenizer import TokenizerReplica
+
+# The tokenizer takes every request and refuses what the model's queue cannot, so /health answers under any load.
+TOKENIZER_REQUESTS = 4096
+SAMPLER_CALLS = 64
+QUEUED_BATCHES = 8
+
+
+def build(settings: Settings) -> serve.Application:
+    """The application builder that `serve_config.yaml` names."""
+    return bind(settings, {})
+
+
+def bind(settings: Settings, model_options: Mapping[str, Any]) -> serve.Application:
+    common: dict[str, Any] = {
+        "ray_actor_options": {"num_cpus": 0.1},
+        "graceful_shutdown_timeout_s": settings.request_timeout,
+        "graceful_shutdown_wait_loop_s": 0.5,
+        "logging_config": {"enable_access_log": False},
+    }
+    sampler = serve.deployment(SamplerReplica, name="sampler", max_ongoing_requests=SAMPLER_CALLS, **common)
+    model = serve.deployment(ModelReplica, name="model", **common).options(
+        # Some wait in the replica, to take a row at the step that frees it.
+        max_ongoing_requests=settings.max_batch_size + -(-settings.max_batch_size // 2),
+        max_queued_requests=QUEUED_BATCHES * settings.max_batch_size,
+        ray_actor_options={"num_cpus": 0.5, "num_gpus": int(settings.device == "cuda")},
+    )
+    tokenizer = serve.deployment(
+        serve.ingress()(TokenizerReplica), name="tokenizer", max_ongoing_requests=TOKENIZER_REQUESTS, **common
+    )
+    sampler_handle = sampler.bind(settings) if settings.sampler == "deployment" else None
+    graph: serve.Application = tokenizer.bind(settings, model.options(**model_options).bind(settings, sampler_handle))
+    return graph

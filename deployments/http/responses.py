@@ -1,0 +1,85 @@
+"""Sends a job's reply, whole or as server-sent events."""
+
+import json
+import logging
+import traceback
+from collections.abc import AsyncGenerator, Iterable
+from contextlib import aclosing
+from typing import Protocol
+
+from starlette.responses import JSONResponse, Response
+from starlette.types import Receive, Scope, Send
+
+from decoding.state import Delta
+from deployments.errors import ApiError
+from deployments.relay import Deltas, Relay
+from deployments.transcript import Transcript
+
+logger = logging.getLogger("ray.serve")
+
+ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "5"}}
+STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+
+
+class Writer(Protocol):
+    """One route's shapes."""
+
+    transcript: Transcript
+
+    def whole(self) -> object: ...
+    def events(self, index: int, delta: Delta) -> Iterable[object]: ...
+    def last_events(self) -> Iterable[object]: ...
+
+
+async def respond(writer: Writer, relay: Relay) -> Response:
+    stream = relay.follow(writer.transcript)
+    if writer.transcript.job.stream:
+        return EventStream(writer, stream)
+    async with aclosing(stream):
+        async for _ in stream:
+            pass
+    return JSONResponse(writer.whole())
+
+
+class EventStream(Response):
+    """Ray cancels this when the client leaves, which closes the job."""
+
+    def __init__(self, writer: Writer, stream: AsyncGenerator[Deltas]) -> None:
+        self._writer, self._stream = writer, stream
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with aclosing(self._stream) as stream:
+            await anext(stream)  # A refusal is raised here, while it can still have its own status.
+            await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
+            try:
+                async for deltas in stream:
+                    if body := _frames(event for pair in deltas for event in self._writer.events(*pair)):
+                        await send({"type": "http.response.body", "body": body, "more_body": True})
+                last = _frames(self._writer.last_events())
+            except Exception as error:
+                last = _frames([as_api_error(error).body])
+        await send({"type": "http.response.body", "body": last + b"data: [DONE]\n\n"})
+
+
+def error_response(error: ApiError) -> Response:
+    # Escaped, since a message may quote a field's name that is not valid Unicode.
+    return Response(json.dumps(error.body), error.status, ERROR_HEADERS.get(error.status), "application/json")
+
+
+def as_api_error(error: Exception) -> ApiError:
+    if isinstance(error, ApiError):
+        return error
+    # Without the exception's own text, which could quote a prompt.
+    logger.error(
+        "A request failed with %s\n%s", type(error).__name__, "".join(traceback.format_tb(error.__traceback__))
+    )
+    return ApiError(500, "the server failed on this request; its log has the cause", code="internal_error")
+
+
+def _frames(events: Iterable[object]) -> bytes:
+    # ASCII, since some clients end a line at U+2028.
+    return b"".join(b"data: %s\n\n" % json.dumps(event, separators=(",", ":")).encode() for event in events)

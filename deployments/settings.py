@@ -1,0 +1,54 @@
+"""The server's settings: the flags of `bridle serve`, and the `args` of `serve_config.yaml`."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, PositiveInt
+
+from deployments.blocklist.options import ReadOptions
+from model.architecture import Architecture
+from model.errors import ModelError
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+Device = Literal["auto", "cpu", "cuda"]
+Precision = Literal["auto", "float32", "float16", "bfloat16", "int8"]
+SamplerPlace = Literal["deployment", "inline"]
+Paths = Annotated[tuple[Path, ...], BeforeValidator(lambda given: [given] if isinstance(given, str) else given)]
+
+
+class Settings(BaseModel):
+    # Ray logs these and restarts every replica when they change, so secrets and list entries do not belong here.
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False)
+
+    model: str = Field(DEFAULT_MODEL, min_length=1, description="a Hugging Face name or a folder")
+    revision: str | None = Field(None, description="a branch, tag or commit of the model on the hub")
+    served_model_name: str | None = Field(None, min_length=1, description="the model's name in the API")
+    blocklist: Paths = Field((), description="a list file that is watched for changes; may be repeated")
+    column: str | None = Field(None, description="the column or key of the phrases: its name, or its number from 1")
+    encoding: str | None = Field(None, description="the lists' encoding, if not UTF-8, UTF-16 or Windows-1252")
+    match_accents: bool = Field(False, description="tell letters apart by their accents, in every list")
+    device: Device = Field("auto", description="where the model runs")
+    precision: Precision = Field("auto", description="of the weights; int8 is the fastest on a CPU")
+    sampler: SamplerPlace = Field("deployment", description="its own deployment, or inside the model replica")
+    threads: PositiveInt | None = Field(None, description="of each model replica; by default one for each core")
+    max_tokens: PositiveInt = Field(2048, description="the most new tokens that a request may ask for")
+    max_model_len: PositiveInt | None = Field(None, description="the context length, if less than the model's")
+    max_batch_size: PositiveInt = Field(32, description="the most rows in a step")
+    kv_cache_memory: ByteSize | None = Field(None, gt=0, description="of each model replica, such as 2GiB")
+    request_timeout: float = Field(600, gt=0, description="the seconds that a request may take, queueing included")
+
+    @property
+    def name(self) -> str:
+        return self.served_model_name or self.model
+
+    @property
+    def read_options(self) -> ReadOptions:
+        return ReadOptions(self.column, self.encoding, self.match_accents)
+
+    def context_length(self, architecture: Architecture) -> int:
+        if self.max_model_len is not None and self.max_model_len > architecture.context_length:
+            raise ModelError(
+                f"max_model_len is {self.max_model_len}, and this model's context is {architecture.context_length}"
+            )
+        return self.max_model_len or architecture.context_length

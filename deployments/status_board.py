@@ -1,0 +1,34 @@
+"""Where model replicas post their status: Ray's key-value store, so that reading it wakes no replica."""
+
+import time
+
+from ray import serve
+from ray.experimental import internal_kv
+
+from deployments.status import BlocklistStatus, ReplicaStatus, Report, weakest_list
+
+POST_SECONDS = 2.0
+STALE_SECONDS = 5 * POST_SECONDS
+NAMESPACE = "bridle"
+
+
+class StatusBoard:
+    """Its calls block, so make them on a thread."""
+
+    def __init__(self) -> None:
+        self._prefix = f"{serve.get_replica_context().app_name}/"
+
+    def post(self, report: Report) -> None:
+        internal_kv._internal_kv_put(self._prefix + report.status.id, report.model_dump_json(), namespace=NAMESPACE)
+
+    def read(self) -> tuple[BlocklistStatus | None, list[ReplicaStatus]]:
+        """The list in force, or last in force when scaled to zero; and the live replicas."""
+        keys = internal_kv._internal_kv_list(self._prefix, namespace=NAMESPACE)
+        posted = {key: internal_kv._internal_kv_get(key, namespace=NAMESPACE) for key in keys}
+        reports = {key: Report.model_validate_json(report) for key, report in posted.items() if report}
+        newest = sorted(reports.values(), key=lambda report: report.written)[-1:]
+        live = [r for r in reports.values() if not r.is_last and time.time() - r.written < STALE_SECONDS]
+        for key, report in reports.items():
+            if report not in live + newest:
+                internal_kv._internal_kv_del(key, namespace=NAMESPACE)
+        return weakest_list(live or newest), [report.status for report in live]
