@@ -34,7 +34,9 @@ class PagedAttention:
     def __init__(self, cache: Tensor, chunks: Sequence[Chunk], windows: Sequence[int | None]) -> None:
         self._cache = cache  # [layers, keys and values, pages, PAGE_SIZE, kv heads, head size]
         self._windows = windows
-        slots = [chunk.pages[at // PAGE_SIZE] * PAGE_SIZE + at % PAGE_SIZE for chunk in chunks for at in chunk.positions]
+        slots = [
+            chunk.pages[at // PAGE_SIZE] * PAGE_SIZE + at % PAGE_SIZE for chunk in chunks for at in chunk.positions
+        ]
         self._slots = torch.tensor(slots, device=cache.device)
         self._buckets = [self._bucket(members) for members in _similar_chunks(chunks)]
 

@@ -1,7 +1,9 @@
-"""Matrix products on weights that are packed once, at load time, for the CPU's kernels."""
+"""What each precision means, and its matrix product in torch's own operators."""
 
 import torch
 from torch import Tensor, nn
+
+from model.kernels.rounding import round_inputs, round_weights
 
 FLOAT16_MAX = torch.finfo(torch.float16).max
 
@@ -33,6 +35,27 @@ class PackedFloatLinear(nn.Module):
         return outputs
 
 
+class RoundedLinear(nn.Module):
+    """int8's rounding, in float32 arithmetic: the kernel's twin, with none of its speed."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        super().__init__()
+        self._product = build_linear(torch.mul(*round_weights(weight)).flatten(-2), bias, "float32")
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        outputs: Tensor = self._product(torch.mul(*round_inputs(inputs)).flatten(-2))
+        return outputs
+
+
+def weight_dtype(weight: Tensor, precision: str) -> torch.dtype:
+    """How the CPU holds a matrix. One that float16 would clip stays in float32."""
+    if precision == "int8":
+        return torch.int8
+    if precision == "float32" or max(abs(float(bound)) for bound in weight.aminmax()) > FLOAT16_MAX:
+        return torch.float32
+    return torch.float16
+
+
 def activation_dtype(precision: str, device: torch.device) -> torch.dtype:
     if precision == "bfloat16" or (precision == "auto" and device.type == "cuda"):
         return torch.bfloat16
@@ -42,8 +65,10 @@ def activation_dtype(precision: str, device: torch.device) -> torch.dtype:
 def build_linear(weight: Tensor, bias: Tensor | None, precision: str) -> nn.Module:
     """The fastest product at this precision. `weight` is [outputs, inputs], already in the activations' dtype."""
     if weight.device.type == "cpu" and weight.dtype == torch.float32:
-        has_half_kernels = torch.backends.quantized.engine in ("x86", "fbgemm")
-        if precision != "float32" and has_half_kernels and max(weight.max(), -weight.min()) <= FLOAT16_MAX:
+        dtype = weight_dtype(weight, precision)
+        if dtype == torch.int8:
+            return RoundedLinear(weight, bias)
+        if dtype == torch.float16 and torch.backends.quantized.engine in ("x86", "fbgemm"):
             return HalfWeightLinear(weight, bias)
         if torch.backends.mkldnn.is_available():
             return PackedFloatLinear(weight, bias)

@@ -11,14 +11,14 @@ from model.architecture import Rope
 class Rotary:
     def __init__(self, rope: Rope, head_size: int) -> None:
         exponents = torch.arange(0, head_size, 2, dtype=torch.float32, device="cpu") / head_size
-        self._frequencies = _scale(1.0 / rope.theta**exponents, rope)
-        self._gain = _yarn_gain(rope) if rope.kind == "yarn" else 1.0
+        self.frequencies = _scale(1.0 / rope.theta**exponents, rope)
+        self.gain = _yarn_gain(rope) if rope.kind == "yarn" else 1.0
 
     def at(self, positions: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """Cosines and signed sines, [..., tokens, 1, head size], for `rotate`."""
-        self._frequencies = self._frequencies.to(positions.device)
-        angles = positions[..., None, None] * self._frequencies
-        cos, sin = angles.cos() * self._gain, angles.sin() * self._gain
+        self.frequencies = self.frequencies.to(positions.device)
+        angles = positions[..., None, None] * self.frequencies
+        cos, sin = angles.cos() * self.gain, angles.sin() * self.gain
         return torch.cat((cos, cos), -1).to(dtype), torch.cat((-sin, sin), -1).to(dtype)
 
 

@@ -1,5 +1,6 @@
 """Moves weights between a checkpoint's tensors and a network's modules."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -16,6 +17,9 @@ from model.network import Network, Stored
 
 # Constants that older checkpoints store beside the weights.
 DERIVED_TENSORS = (".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq")
+
+BuildMatrix = Callable[[str, Tensor, Tensor | None], nn.Module]
+"""(the module's name, its weight as stored, its bias) to the module that multiplies by it."""
 
 
 class StoredTensors:
@@ -62,7 +66,15 @@ def build_network(architecture: Architecture) -> Network:
 
 
 def load_network(checkpoint: Checkpoint, precision: str, device: torch.device) -> Network:
-    """The network with its matrices fused and packed for inference, read one module at a time."""
+    """The network on torch's operators, with its matrices fused and packed for inference."""
+    dtype = activation_dtype(precision, device)
+    return read_network(
+        checkpoint, dtype, device, lambda _, weight, bias: build_linear(weight.to(dtype), bias, precision)
+    )
+
+
+def read_network(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device, build: BuildMatrix) -> Network:
+    """Reads one module at a time, so that only one is ever held unpacked."""
     with torch.device("meta"):
         network = build_network(checkpoint.architecture)
     tensors = StoredTensors(checkpoint.weight_files(), network.checkpoint_prefix)
@@ -72,14 +84,13 @@ def load_network(checkpoint: Checkpoint, precision: str, device: torch.device) -
 
     for name, stored in modules.items():
         module = network.get_submodule(name)
-        # An embedding is only looked up, so it stays as small as it was stored.
-        dtype = None if isinstance(module, nn.Embedding) else activation_dtype(precision, device)
+        # Matrices stay as small as they were stored: an embedding is only looked up, and `build` converts the rest.
         values = {
-            kind: tensors.read(stored, kind, parameter.shape).to(device, dtype)
+            kind: tensors.read(stored, kind, parameter.shape).to(device, dtype if parameter.ndim == 1 else None)
             for kind, parameter in module.named_parameters()
         }
         if isinstance(module, nn.Linear):
-            network.set_submodule(name, build_linear(values["weight"], values.get("bias"), precision))
+            network.set_submodule(name, build(name, values["weight"], values.get("bias")))
         else:
             module.load_state_dict(values, assign=True)
     if tensors.unread:

@@ -1,0 +1,87 @@
+// Products of 8-bit blocks, summed in 16 bits. rounding.py explains why the sums cannot overflow.
+#pragma once
+#include <math.h>
+
+#include "tile.h"
+
+constexpr float INPUT_NORM = 179, INPUT_LIMIT = 127;
+constexpr int INT8_TILE_ROWS = 4;
+
+struct InputBlock {
+    int8_t values[BLOCK];
+    int32_t offsets;  // two 16-bit sums' starts, which cancel the 128 that each weight carries
+    float scale;
+};
+
+struct WeightBlock {
+    uint8_t values[BLOCK / 4][PANEL][4];
+    uint32_t scales[LANES];  // bfloat16: output i in the low half, output i + 8 in the high half
+};
+
+template <int BIT> INLINE Floats butterfly(Floats x) {
+    Bits signs = (Bits)((Ints{0, 1, 2, 3, 4, 5, 6, 7} & BIT) != 0) << 31;
+    return partner<BIT>(x) + (Floats)((Bits)x ^ signs);
+}
+
+INLINE void hadamard(Floats x[4]) {
+    UNROLLED for (int i = 0; i < 4; i++) x[i] = butterfly<4>(butterfly<2>(butterfly<1>(x[i])));
+    Floats a = x[0] + x[1], b = x[0] - x[1], c = x[2] + x[3], d = x[2] - x[3];
+    x[0] = a + c, x[1] = b + d, x[2] = a - c, x[3] = b - d;
+}
+
+// Adds up lanes 0, 1, 4 and 5, which feed one 16-bit sum, and lanes 2, 3, 6 and 7, which feed the other.
+template <class V> INLINE V by_sum(V x) {
+    x += partner<4>(x);
+    return x + partner<1>(x);
+}
+
+inline void round_row(const float* row, int width, InputBlock* blocks) {
+    for (int first = 0; first < width; first += BLOCK, blocks++) {
+        Floats x[4], squares{}, peaks{};
+        UNROLLED for (int i = 0; i < 4; i++) x[i] = load(row + first + i * LANES, width - first - i * LANES);
+        hadamard(x);
+        UNROLLED for (int i = 0; i < 4; i++) {
+            squares = multiply_add(x[i], x[i], squares);
+            peaks = larger(peaks, larger(magnitude(x[i]), magnitude(x[i] + partner<1>(x[i]))));
+        }
+        squares = by_sum(squares);
+        // In this order a NaN reaches the scale, and so the outputs.
+        float scale = most(largest(peaks) * (1 / INPUT_LIMIT), sqrtf(most(squares[0], squares[2])) * (1 / INPUT_NORM));
+        float inverse = 1 / most(scale, 1e-30f);
+        Ints whole[4];
+        UNROLLED for (int i = 0; i < 4; i++) whole[i] = nearest(x[i] * inverse);
+        Bits offsets = 0 - (by_sum((Bits)whole[0] + (Bits)whole[1] + (Bits)whole[2] + (Bits)whole[3]) << 7);
+        store_bytes(blocks->values, whole);
+        blocks->offsets = (offsets[0] & 0xffff) | offsets[2] << 16;
+        blocks->scale = scale;
+    }
+}
+
+// Inputs [ROWS, blocks] times one panel, into outputs [ROWS, STRIP].
+template <int ROWS>
+__attribute__((noinline)) void int8_tile(const InputBlock* inputs, const WeightBlock* weights, long blocks, float* outputs, Prefetcher& shared) {
+    Prefetcher ahead = shared;
+    UNROLLED for (int row = 0; row < ROWS; row++) memset(outputs + row * STRIP, 0, PANEL * sizeof(float));
+    for (const WeightBlock* end = weights + blocks; weights < end; weights++, inputs++) {
+        ahead.advance();
+        Words sums[ROWS][2];
+        UNROLLED for (int row = 0; row < ROWS; row++) sums[row][0] = sums[row][1] = (Words)splat(inputs[row * blocks].offsets);
+        UNROLLED for (int quad = 0; quad < BLOCK / 4; quad++) {
+            Words low = read<Words>(weights->values[quad][0]), high = read<Words>(weights->values[quad][LANES]);
+            UNROLLED for (int row = 0; row < ROWS; row++) {
+                Words input = (Words)splat(read<int32_t>(inputs[row * blocks].values + 4 * quad));
+                pin(sums[row][0] += pair_products(low, input));
+                pin(sums[row][1] += pair_products(high, input));
+            }
+        }
+        Bits packed = read<Bits>(weights->scales);
+        Floats scales[2] = {(Floats)(packed << 16), (Floats)(packed & 0xffff0000)};
+        UNROLLED for (int row = 0; row < ROWS; row++)
+            UNROLLED for (int half = 0; half < 2; half++) {
+                float* output = outputs + row * STRIP + half * LANES;
+                Floats sum = __builtin_convertvector(pair_sums(sums[row][half]), Floats);
+                store(output, multiply_add(sum, scales[half] * inputs[row * blocks].scale, load(output)));
+            }
+    }
+    shared = ahead;
+}

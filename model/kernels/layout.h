@@ -1,0 +1,64 @@
+// What Python hands over. layout.py declares the same structures, field for field.
+#pragma once
+#include <stdint.h>
+
+constexpr int PAGE_SIZE = 16;
+constexpr int PANEL = 16;          // outputs whose weights are interleaved
+constexpr int STRIP = 2 * PANEL;   // outputs in one task; in a gated matrix, a panel of gates and one of values
+constexpr int BLOCK = 32;          // inputs that share an int8 scale
+
+enum Format : int32_t { FLOAT32, FLOAT16, BFLOAT16, INT8 };
+enum Activation : int32_t { IDENTITY, SILU, GELU, GELU_TANH, RELU };
+
+struct Matrix {
+    const char* panels;
+    const float* bias;  // in the panels' order, if any
+    Format format;
+    int32_t inputs, outputs, is_gated;
+};
+
+struct Norm {
+    const float* weight;
+    const float* bias;  // a layer norm has one, an RMS norm has none
+    float epsilon;
+};
+
+struct Table {
+    const void* rows;
+    Format format;
+};
+
+struct Layer {
+    Norm attention_norm, query_norm, key_norm, mlp_norm;
+    Matrix qkv, output, up, down;
+    int32_t window;
+};
+
+struct Network {
+    Table embedding, position_embedding;
+    const Layer* layers;
+    Norm norm;
+    Matrix head;
+    const float* frequencies;  // of the rotary embedding, if any
+    float rotary_gain;
+    Activation activation;
+    int32_t layer_count, width, heads, kv_heads, head_size;
+    // [pages, layers, kv heads], each with keys [head size, PAGE_SIZE] and then values [PAGE_SIZE, head size].
+    void* cache;
+    Format cache_format;
+};
+
+struct Token {
+    int32_t id, position;
+    int32_t first_page;  // where its row's pages start in `Step::pages`
+};
+
+struct Step {
+    const Token* tokens;
+    const int32_t* pages;
+    const int32_t* page_copies;  // source, destination, source...
+    const int32_t* kept;         // the tokens whose hidden states are wanted, in rising order
+    float* hidden;               // [kept, width]
+    float* logits;               // [kept, vocab], if wanted
+    int32_t token_count, copy_count, kept_count;
+};

@@ -1,0 +1,70 @@
+"""A matrix packed in the order in which the kernels read it."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from model.kernels import layout
+from model.kernels.layout import PANEL, STRIP
+from model.kernels.machine import Machine
+from model.kernels.memory import Arena
+from model.kernels.rounding import BLOCK, round_weights
+
+WEIGHT_BLOCK_BYTES = PANEL * (BLOCK + 2)
+PACKED_AT_ONCE = 2**17  # weights, few enough to stay in the CPU's cache
+
+
+class PackedMatrix(nn.Module):
+    """`weight` is [outputs, inputs]. A gated one holds gates and then values, and gives their products."""
+
+    def __init__(
+        self, machine: Machine, arena: Arena, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, is_gated: bool
+    ) -> None:
+        super().__init__()
+        self.dtype, self._machine = dtype, machine
+        outputs, inputs = len(weight) // (2 if is_gated else 1), weight.shape[1]
+        self._panels = _pack(_in_strips(weight, is_gated).unflatten(0, (-1, PANEL)), dtype, arena)
+        self._bias = None if bias is None else _in_strips(bias[:, None].float(), is_gated).contiguous()
+        bias_address = None if self._bias is None else self._bias.data_ptr()
+        self.layout = layout.Matrix(
+            self._panels.data_ptr(), bias_address, layout.FORMATS[dtype], inputs, outputs, is_gated
+        )
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        rows = inputs.float().reshape(len(inputs), self.layout.inputs).contiguous()
+        outputs = rows.new_empty((len(rows), self.layout.outputs))
+        self._machine.multiply(self.layout, rows.data_ptr(), outputs.data_ptr(), len(rows))
+        return outputs
+
+
+def _in_strips(rows: Tensor, is_gated: bool) -> Tensor:
+    if not is_gated:
+        return _padded(rows, STRIP)
+    return torch.stack([_padded(half, PANEL).unflatten(0, (-1, PANEL)) for half in rows.chunk(2)], 1).flatten(0, 2)
+
+
+def _padded(rows: Tensor, multiple: int) -> Tensor:
+    missing = -len(rows) % multiple
+    return F.pad(rows, (0, 0, 0, missing)) if missing else rows
+
+
+def _pack(panels: Tensor, dtype: torch.dtype, arena: Arena) -> Tensor:
+    count, _, inputs = panels.shape
+    if dtype != torch.int8:
+        packed = arena.take(panels.numel() * dtype.itemsize).view(dtype).view(count, inputs, PANEL)
+        return packed.copy_(panels.transpose(1, 2))
+    blocks = -(-inputs // BLOCK)
+    packed = arena.take(count * blocks * WEIGHT_BLOCK_BYTES).view(count, blocks, WEIGHT_BLOCK_BYTES)
+    at_once = max(1, PACKED_AT_ONCE // (PANEL * inputs))
+    for source, target in zip(panels.split(at_once), packed.split(at_once), strict=True):
+        _pack_int8(source, target)
+    return packed
+
+
+def _pack_int8(panels: Tensor, packed: Tensor) -> None:
+    """Fills in int8.h's WeightBlocks."""
+    values, scales = round_weights(panels)  # [panels, PANEL, blocks, BLOCK or 1]
+    quads = values.add_(128).to(torch.int32).to(torch.uint8).view(torch.int32)
+    packed[..., : PANEL * BLOCK].view(torch.int32).unflatten(-1, (-1, PANEL)).copy_(quads.permute(0, 2, 3, 1))
+    paired_scales = scales[..., 0].unflatten(1, (2, -1)).permute(0, 3, 2, 1)
+    packed[..., PANEL * BLOCK :].view(torch.bfloat16).unflatten(-1, (-1, 2)).copy_(paired_scales)

@@ -1,0 +1,70 @@
+// What works on one row at a time: embeddings, norms, rotation and activations.
+#pragma once
+#include <math.h>
+
+#include "layout.h"
+#include "simd.h"
+
+template <class T> void add_row(const T* row, int width, float* sums) {
+    for (int i = 0; i < width; i += LANES) store(sums + i, load(sums + i, width - i) + load(row + i, width - i), width - i);
+}
+
+inline void add_embedding(const Table& table, long index, int width, float* sums) {
+    if (table.format == FLOAT32) add_row((const float*)table.rows + index * width, width, sums);
+    if (table.format == FLOAT16) add_row((const Half*)table.rows + index * width, width, sums);
+    if (table.format == BFLOAT16) add_row((const Brain*)table.rows + index * width, width, sums);
+}
+
+// `outputs` may be `row` itself.
+inline void normalise(const Norm& norm, const float* row, int width, float* outputs) {
+    if (norm.bias) {
+        Floats sums{};
+        for (int i = 0; i < width; i += LANES) sums += load(row + i, width - i);
+        float mean = total(sums) / width;
+        for (int i = 0; i < width; i += LANES) store(outputs + i, load(row + i, width - i) - mean, width - i);
+        row = outputs;
+    }
+    Floats squares{};
+    for (int i = 0; i < width; i += LANES) {
+        Floats x = load(row + i, width - i);
+        squares = multiply_add(x, x, squares);
+    }
+    float gain = 1 / sqrtf(total(squares) / width + norm.epsilon);
+    for (int i = 0; i < width; i += LANES) {
+        Floats x = load(row + i, width - i) * gain * load(norm.weight + i, width - i);
+        store(outputs + i, norm.bias ? x + load(norm.bias + i, width - i) : x, width - i);
+    }
+}
+
+// Half a head of cosines, then as many sines.
+inline void find_turns(const Network& network, int position, float* turns) {
+    int pairs = network.head_size / 2;
+    for (int i = 0; i < pairs; i++) {
+        float angle = position * network.frequencies[i];
+        turns[i] = cosf(angle) * network.rotary_gain;
+        turns[pairs + i] = sinf(angle) * network.rotary_gain;
+    }
+}
+
+inline void rotate(float* head, int pairs, const float* turns) {
+    for (int i = 0; i < pairs; i += LANES) {
+        int left = pairs - i;
+        Floats x = load(head + i, left), y = load(head + pairs + i, left);
+        Floats cos = load(turns + i, left), sin = load(turns + pairs + i, left);
+        store(head + i, x * cos - y * sin, left);
+        store(head + pairs + i, y * cos + x * sin, left);
+    }
+}
+
+INLINE Floats activate(Activation activation, Floats x) {
+    switch (activation) {
+    case SILU: return x / (1 + exponential(-x));
+    // (1 + tanh y) / 2 is the logistic function of 2y.
+    case GELU_TANH: return x / (1 + exponential(-1.59576912f * (x + 0.044715f * x * x * x)));
+    case GELU:
+        for (int i = 0; i < LANES; i++) x[i] *= 0.5f * (1 + erff(x[i] * 0.707106781f));
+        return x;
+    case RELU: return larger(Floats{}, x);
+    default: return x;
+    }
+}

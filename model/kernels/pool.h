@@ -1,0 +1,141 @@
+// Threads that share out numbered tasks. They spin briefly within a step, and sleep between steps.
+#pragma once
+#include <pthread.h>
+#include <time.h>
+
+#include <atomic>
+
+#include "simd.h"
+
+class Pool {
+public:
+    // Goes on with fewer threads if the system refuses some.
+    explicit Pool(int threads) : seats(new Seat[threads]) {
+        for (; size < threads; size++) {
+            seats[size].pool = this;
+            if (pthread_create(&seats[size].thread, nullptr, serve, &seats[size])) break;
+        }
+    }
+
+    ~Pool() {
+        is_closing = true;
+        announce();
+        for (int seat = 1; seat < size; seat++) pthread_join(seats[seat].thread, nullptr);
+        delete[] seats;
+    }
+
+    int threads() const { return size; }
+
+    // Calls task(index, thread) for each index below `count`, and returns when all are done.
+    template <class Task> void run(int count, const Task& task) {
+        if (count == 1 || size == 1) {
+            for (int index = 0; index < count; index++) task(index, 0);
+            return;
+        }
+        job = &task;
+        call = [](const void* job, int index, int thread) { (*(const Task*)job)(index, thread); };
+        share_out(count);
+    }
+
+    // Ends a step: the other threads give their cores up at once.
+    void rest() { is_resting = true; }
+
+private:
+    static constexpr int64_t SPIN_NANOSECONDS = 100'000;
+
+    // A thread's share of the tasks. It takes from the front, so that it reads memory in order; others take from the back.
+    struct Range { int32_t next, end; };
+    struct alignas(CACHE_LINE) Seat {
+        std::atomic<Range> range{Range{0, 0}};
+        Pool* pool;
+        pthread_t thread;
+    };
+
+    struct alignas(CACHE_LINE) Bell {
+        pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+        pthread_cond_t condition = PTHREAD_COND_INITIALIZER;
+        std::atomic<int> sleepers{0};
+
+        template <class Test> void sleep_until(const Test& is_met) {
+            pthread_mutex_lock(&mutex);
+            sleepers++;
+            while (!is_met()) pthread_cond_wait(&condition, &mutex);
+            sleepers--;
+            pthread_mutex_unlock(&mutex);
+        }
+
+        void ring() {
+            if (!sleepers) return;
+            // Once the mutex has been free, every counted sleeper is waiting or has seen the change.
+            pthread_mutex_lock(&mutex);
+            pthread_mutex_unlock(&mutex);
+            pthread_cond_broadcast(&condition);
+        }
+    };
+
+    Seat* seats;
+    std::atomic<int> size{1};
+    // A thread reads these only while it holds a task, and the job cannot end before that task does.
+    const void* job;
+    void (*call)(const void* job, int index, int thread);
+    std::atomic<uint32_t> announcements{0};
+    std::atomic<bool> is_resting{true}, is_closing{false};
+    alignas(CACHE_LINE) std::atomic<int> unfinished{0};
+    Bell work_came, work_ended;
+
+    void announce() {
+        announcements++;
+        work_came.ring();
+    }
+
+    // Waits for tasks and never for threads, so a descheduled thread delays at most the one task that it holds.
+    void share_out(int count) {
+        unfinished.store(count, std::memory_order_relaxed);
+        is_resting.store(false, std::memory_order_relaxed);
+        for (int64_t seat = 0; seat < size; seat++) {
+            Range range{int32_t(count * seat / size), int32_t(count * (seat + 1) / size)};
+            seats[seat].range.store(range, std::memory_order_release);
+        }
+        announce();
+        work(0);
+        wait(work_ended, [&] { return unfinished == 0; });
+    }
+
+    void work(int own) {
+        int done = 0;
+        for (int offset = 0; offset < size; offset++) {
+            std::atomic<Range>& shared = seats[(own + offset) % size].range;
+            for (Range seen = shared; seen.next < seen.end; seen = shared) {
+                Range left = offset ? Range{seen.next, seen.end - 1} : Range{seen.next + 1, seen.end};
+                if (!shared.compare_exchange_weak(seen, left)) continue;
+                call(job, offset ? left.end : seen.next, own);
+                done++;
+            }
+        }
+        if (done && (unfinished -= done) == 0) work_ended.ring();
+    }
+
+    template <class Test> void wait(Bell& bell, const Test& is_met) {
+        for (int64_t deadline = 0; !is_resting;) {
+            for (int spin = 0; spin < 64; spin++, relax())
+                if (is_met()) return;
+            timespec time;
+            clock_gettime(CLOCK_MONOTONIC, &time);
+            int64_t now = time.tv_sec * 1'000'000'000ll + time.tv_nsec;
+            if (!deadline) deadline = now + SPIN_NANOSECONDS;
+            if (now > deadline) break;
+        }
+        bell.sleep_until(is_met);
+    }
+
+    static void* serve(void* argument) {
+        Seat* seat = (Seat*)argument;
+        Pool& pool = *seat->pool;
+        for (uint32_t seen = 0;;) {
+            pool.wait(pool.work_came, [&] { return pool.announcements != seen; });
+            seen = pool.announcements;
+            if (pool.is_closing) return nullptr;
+            pool.work(seat - pool.seats);
+        }
+    }
+};

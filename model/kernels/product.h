@@ -1,0 +1,119 @@
+// A matrix product, with the norm that comes before it and the bias, activation or residual that follows.
+#pragma once
+#include "int8.h"
+#include "pointwise.h"
+#include "pool.h"
+#include "tile.h"
+
+constexpr int BAND_ROWS = 96;  // rows in one task, few enough that their inputs stay in the second-level cache
+constexpr int PREFETCH_BYTES = 2048;
+
+// Calls body(row) for each row, in tasks that are worth another thread's while.
+template <class Body> void for_each_row(Pool& pool, int rows, const Body& body) {
+    constexpr int AT_ONCE = 4;
+    pool.run(parts(rows, AT_ONCE), [&](int task, int) {
+        for (int row = task * AT_ONCE; row < least(rows, (task + 1) * AT_ONCE); row++) body(row);
+    });
+}
+
+template <int ROWS, class T>
+__attribute__((noinline)) void float_tile(const float* inputs, const T* panels, long depth, float* outputs, Prefetcher& shared) {
+    Prefetcher ahead = shared;
+    Tile<ROWS> tile;
+    constexpr long RUN = 8;
+    for (long k = 0; k < depth; k += RUN) {
+        ahead.advance();
+        if (k + RUN <= depth) tile.add(inputs + k, depth, panels + k * PANEL, PANEL, depth * PANEL, RUN);
+        else tile.add(inputs + k, depth, panels + k * PANEL, PANEL, depth * PANEL, depth - k);
+    }
+    tile.write(outputs, STRIP);
+    shared = ahead;
+}
+
+// Inputs [rows, depth] times one strip, into sums [rows, STRIP].
+template <class T> void float_strip(const float* inputs, int rows, const T* strip, long depth, float* sums) {
+    constexpr int RUN_LINES = 8 * PANEL * sizeof(T) / CACHE_LINE;
+    if (rows <= 2) {
+        Prefetcher ahead{(const char*)(strip + depth * STRIP), 2 * RUN_LINES};
+        return with_constant<2>(rows, [&](auto count) { float_tile<count.value>(inputs, strip, depth, sums, ahead); });
+    }
+    int tiles = parts(rows, TILE_ROWS);
+    for (int column = 0; column < STRIP; column += PANEL) {
+        const T* panel = strip + column * depth;
+        Prefetcher ahead{(const char*)(panel + PANEL * depth), 0};
+        for (int tile = 0; tile < tiles; tile++) {
+            // Tiles of about equal height, so that none is left with too few sums.
+            int first = rows * tile / tiles, end = rows * (tile + 1) / tiles;
+            ahead.lines = (RUN_LINES + tiles - 1 - tile) / tiles;
+            with_constant<TILE_ROWS>(end - first, [&](auto count) {
+                float_tile<count.value>(inputs + first * depth, panel, depth, sums + first * STRIP + column, ahead);
+            });
+        }
+    }
+}
+
+inline void int8_strip(const InputBlock* inputs, int rows, const WeightBlock* strip, long blocks, float* sums) {
+    int tiles = parts(rows, INT8_TILE_ROWS), block_lines = parts(sizeof(WeightBlock), CACHE_LINE);
+    for (int column = 0; column < STRIP; column += PANEL, strip += blocks) {
+        Prefetcher ahead{tiles == 1 ? (const char*)strip + PREFETCH_BYTES : (const char*)(strip + blocks), 0};
+        for (int tile = 0; tile < tiles; tile++) {
+            int first = rows * tile / tiles, end = rows * (tile + 1) / tiles;
+            ahead.lines = (block_lines + tiles - 1 - tile) / tiles;
+            with_constant<INT8_TILE_ROWS>(end - first, [&](auto count) {
+                int8_tile<count.value>(inputs + first * blocks, strip, blocks, sums + first * STRIP + column, ahead);
+            });
+        }
+    }
+}
+
+struct Product {
+    const Matrix& matrix;
+    const float* inputs;  // [rows, matrix.inputs]
+    float* outputs;       // [rows, matrix.outputs]
+    int rows;
+    const Norm* norm = nullptr;
+    Activation activation = IDENTITY;
+    bool adds_to_outputs = false;
+
+    // `normed` has room for the inputs, and `rounded` for their blocks.
+    void run(Pool& pool, float* normed, InputBlock* rounded) const {
+        long width = matrix.inputs, blocks = parts(width, BLOCK);
+        const float* floats = norm ? normed : inputs;
+        if (norm || matrix.format == INT8)
+            for_each_row(pool, rows, [&](int row) {
+                if (norm) normalise(*norm, inputs + row * width, width, normed + row * width);
+                if (matrix.format == INT8) round_row(floats + row * width, width, rounded + row * blocks);
+            });
+
+        int strips = parts(matrix.outputs, matrix.is_gated ? PANEL : STRIP), bands = parts(rows, BAND_ROWS);
+        pool.run(bands * strips, [&](int task, int) {
+            long band = task / strips, strip = task % strips;
+            long first = rows * band / bands, count = rows * (band + 1) / bands - first;
+            alignas(CACHE_LINE) float sums[BAND_ROWS * STRIP];
+            if (matrix.format == INT8)
+                int8_strip(rounded + first * blocks, count, (const WeightBlock*)matrix.panels + strip * 2 * blocks, blocks, sums);
+            else if (matrix.format == FLOAT16)
+                float_strip(floats + first * width, count, (const Half*)matrix.panels + strip * STRIP * width, width, sums);
+            else
+                float_strip(floats + first * width, count, (const float*)matrix.panels + strip * STRIP * width, width, sums);
+            finish(sums, count, strip, outputs + first * matrix.outputs);
+        });
+    }
+
+private:
+    void finish(const float* sums, int count, int strip, float* band) const {
+        int columns = matrix.is_gated ? PANEL : STRIP, first = strip * columns;
+        columns = least(columns, matrix.outputs - first);
+        const float* bias = matrix.bias ? matrix.bias + strip * STRIP : nullptr;
+        for (long row = 0; row < count; row++, sums += STRIP) {
+            float* output = band + row * matrix.outputs + first;
+            auto biased = [&](int at) { return bias ? load(sums + at) + load(bias + at) : load(sums + at); };
+            for (int i = 0; i < columns; i += LANES) {
+                Floats x = activate(activation, biased(i));
+                if (matrix.is_gated) x *= biased(PANEL + i);
+                if (adds_to_outputs) x += load(output + i, columns - i);
+                store(output + i, x, columns - i);
+            }
+        }
+    }
+};

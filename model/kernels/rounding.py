@@ -1,0 +1,59 @@
+"""int8's rounding, in torch: the weights' at load time, and the twin of the inputs' in int8.h.
+
+Each block of 32 values goes through a Hadamard transform, which spreads an outlier over the block and leaves dot
+products as they were, and then gets its own scale.
+
+The kernel sums a block's products in two 16-bit halves: values 0, 1, 4, 5... and values 2, 3, 6, 7... The scale holds
+each half's Euclidean norm to NORM. Rounding 16 values adds at most 2 to that, so by Cauchy-Schwarz no sum exceeds
+181 * 181 = 32,761. The multiplier also saturates on two neighbouring products, with weights offset to 1..255, so two
+neighbouring inputs may add up to at most 128 once rounded.
+"""
+
+from functools import cache
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+BLOCK = 32
+NORM, LIMIT = 179, 127
+LEAST_SCALE = 1e-30
+
+
+def round_weights(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Whole numbers [outputs, blocks, BLOCK], and their scales [outputs, blocks, 1], which are exact in bfloat16."""
+    blocks = _transform(weight).div_(BLOCK)
+    # Rounded up, so that the bounds still hold.
+    scales = ((_least_scales(blocks).view(torch.int32) + 0xFFFF) & ~0xFFFF).view(torch.float32)
+    return blocks.div_(scales).round_(), scales
+
+
+def round_inputs(inputs: Tensor) -> tuple[Tensor, Tensor]:
+    """Whole numbers [..., blocks, BLOCK], and their scales [..., blocks, 1]."""
+    blocks = _transform(inputs)
+    pairs = (blocks[..., ::2] + blocks[..., 1::2]).abs().amax(-1, keepdim=True)
+    scales = torch.maximum(_least_scales(blocks), pairs / LIMIT)
+    return blocks.div_(scales).round_(), scales
+
+
+def _transform(rows: Tensor) -> Tensor:
+    if missing := -rows.shape[-1] % BLOCK:
+        rows = F.pad(rows, (0, missing))
+    return torch.matmul(rows.float().unflatten(-1, (-1, BLOCK)), _hadamard())
+
+
+def _least_scales(blocks: Tensor) -> Tensor:
+    squares = blocks.square()
+    halves = squares @ _halves()
+    norms, peaks = torch.maximum(halves[..., :1], halves[..., 1:]).sqrt_(), squares.amax(-1, keepdim=True).sqrt_()
+    return torch.maximum(norms / NORM, peaks / LIMIT).clamp_min_(LEAST_SCALE)
+
+
+@cache
+def _hadamard() -> Tensor:
+    return torch.tensor([[(-1.0) ** (row & column).bit_count() for column in range(BLOCK)] for row in range(BLOCK)])
+
+
+@cache
+def _halves() -> Tensor:
+    return torch.tensor([[float(at // 2 % 2 == half) for half in range(2)] for at in range(BLOCK)])

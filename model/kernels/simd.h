@@ -1,0 +1,155 @@
+// Eight-lane vectors. Every instruction that belongs to one kind of CPU is in this file.
+#pragma once
+#include <stdint.h>
+#include <string.h>
+
+#if defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
+#define HAS_AVX2 1
+#include <immintrin.h>
+#endif
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16")
+
+constexpr int LANES = 8, CACHE_LINE = 64;
+typedef float Floats __attribute__((vector_size(32)));
+typedef int32_t Ints __attribute__((vector_size(32)));
+typedef uint32_t Bits __attribute__((vector_size(32)));
+typedef int16_t Shorts __attribute__((vector_size(32)));
+typedef uint16_t Words __attribute__((vector_size(32)));  // their sums wrap around
+typedef uint16_t HalfBits __attribute__((vector_size(16)));
+struct Half { uint16_t bits; };
+struct Brain { uint16_t bits; };  // bfloat16
+
+template <class T> INLINE T least(T a, T b) { return a < b ? a : b; }
+template <class T> INLINE T most(T a, T b) { return a > b ? a : b; }
+INLINE int parts(int whole, int part) { return (whole + part - 1) / part; }
+
+template <class T> INLINE T read(const void* from) {
+    T value;
+    memcpy(&value, from, sizeof value);
+    return value;
+}
+
+INLINE Floats splat(float x) { return Floats{x, x, x, x, x, x, x, x}; }
+INLINE Ints splat(int32_t x) { return Ints{x, x, x, x, x, x, x, x}; }
+INLINE Floats choose(Ints mask, Floats yes, Floats no) { return (Floats)((mask & (Ints)yes) | (~mask & (Ints)no)); }
+INLINE Floats magnitude(Floats x) { return (Floats)((Ints)x & 0x7fffffff); }
+INLINE Floats load(const float* from) { return read<Floats>(from); }
+INLINE Floats load(const Brain* from) { return (Floats)(__builtin_convertvector(read<HalfBits>(from), Bits) << 16); }
+INLINE void store(float* to, Floats x) { memcpy(to, &x, sizeof x); }
+
+// To the nearest whole number, for magnitudes below 2^22: the sum's last bit is worth one.
+INLINE Ints nearest(Floats x) { return (Ints)(x + 0x1.8p23f) - (Ints)splat(0x1.8p23f); }
+
+#ifdef HAS_AVX2
+
+INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE Floats larger(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+INLINE Floats load(const Half* from) { return _mm256_cvtph_ps(read<__m128i>(from)); }
+INLINE HalfBits to_half(Floats x) { return (HalfBits)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
+INLINE Words pair_products(Words a, Words b) { return (Words)_mm256_maddubs_epi16((__m256i)a, (__m256i)b); }
+INLINE Ints pair_sums(Words x) { return (Ints)_mm256_madd_epi16((__m256i)x, _mm256_set1_epi16(1)); }
+
+INLINE void store_bytes(int8_t* to, const Ints x[4]) {
+    __m256i low = _mm256_packs_epi32((__m256i)x[0], (__m256i)x[1]);
+    __m256i high = _mm256_packs_epi32((__m256i)x[2], (__m256i)x[3]);
+    __m256i bytes = _mm256_permutevar8x32_epi32(_mm256_packs_epi16(low, high), (__m256i)Ints{0, 4, 1, 5, 2, 6, 3, 7});
+    memcpy(to, &bytes, sizeof bytes);
+}
+
+// Keeps a sum's terms in their written order: regrouped, they would not fit in the registers.
+INLINE void pin(Words& x) { asm("" : "+x"(x)); }
+
+#else
+
+INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
+#if defined(__FP_FAST_FMAF) || defined(__ARM_FEATURE_FMA)
+    for (int i = 0; i < LANES; i++) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
+    return c;
+#else
+    return a * b + c;
+#endif
+}
+
+INLINE Floats larger(Floats a, Floats b) { return choose(a > b, a, b); }
+
+// The factors 2^112 and 2^-112 move between the two formats' exponent biases.
+INLINE Floats load(const Half* from) {
+    Bits half = __builtin_convertvector(read<HalfBits>(from), Bits), size = half & 0x7fff;
+    Bits not_finite = (0 - ((size + 0x400) >> 15)) & 0x7f800000;
+    return (Floats)((Bits)((Floats)(size << 13) * 0x1p112f) | not_finite | (half & 0x8000) << 16);
+}
+
+INLINE HalfBits to_half(Floats x) {
+    Bits size = (Bits)(magnitude(x) * 0x1p-112f);
+    size = ((size + 0xfff + (size >> 13 & 1)) >> 13 & 0x7fff) | ((Bits)(x != x) & 0x7e00);
+    return __builtin_convertvector(size | ((Bits)x >> 16 & 0x8000), HalfBits);
+}
+
+// Unsigned bytes times signed bytes, with neighbouring products added.
+INLINE Words pair_products(Words a, Words b) {
+    return (a & 0xff) * (Words)((Shorts)(b << 8) >> 8) + (a >> 8) * (Words)((Shorts)b >> 8);
+}
+
+INLINE Ints pair_sums(Words x) { return ((Ints)((Bits)x << 16) >> 16) + ((Ints)x >> 16); }
+
+INLINE void store_bytes(int8_t* to, const Ints x[4]) {
+    for (int i = 0; i < 4 * LANES; i++) to[i] = x[i / LANES][i % LANES];
+}
+
+INLINE void pin(Words&) {}
+
+#endif
+
+INLINE void relax() {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    asm volatile("yield");
+#endif
+}
+
+// The end of a row: lanes past `count` read as zero and are not written.
+template <class T> INLINE Floats load(const T* from, int count) {
+    if (count >= LANES) return load(from);
+    T padded[LANES] = {};
+    if (count > 0) memcpy(padded, from, count * sizeof(T));
+    return load(padded);
+}
+
+INLINE void store(float* to, Floats x, int count) {
+    if (count >= LANES) return store(to, x);
+    for (int i = 0; i < count; i++) to[i] = x[i];
+}
+
+// Lane i takes lane i ^ BIT.
+template <int BIT, class V> INLINE V partner(V x) {
+    return V{x[0 ^ BIT], x[1 ^ BIT], x[2 ^ BIT], x[3 ^ BIT], x[4 ^ BIT], x[5 ^ BIT], x[6 ^ BIT], x[7 ^ BIT]};
+}
+
+INLINE float total(Floats x) {
+    x += partner<4>(x);
+    x += partner<2>(x);
+    return x[0] + x[1];
+}
+
+INLINE float largest(Floats x) {
+    x = larger(x, partner<4>(x));
+    x = larger(x, partner<2>(x));
+    return most(x[0], x[1]);
+}
+
+// Exactly zero below -87, which masks rely on.
+INLINE Floats exponential(Floats x) {
+    Ints vanishes = x < -87.0f;
+    x = choose(x > 88.0f, splat(88.0f), larger(splat(-87.0f), x));
+    Ints power = nearest(x * 1.44269504f);
+    Floats twos = __builtin_convertvector(power, Floats);
+    // ln 2 in two parts, the first so short that its product is exact.
+    Floats rest = multiply_add(twos, splat(-1.42860682e-6f), multiply_add(twos, splat(-0.693145752f), x));
+    constexpr float TAYLOR[] = {1 / 720.0f, 1 / 120.0f, 1 / 24.0f, 1 / 6.0f, 1 / 2.0f, 1, 1};
+    Floats series = splat(1 / 5040.0f);
+    UNROLLED for (float term : TAYLOR) series = multiply_add(series, rest, splat(term));
+    return choose(vanishes, Floats{}, series * (Floats)((Bits)(power + 127) << 23));
+}

@@ -1,0 +1,124 @@
+"""Runs each step as one native call."""
+
+import ctypes
+from array import array
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from model.batch import PAGE_SIZE, Batch, pages_for
+from model.checkpoint import Checkpoint
+from model.gpt2 import Gpt2
+from model.kernels import layout
+from model.kernels.machine import Machine
+from model.kernels.matrix import PackedMatrix
+from model.kernels.memory import Arena, reserve
+from model.linear import weight_dtype
+from model.llama import Llama
+from model.weights import read_network
+
+NO_WINDOW = 2**31 - 1
+CACHE_SLACK = 256  # bytes: attention reads values in whole tiles
+
+
+class NativeStepper:
+    def __init__(self, library: ctypes.CDLL, checkpoint: Checkpoint, precision: str, threads: int) -> None:
+        self._shape = shape = checkpoint.architecture
+        self._machine, arena = Machine(library, threads), Arena()
+
+        def pack(name: str, weight: Tensor, bias: Tensor | None) -> nn.Module:
+            dtype = weight_dtype(weight, precision)
+            return PackedMatrix(self._machine, arena, weight, bias, dtype, is_gated=name.endswith("gate_up"))
+
+        # The layout holds bare addresses, which these modules keep alive.
+        self._network = read_network(checkpoint, torch.float32, torch.device("cpu"), pack)
+        self._layout = self._describe()
+        # A model whose weights outgrow float16 is likely to have keys and values that do too.
+        dtypes = {module.dtype for module in self._network.modules() if isinstance(module, PackedMatrix)}
+        cache_dtype = torch.float32 if torch.float32 in dtypes else torch.float16
+        self._layout.cache_format = layout.FORMATS[cache_dtype]
+        self.page_bytes = shape.layers * 2 * PAGE_SIZE * shape.kv_heads * shape.head_size * cache_dtype.itemsize
+        self._pages = 0
+
+    def allocate(self, pages: int) -> None:
+        self._cache, self._pages = reserve(pages * self.page_bytes + CACHE_SLACK), pages
+        self._layout.cache = self._cache.data_ptr()
+
+    def next_logits(self, batch: Batch, kept: list[int]) -> NDArray[np.float32]:
+        logits = np.empty((len(kept), self._shape.vocab_size), np.float32)
+        self._step(batch, kept, logits.ctypes.data)
+        return logits
+
+    def hidden_states(self, batch: Batch, kept: list[int]) -> Tensor:
+        return torch.from_numpy(self._step(batch, kept, None))
+
+    def logits(self, hidden: Tensor) -> NDArray[np.float32]:
+        logits: Tensor = self._network.head(hidden)
+        return logits.numpy()
+
+    def _step(self, batch: Batch, kept: list[int], logits: int | None) -> NDArray[np.float32]:
+        self._check(batch)
+        tokens, pages = array("i"), array("i")
+        for chunk in batch.chunks:
+            for position, token in enumerate(chunk.tokens, chunk.start):
+                tokens.extend((token, position, len(pages)))
+            pages.extend(chunk.pages)
+        copies, kept_rows = array("i", [page for copy in batch.page_copies for page in copy]), array("i", kept)
+        hidden = np.empty((len(kept), self._shape.width), np.float32)
+        addresses = [numbers.buffer_info()[0] for numbers in (tokens, pages, copies, kept_rows)]
+        counts = len(tokens) // 3, len(batch.page_copies), len(kept)
+        self._machine.step(self._layout, layout.Step(*addresses, hidden.ctypes.data, logits, *counts))
+        return hidden
+
+    def _check(self, batch: Batch) -> None:
+        """Native code checks no bounds."""
+        for chunk in batch.chunks:
+            if not 0 <= min(chunk.tokens) <= max(chunk.tokens) < self._shape.vocab_size:
+                raise IndexError(f"a token id is outside the vocabulary of {self._shape.vocab_size}")
+            if chunk.start < 0 or (self._shape.rope is None and chunk.end > self._shape.context_length):
+                raise IndexError(f"a position is outside the context of {self._shape.context_length}")
+            if len(chunk.pages) < pages_for(chunk.end):
+                raise IndexError(f"{len(chunk.pages)} pages cannot hold {chunk.end} tokens")
+        for pages in (*(chunk.pages for chunk in batch.chunks), *batch.page_copies):
+            if not 0 <= min(pages) <= max(pages) < self._pages:
+                raise IndexError(f"a page is outside the cache of {self._pages}")
+
+    def _describe(self) -> layout.Network:
+        shape, network = self._shape, self._network
+        layers = [self._layer(network.get_submodule(f"blocks.{index}"), index) for index in range(shape.layers)]
+        described = layout.Network(
+            embedding=_table(network.embedding),
+            layers=(layout.Layer * shape.layers)(*layers),
+            norm=self._norm(network.get_submodule("norm")),
+            head=network.head.layout,
+            activation=layout.ACTIVATIONS[shape.activation],
+            layer_count=shape.layers,
+            width=shape.width,
+            heads=shape.heads,
+            kv_heads=shape.kv_heads,
+            head_size=shape.head_size,
+        )
+        if isinstance(network, Llama):
+            described.frequencies, described.rotary_gain = network.rotary.frequencies.data_ptr(), network.rotary.gain
+        elif isinstance(network, Gpt2):
+            described.position_embedding = _table(network.position_embedding)
+        return described
+
+    def _layer(self, block: nn.Module, index: int) -> layout.Layer:
+        parts = {
+            name.removeprefix("gate_"): part.layout if isinstance(part, PackedMatrix) else self._norm(part)
+            for name, part in block.named_children()
+        }
+        return layout.Layer(**parts, window=min(self._shape.attention_windows[index] or NO_WINDOW, NO_WINDOW))
+
+    def _norm(self, norm: nn.Module) -> layout.Norm:
+        addresses = {kind: parameter.data_ptr() for kind, parameter in norm.named_parameters()}
+        return layout.Norm(**addresses, epsilon=self._shape.norm_epsilon)
+
+
+def _table(embedding: nn.Embedding) -> layout.Table:
+    if embedding.weight.dtype not in layout.FORMATS:
+        embedding.float()
+    return layout.Table(embedding.weight.data_ptr(), layout.FORMATS[embedding.weight.dtype])

@@ -1,0 +1,57 @@
+// A few rows times a few columns, summed in registers: the inner loop of float products and of attention.
+// Each sum takes its terms one at a time and in order, so its bits do not depend on the shape of its tile.
+#pragma once
+#include "layout.h"
+#include "simd.h"
+
+constexpr int TILE_ROWS = 6;  // twelve sums, two weights and an input fill AVX2's registers
+
+template <int N> struct Constant { static constexpr int value = N; };
+
+// Calls body(Constant<rows>).
+template <int MOST, class Body> INLINE void with_constant(int rows, const Body& body) {
+    if (rows == MOST) return body(Constant<MOST>{});
+    if constexpr (MOST > 1) with_constant<MOST - 1>(rows, body);
+}
+
+template <int ROWS> struct Tile {
+    // Few rows take two panels, or the multipliers would wait on too few sums.
+    static constexpr int PANELS = ROWS <= 2 ? 2 : 1, COLUMNS = PANELS * PANEL, VECTORS = COLUMNS / LANES;
+    Floats sums[ROWS][VECTORS];
+
+    INLINE Tile() {
+        UNROLLED for (int row = 0; row < ROWS; row++)
+            UNROLLED for (int vector = 0; vector < VECTORS; vector++) sums[row][vector] = Floats{};
+    }
+
+    // Adds inputs [ROWS, depth] times columns [depth, PANEL], whose second panel lies `panel_gap` further on.
+    template <class T>
+    INLINE void add(const float* inputs, long input_stride, const T* columns, long column_stride, long panel_gap, int depth) {
+        _Pragma("GCC unroll 2") for (int k = 0; k < depth; k++, inputs++, columns += column_stride) {
+            Floats weights[VECTORS];
+            UNROLLED for (int vector = 0; vector < VECTORS; vector++)
+                weights[vector] = load(columns + vector / 2 * panel_gap + vector % 2 * LANES);
+            UNROLLED for (int row = 0; row < ROWS; row++) {
+                Floats input = splat(inputs[row * input_stride]);
+                UNROLLED for (int vector = 0; vector < VECTORS; vector++)
+                    sums[row][vector] = multiply_add(input, weights[vector], sums[row][vector]);
+            }
+        }
+    }
+
+    INLINE void write(float* outputs, long stride) const {
+        UNROLLED for (int row = 0; row < ROWS; row++)
+            UNROLLED for (int vector = 0; vector < VECTORS; vector++)
+                store(outputs + row * stride + vector * LANES, sums[row][vector]);
+    }
+};
+
+// Asks for memory a few lines at a time, so that it arrives while the arithmetic goes on.
+struct Prefetcher {
+    const char* next;
+    int lines;
+
+    INLINE void advance() {
+        for (int line = 0; line < lines; line++, next += CACHE_LINE) __builtin_prefetch(next, 0, 2);
+    }
+};
