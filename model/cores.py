@@ -1,8 +1,12 @@
-"""How many cores this process may use."""
+"""How many cores this process may use, and how many torch does."""
 
 import math
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+
+import torch
 
 CGROUPS = Path("/sys/fs/cgroup")
 # A container's quota and period, in the second and the first version of cgroups.
@@ -19,3 +23,14 @@ def usable_cores(cgroups: Path = CGROUPS) -> int:
         if quota > 0:
             return min(cores, math.ceil(quota / period))
     return cores
+
+
+@contextmanager
+def one_torch_thread() -> Iterator[None]:
+    """For many small operators. On busy cores, torch's threads would spend each one spinning for each other."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from model.architecture import Architecture
 from model.checkpoint import Checkpoint
@@ -61,6 +63,15 @@ class StoredTensors:
         return tensor
 
 
+class SkipInitialisers(TorchFunctionMode):
+    """Even on the meta device, a random initialiser costs seconds: it imports torch's compiler."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        return None if getattr(func, "__module__", None) == nn.init.__name__ else func(*args, **kwargs or {})
+
+
 def build_network(architecture: Architecture) -> Network:
     return Gpt2(architecture) if architecture.family == "gpt2" else Llama(architecture)
 
@@ -75,7 +86,7 @@ def load_network(checkpoint: Checkpoint, precision: str, device: torch.device) -
 
 def read_network(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device, build: BuildMatrix) -> Network:
     """Reads one module at a time, so that only one is ever held unpacked."""
-    with torch.device("meta"):
+    with torch.device("meta"), SkipInitialisers():
         network = build_network(checkpoint.architecture)
     tensors = StoredTensors(checkpoint.weight_files(), network.checkpoint_prefix)
     modules = network.stored_modules()

@@ -23,7 +23,8 @@ template <class T> struct Past {
     long page_stride;
     int head_size;
 
-    Past(const Network& network, int layer, int kv_head, const int32_t* pages) : pages(pages), head_size(network.head_size) {
+    Past(const Network& network, int layer, int kv_head, const int32_t* pages)
+        : pages(pages), head_size(network.head_size) {
         long head_stride = 2 * PAGE_SIZE * head_size;
         base = (T*)network.cache + (layer * network.kv_heads + kv_head) * head_stride;
         page_stride = network.layer_count * network.kv_heads * head_stride;
@@ -69,7 +70,7 @@ inline float weigh(float* scores, int length, int first, int end) {
 }
 
 // The queries are in rising order of position.
-template <int ROWS, class T> __attribute__((noinline)) void attend(const Past<T>& past, const Query* queries, float* room) {
+template <int ROWS, class T> APART void attend(const Past<T>& past, const Query* queries, float* room) {
     constexpr int COLUMNS = Tile<ROWS>::COLUMNS;
     int head_size = past.head_size, end = queries[ROWS - 1].end;
     int first_page = queries[0].first / PAGE_SIZE, last_page = (end - 1) / PAGE_SIZE, origin = first_page * PAGE_SIZE;
@@ -83,15 +84,18 @@ template <int ROWS, class T> __attribute__((noinline)) void attend(const Past<T>
             store(heads + row * head_size + i, load(queries[row].head + i, head_size - i) * gain, head_size - i);
     for (int page = first_page; page <= last_page; page += Tile<ROWS>::PANELS) {
         const T *keys = past.keys(page), *next = past.keys(least(page + 1, last_page));
-        if (ROWS < TILE_ROWS) {  // Full tiles are a prompt's, whose pages were just read.
-            int lines = Tile<ROWS>::PANELS * PAGE_SIZE * head_size * sizeof(T) / CACHE_LINE;
-            for (int panel = 0; panel < Tile<ROWS>::PANELS; panel++) {
-                Prefetcher{(const char*)past.keys(least(page + panel + Tile<ROWS>::PANELS, last_page)), lines / Tile<ROWS>::PANELS}.advance();
-                Prefetcher{(const char*)past.values(least(page + panel, last_page)), lines / Tile<ROWS>::PANELS}.advance();
-            }
-        }
         Tile<ROWS> tile;
-        tile.add(heads, head_size, keys, PAGE_SIZE, next - keys, head_size);
+        // The values that go with these keys, and keys further on, are fetched at the pace of the arithmetic.
+        constexpr int PANELS = Tile<ROWS>::PANELS, RUN_LINES = RUN * PAGE_SIZE * sizeof(T) / CACHE_LINE;
+        Prefetcher ahead[2 * PANELS];
+        UNROLLED for (int panel = 0; panel < PANELS; panel++) {
+            ahead[2 * panel] = {(const char*)past.keys(least(page + panel + 2, last_page)), RUN_LINES};
+            ahead[2 * panel + 1] = {(const char*)past.values(least(page + panel, last_page)), RUN_LINES};
+        }
+        for (int i = 0; i < head_size; i += RUN) {
+            UNROLLED for (Prefetcher& stream : ahead) stream.advance();
+            tile.add(heads + i, head_size, keys + i * PAGE_SIZE, PAGE_SIZE, next - keys, least(RUN, head_size - i));
+        }
         tile.write(scores + page * PAGE_SIZE - origin, stride);
     }
 
@@ -103,13 +107,15 @@ template <int ROWS, class T> __attribute__((noinline)) void attend(const Past<T>
         // Columns past the head's end read their neighbours and are dropped; slots past `end` are never read.
         Tile<ROWS> tile;
         for (int page = first_page; page <= last_page; page++) {
-            int at = page * PAGE_SIZE;
-            tile.add(scores + at - origin, stride, past.values(page) + column, head_size, PANEL, least(PAGE_SIZE, end - at));
+            int at = page * PAGE_SIZE, slots = least(PAGE_SIZE, end - at);
+            tile.add(scores + at - origin, stride, past.values(page) + column, head_size, PANEL, slots);
         }
         float sums[ROWS * COLUMNS];
         tile.write(sums, COLUMNS);
         for (int row = 0; row < ROWS; row++)
-            for (int i = 0; i < COLUMNS; i += LANES)
-                store(queries[row].answer + column + i, load(sums + row * COLUMNS + i) / totals[row], head_size - column - i);
+            for (int i = 0; i < COLUMNS; i += LANES) {
+                Floats answer = load(sums + row * COLUMNS + i) / totals[row];
+                store(queries[row].answer + column + i, answer, head_size - column - i);
+            }
     }
 }

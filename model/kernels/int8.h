@@ -5,7 +5,6 @@
 #include "tile.h"
 
 constexpr float INPUT_NORM = 179, INPUT_LIMIT = 127;
-constexpr int INT8_TILE_ROWS = 4;
 
 struct InputBlock {
     int8_t values[BLOCK];
@@ -59,15 +58,19 @@ inline void round_row(const float* row, int width, InputBlock* blocks) {
 
 // Inputs [ROWS, blocks] times one panel, into outputs [ROWS, STRIP].
 template <int ROWS>
-__attribute__((noinline)) void int8_tile(const InputBlock* inputs, const WeightBlock* weights, long blocks, float* outputs, Prefetcher& shared) {
+APART void int8_tile(const InputBlock* inputs, const WeightBlock* weights, long blocks, float* outputs,
+                     Prefetcher& shared) {
     Prefetcher ahead = shared;
     UNROLLED for (int row = 0; row < ROWS; row++) memset(outputs + row * STRIP, 0, PANEL * sizeof(float));
     for (const WeightBlock* end = weights + blocks; weights < end; weights++, inputs++) {
         ahead.advance();
+        asm("" ::: "memory");  // The outputs stay in memory, which leaves the registers to the sums.
         Words sums[ROWS][2];
-        UNROLLED for (int row = 0; row < ROWS; row++) sums[row][0] = sums[row][1] = (Words)splat(inputs[row * blocks].offsets);
+        UNROLLED for (int row = 0; row < ROWS; row++)
+            sums[row][0] = sums[row][1] = (Words)splat(inputs[row * blocks].offsets);
         UNROLLED for (int quad = 0; quad < BLOCK / 4; quad++) {
             Words low = read<Words>(weights->values[quad][0]), high = read<Words>(weights->values[quad][LANES]);
+            pin(low), pin(high);
             UNROLLED for (int row = 0; row < ROWS; row++) {
                 Words input = (Words)splat(read<int32_t>(inputs[row * blocks].values + 4 * quad));
                 pin(sums[row][0] += pair_products(low, input));

@@ -6,7 +6,8 @@
 #include "simd.h"
 
 template <class T> void add_row(const T* row, int width, float* sums) {
-    for (int i = 0; i < width; i += LANES) store(sums + i, load(sums + i, width - i) + load(row + i, width - i), width - i);
+    for (int i = 0; i < width; i += LANES)
+        store(sums + i, load(sums + i, width - i) + load(row + i, width - i), width - i);
 }
 
 inline void add_embedding(const Table& table, long index, int width, float* sums) {
@@ -56,15 +57,20 @@ inline void rotate(float* head, int pairs, const float* turns) {
     }
 }
 
-INLINE Floats activate(Activation activation, Floats x) {
-    switch (activation) {
-    case SILU: return x / (1 + exponential(-x));
+// In place, on `count` runs of whole vectors that lie `stride` apart.
+inline void activate(Activation activation, float* values, int count, int run, int stride) {
+    auto apply = [&](auto function) {
+        for (int first = 0; first < count * stride; first += stride)
+            for (int i = first; i < first + run; i += LANES) store(values + i, function(load(values + i)));
+    };
+    if (activation == SILU) apply([](Floats x) { return x / (1 + exponential(-x)); });
+    if (activation == RELU) apply([](Floats x) { return larger(Floats{}, x); });
     // (1 + tanh y) / 2 is the logistic function of 2y.
-    case GELU_TANH: return x / (1 + exponential(-1.59576912f * (x + 0.044715f * x * x * x)));
-    case GELU:
-        for (int i = 0; i < LANES; i++) x[i] *= 0.5f * (1 + erff(x[i] * 0.707106781f));
-        return x;
-    case RELU: return larger(Floats{}, x);
-    default: return x;
-    }
+    if (activation == GELU_TANH)
+        apply([](Floats x) { return x / (1 + exponential(-1.59576912f * (x + 0.044715f * x * x * x))); });
+    if (activation == GELU)
+        apply([](Floats x) {
+            for (int i = 0; i < LANES; i++) x[i] *= 0.5f * (1 + erff(x[i] * 0.707106781f));
+            return x;
+        });
 }

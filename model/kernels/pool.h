@@ -1,6 +1,7 @@
 // Threads that share out numbered tasks. They spin briefly within a step, and sleep between steps.
 #pragma once
 #include <pthread.h>
+#include <sched.h>
 #include <time.h>
 
 #include <atomic>
@@ -43,8 +44,8 @@ public:
 private:
     static constexpr int64_t SPIN_NANOSECONDS = 100'000;
 
-    // A thread's share of the tasks. It takes from the front, so that it reads memory in order; others take from the back.
-    struct Range { int32_t next, end; };
+    // A thread's share of the tasks. It takes from the front, to read memory in order; others take from the back.
+    struct alignas(8) Range { int32_t next, end; };
     struct alignas(CACHE_LINE) Seat {
         std::atomic<Range> range{Range{0, 0}};
         Pool* pool;
@@ -124,6 +125,7 @@ private:
             int64_t now = time.tv_sec * 1'000'000'000ll + time.tv_nsec;
             if (!deadline) deadline = now + SPIN_NANOSECONDS;
             if (now > deadline) break;
+            sched_yield();  // The thread that is awaited may be queued on this very core.
         }
         bell.sleep_until(is_met);
     }

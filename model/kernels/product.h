@@ -17,10 +17,9 @@ template <class Body> void for_each_row(Pool& pool, int rows, const Body& body) 
 }
 
 template <int ROWS, class T>
-__attribute__((noinline)) void float_tile(const float* inputs, const T* panels, long depth, float* outputs, Prefetcher& shared) {
+APART void float_tile(const float* inputs, const T* panels, long depth, float* outputs, Prefetcher& shared) {
     Prefetcher ahead = shared;
     Tile<ROWS> tile;
-    constexpr long RUN = 8;
     for (long k = 0; k < depth; k += RUN) {
         ahead.advance();
         if (k + RUN <= depth) tile.add(inputs + k, depth, panels + k * PANEL, PANEL, depth * PANEL, RUN);
@@ -32,10 +31,10 @@ __attribute__((noinline)) void float_tile(const float* inputs, const T* panels, 
 
 // Inputs [rows, depth] times one strip, into sums [rows, STRIP].
 template <class T> void float_strip(const float* inputs, int rows, const T* strip, long depth, float* sums) {
-    constexpr int RUN_LINES = 8 * PANEL * sizeof(T) / CACHE_LINE;
+    constexpr int RUN_LINES = RUN * PANEL * sizeof(T) / CACHE_LINE;
     if (rows <= 2) {
-        Prefetcher ahead{(const char*)(strip + depth * STRIP), 2 * RUN_LINES};
-        return with_constant<2>(rows, [&](auto count) { float_tile<count.value>(inputs, strip, depth, sums, ahead); });
+        Prefetcher none{nullptr, 0};  // One pass straight through memory, which the hardware follows best alone.
+        return with_constant<2>(rows, [&](auto count) { float_tile<count.value>(inputs, strip, depth, sums, none); });
     }
     int tiles = parts(rows, TILE_ROWS);
     for (int column = 0; column < STRIP; column += PANEL) {
@@ -53,13 +52,13 @@ template <class T> void float_strip(const float* inputs, int rows, const T* stri
 }
 
 inline void int8_strip(const InputBlock* inputs, int rows, const WeightBlock* strip, long blocks, float* sums) {
-    int tiles = parts(rows, INT8_TILE_ROWS), block_lines = parts(sizeof(WeightBlock), CACHE_LINE);
+    int tiles = parts(rows, TILE_ROWS), block_lines = parts(sizeof(WeightBlock), CACHE_LINE);
     for (int column = 0; column < STRIP; column += PANEL, strip += blocks) {
         Prefetcher ahead{tiles == 1 ? (const char*)strip + PREFETCH_BYTES : (const char*)(strip + blocks), 0};
         for (int tile = 0; tile < tiles; tile++) {
             int first = rows * tile / tiles, end = rows * (tile + 1) / tiles;
             ahead.lines = (block_lines + tiles - 1 - tile) / tiles;
-            with_constant<INT8_TILE_ROWS>(end - first, [&](auto count) {
+            with_constant<TILE_ROWS>(end - first, [&](auto count) {
                 int8_tile<count.value>(inputs + first * blocks, strip, blocks, sums + first * STRIP + column, ahead);
             });
         }
@@ -90,28 +89,34 @@ struct Product {
             long band = task / strips, strip = task % strips;
             long first = rows * band / bands, count = rows * (band + 1) / bands - first;
             alignas(CACHE_LINE) float sums[BAND_ROWS * STRIP];
+            const float* band_inputs = floats + first * width;
             if (matrix.format == INT8)
-                int8_strip(rounded + first * blocks, count, (const WeightBlock*)matrix.panels + strip * 2 * blocks, blocks, sums);
+                int8_strip(rounded + first * blocks, count, panels<WeightBlock>() + strip * 2 * blocks, blocks, sums);
             else if (matrix.format == FLOAT16)
-                float_strip(floats + first * width, count, (const Half*)matrix.panels + strip * STRIP * width, width, sums);
+                float_strip(band_inputs, count, panels<Half>() + strip * STRIP * width, width, sums);
             else
-                float_strip(floats + first * width, count, (const float*)matrix.panels + strip * STRIP * width, width, sums);
+                float_strip(band_inputs, count, panels<float>() + strip * STRIP * width, width, sums);
             finish(sums, count, strip, outputs + first * matrix.outputs);
         });
     }
 
 private:
-    void finish(const float* sums, int count, int strip, float* band) const {
-        int columns = matrix.is_gated ? PANEL : STRIP, first = strip * columns;
-        columns = least(columns, matrix.outputs - first);
-        const float* bias = matrix.bias ? matrix.bias + strip * STRIP : nullptr;
-        for (long row = 0; row < count; row++, sums += STRIP) {
-            float* output = band + row * matrix.outputs + first;
-            auto biased = [&](int at) { return bias ? load(sums + at) + load(bias + at) : load(sums + at); };
-            for (int i = 0; i < columns; i += LANES) {
-                Floats x = activate(activation, biased(i));
-                if (matrix.is_gated) x *= biased(PANEL + i);
-                if (adds_to_outputs) x += load(output + i, columns - i);
+    template <class T> const T* panels() const { return (const T*)matrix.panels; }
+
+    void finish(float* sums, int count, int strip, float* band) const {
+        if (matrix.bias)
+            for (int row = 0; row < count; row++) add_row(matrix.bias + strip * STRIP, STRIP, sums + row * STRIP);
+        const bool is_gated = matrix.is_gated, adds = adds_to_outputs;
+        const int run = is_gated ? PANEL : STRIP, stride = matrix.outputs, columns = least(run, stride - strip * run);
+        activate(activation, sums, count, run, STRIP);
+        for (float* output = band + strip * run; count--; sums += STRIP, output += stride) {
+            // The next strip's outputs: each row is on another line, which the hardware would not fetch ahead.
+            __builtin_prefetch(output + 2 * run - 1 - PANEL, 1), __builtin_prefetch(output + 2 * run - 1, 1);
+            UNROLLED for (int i = 0; i < STRIP; i += LANES) {
+                if (i >= columns) break;
+                Floats x = load(sums + i);
+                if (is_gated) x *= load(sums + PANEL + i % PANEL);
+                if (adds) x += load(output + i, columns - i);
                 store(output + i, x, columns - i);
             }
         }

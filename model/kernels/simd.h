@@ -9,6 +9,7 @@
 #endif
 
 #define INLINE inline __attribute__((always_inline))
+#define APART __attribute__((noinline))  // a hot loop that should have the registers to itself
 #define UNROLLED _Pragma("GCC unroll 16")
 
 constexpr int LANES = 8, CACHE_LINE = 64;
@@ -58,7 +59,7 @@ INLINE void store_bytes(int8_t* to, const Ints x[4]) {
     memcpy(to, &bytes, sizeof bytes);
 }
 
-// Keeps a sum's terms in their written order: regrouped, they would not fit in the registers.
+// Holds a value in a register here, so that the compiler neither regroups a sum nor loads an operand twice.
 INLINE void pin(Words& x) { asm("" : "+x"(x)); }
 
 #else
@@ -112,15 +113,17 @@ INLINE void relax() {
 
 // The end of a row: lanes past `count` read as zero and are not written.
 template <class T> INLINE Floats load(const T* from, int count) {
-    if (count >= LANES) return load(from);
+    if (__builtin_expect(count >= LANES, 1)) return load(from);
     T padded[LANES] = {};
-    if (count > 0) memcpy(padded, from, count * sizeof(T));
+    UNROLLED for (int i = 0; i < LANES - 1; i++)
+        if (i < count) padded[i] = from[i];
     return load(padded);
 }
 
 INLINE void store(float* to, Floats x, int count) {
-    if (count >= LANES) return store(to, x);
-    for (int i = 0; i < count; i++) to[i] = x[i];
+    if (__builtin_expect(count >= LANES, 1)) return store(to, x);
+    UNROLLED for (int i = 0; i < LANES - 1; i++)
+        if (i < count) to[i] = x[i];
 }
 
 // Lane i takes lane i ^ BIT.

@@ -148,9 +148,10 @@ private:
     // A task is one key head and a span of one chunk's tokens. All their query heads share each read of the pages.
     template <class T> void attend_all(int layer) {
         int spans = 0, group = network.heads / network.kv_heads, window = network.layers[layer].window;
-        for (int row = 0; row < rows; row++)
-            if (!row || tokens[row].first_page != tokens[row - 1].first_page || row - span_starts[spans - 1] == TILE_ROWS)
-                span_starts[spans++] = row;
+        for (int row = 0; row < rows; row++) {
+            bool starts_chunk = !row || tokens[row].first_page != tokens[row - 1].first_page;
+            if (starts_chunk || row - span_starts[spans - 1] == TILE_ROWS) span_starts[spans++] = row;
+        }
         span_starts[spans] = rows;
 
         pool.run(spans * network.kv_heads, [&](int task, int thread) {
@@ -163,9 +164,11 @@ private:
                 for (int i = 0; i < height; i++) {
                     int row = first_row + (first + i) / group, end = tokens[row].position + 1;
                     long head = (kv_head * group + (first + i) % group) * head_size;
-                    queries[i] = {qkv + row * qkv_width + head, mixed + row * mixed_width + head, most(end - window, 0), end};
+                    float *asked = qkv + row * qkv_width + head, *answer = mixed + row * mixed_width + head;
+                    queries[i] = {asked, answer, most(end - window, 0), end};
                 }
-                with_constant<TILE_ROWS>(height, [&](auto tall) { attend<tall.value>(past, queries, rooms + thread * room_size); });
+                float* room = rooms + thread * room_size;
+                with_constant<TILE_ROWS>(height, [&](auto tall) { attend<tall.value>(past, queries, room); });
             }
         });
     }

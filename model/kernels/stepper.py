@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from model.batch import PAGE_SIZE, Batch, pages_for
 from model.checkpoint import Checkpoint
+from model.cores import one_torch_thread
 from model.gpt2 import Gpt2
 from model.kernels import layout
 from model.kernels.machine import Machine
@@ -33,7 +34,8 @@ class NativeStepper:
             return PackedMatrix(self._machine, arena, weight, bias, dtype, is_gated=name.endswith("gate_up"))
 
         # The layout holds bare addresses, which these modules keep alive.
-        self._network = read_network(checkpoint, torch.float32, torch.device("cpu"), pack)
+        with one_torch_thread():
+            self._network = read_network(checkpoint, torch.float32, torch.device("cpu"), pack)
         self._layout = self._describe()
         # A model whose weights outgrow float16 is likely to have keys and values that do too.
         dtypes = {module.dtype for module in self._network.modules() if isinstance(module, PackedMatrix)}

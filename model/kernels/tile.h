@@ -5,6 +5,7 @@
 #include "simd.h"
 
 constexpr int TILE_ROWS = 6;  // twelve sums, two weights and an input fill AVX2's registers
+constexpr int RUN = 8;        // terms between one prefetch and the next
 
 template <int N> struct Constant { static constexpr int value = N; };
 
@@ -26,8 +27,9 @@ template <int ROWS> struct Tile {
 
     // Adds inputs [ROWS, depth] times columns [depth, PANEL], whose second panel lies `panel_gap` further on.
     template <class T>
-    INLINE void add(const float* inputs, long input_stride, const T* columns, long column_stride, long panel_gap, int depth) {
-        _Pragma("GCC unroll 2") for (int k = 0; k < depth; k++, inputs++, columns += column_stride) {
+    INLINE void add(const float* inputs, long input_stride, const T* columns, long column_stride, long panel_gap,
+                    int depth) {
+        _Pragma("GCC unroll 4") for (int k = 0; k < depth; k++, inputs++, columns += column_stride) {
             Floats weights[VECTORS];
             UNROLLED for (int vector = 0; vector < VECTORS; vector++)
                 weights[vector] = load(columns + vector / 2 * panel_gap + vector % 2 * LANES);
@@ -52,6 +54,6 @@ struct Prefetcher {
     int lines;
 
     INLINE void advance() {
-        for (int line = 0; line < lines; line++, next += CACHE_LINE) __builtin_prefetch(next, 0, 2);
+        for (int line = 0; line < lines; line++, next += CACHE_LINE) __builtin_prefetch(next);
     }
 };

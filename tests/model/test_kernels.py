@@ -23,6 +23,8 @@ from model.runner import Runner
 from model.stepper import TorchStepper
 from tests.checkpoints import write_checkpoint
 
+pytestmark = pytest.mark.usefixtures("single_threaded_torch")
+
 ANY_CPU = ("-march=x86-64",) if platform.machine() == "x86_64" else ()
 SHAPES = [(1, 1), (7, 5), (32, 32), (65, 128), (100, 77), (48, 600)]  # outputs, inputs
 ROW_COUNTS = [0, 1, 2, 3, 4, 5, 6, 7, 16, 97, 200]

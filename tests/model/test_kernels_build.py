@@ -19,6 +19,8 @@ from model.kernels.machine import find_library
 from model.runner import Runner
 from tests.checkpoints import write_checkpoint
 
+pytestmark = pytest.mark.usefixtures("single_threaded_torch")
+
 # Writes its output slowly, and notes each run.
 COMPILER = """#!/bin/sh
 [ "$1" = --version ] && echo "$COMPILER_VERSION" && exit

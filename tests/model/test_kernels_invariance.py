@@ -14,6 +14,8 @@ from model.runner import Runner
 from model.scheduler import Scheduler
 from tests.checkpoints import SMOL, write_checkpoint
 
+pytestmark = pytest.mark.usefixtures("single_threaded_torch")
+
 CHARACTERS = {"vocab_size": 65, "hidden_size": 128, "intermediate_size": 341, "head_dim": 32}
 NETWORKS = {
     "llama": {},

@@ -39,11 +39,12 @@ FAMILIES = {
     "gpt2": {"model_type": "gpt2"},
     "gpt2, untied": {"model_type": "gpt2", "tie_word_embeddings": False, "n_inner": 64, "activation_function": "gelu"},
 }
+pytestmark = pytest.mark.usefixtures("single_threaded_torch")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 def load(folder, precision="float32", device="cpu"):
-    return Runner(Checkpoint(str(folder)), precision, device, 512, cache_bytes=2**21)
+    return Runner(Checkpoint(str(folder)), precision, device, 512, cache_bytes=2**21, threads=1)
 
 
 def largest_error(runner, reference):
@@ -65,9 +66,14 @@ def largest_error(runner, reference):
 
 
 @pytest.mark.parametrize("settings", FAMILIES.values(), ids=FAMILIES)
-def test_logits_equal_transformers(tmp_path, settings):
-    reference = write_checkpoint(tmp_path, **settings)
-    assert largest_error(load(tmp_path), reference) < 2e-4
+def test_logits_equal_transformers_with_and_without_kernels(tmp_path, monkeypatch, settings):
+    reference, native = write_checkpoint(tmp_path, **settings), load(tmp_path)
+    monkeypatch.setattr("model.runner.find_library", lambda: None)
+    twin = load(tmp_path)
+    assert native.is_native
+    assert not twin.is_native
+    assert largest_error(native, reference) < 2e-4
+    assert largest_error(twin, reference) < 2e-4
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("auto", 0.03), ("float16", 0.03), ("bfloat16", 0.5)])
