@@ -26,6 +26,7 @@ def bind(settings: Settings, model_options: Mapping[str, Any]) -> serve.Applicat
         "ray_actor_options": {"num_cpus": 0.1},
         "graceful_shutdown_timeout_s": settings.request_timeout,
         "graceful_shutdown_wait_loop_s": 0.5,
+        "max_surge_percent": 100,
         "logging_config": {"enable_access_log": False},
     }
     sampler = serve.deployment(SamplerReplica, name="sampler", max_ongoing_requests=SAMPLER_CALLS, **common)

@@ -24,7 +24,8 @@ def load_engine(
 
     context_length = settings.context_length(checkpoint.architecture)
     device = _choose_device(settings.device, has_gpu)
-    runner = Runner(checkpoint, settings.precision, device, context_length, settings.kv_cache_memory)
+    cache_bytes = settings.kv_cache_memory
+    runner = Runner(checkpoint, settings.precision, device, context_length, cache_bytes, threads=settings.threads)
     window = context_length if checkpoint.architecture.slides else None
     scheduler = Scheduler(PagePool(runner.pages), settings.max_batch_size, runner.prefill_tokens, window)
     local = LocalSampler(vocabulary, settings.match_accents)

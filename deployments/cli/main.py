@@ -17,6 +17,7 @@ COMMANDS = {
     "check": "show a blocklist as it is read",
     "train": "train a character model on a text file",
     "convert": "convert a nanoGPT character model",
+    "bench": "load OpenAI-style servers in turn and print them side by side",
 }
 
 

@@ -3,6 +3,8 @@
 import logging
 import os
 import re
+import secrets
+import signal
 import tempfile
 from collections.abc import Iterator
 from contextlib import chdir, contextmanager, suppress
@@ -14,7 +16,8 @@ import psutil
 from deployments.cli.errors import CommandError
 from deployments.settings import Settings
 
-QUIET = {
+PRIVATE = {
+    "RAY_AUTH_MODE": "token",  # Every replica opens a port that unpickles what it gets.
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Ray's own ports then listen on the loopback address.
@@ -24,14 +27,18 @@ FAST = {
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
 }
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+LOGGING = {"enable_access_log": False, "log_level": "WARNING"}
 OWN_ERROR = re.compile(r"(?:ModelError|BlocklistError): (.+)")
 
 
 @contextmanager
 def private_ray(model_replicas: int) -> Iterator[None]:
+    """Ctrl-C, SIGTERM and a closed terminal all raise `KeyboardInterrupt` within it."""
+    _catch_signals()
     with tempfile.TemporaryDirectory(prefix="bridle-") as folder:
         _move_home(Path(folder))
-        os.environ.update(FAST | dict(os.environ) | QUIET)
+        os.environ.update(FAST | dict(os.environ) | PRIVATE)
         # Workers get this folder on their path, where a user's `model.py` would shadow ours.
         with chdir(tempfile.mkdtemp(dir=folder)):
             import ray  # Only now, since it reads the environment as it loads.
@@ -39,8 +46,11 @@ def private_ray(model_replicas: int) -> Iterator[None]:
             try:
                 cpus = max(os.cpu_count() or 1, model_replicas + 1)
                 ray.init(address="local", num_cpus=cpus, include_dashboard=False, logging_level=logging.ERROR)
+                _catch_signals()  # Again, since Ray has put its own handler in.
                 yield
             finally:
+                for number in STOP_SIGNALS:  # A second one would cut the clean-up short.
+                    signal.signal(number, signal.SIG_IGN)
                 processes = psutil.Process().children(recursive=True)
                 ray.shutdown()
                 _end(processes)
@@ -64,17 +74,25 @@ def serve_graph(settings: Settings, host: str, port: int, model_replicas: int) -
             "target_ongoing_requests": max(settings.max_batch_size // 2, 1),
             "upscale_delay_s": 5,
         }
-    serve.start(http_options={"host": host, "port": port}, logging_config={"enable_access_log": False})
+    serve.start(http_options={"host": host, "port": port}, logging_config=LOGGING)
     try:
-        serve.run(bind(settings, options), name="bridle")
+        serve.run(bind(settings, options), name="bridle", logging_config=LOGGING)
     except RuntimeError as error:
         causes = OWN_ERROR.findall(str(error))
         raise CommandError(causes[-1] if causes else f"the graph did not start: {error}") from None
 
 
+def _catch_signals() -> None:
+    for number in STOP_SIGNALS:
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, signal.default_int_handler)
+
+
 def _move_home(home: Path) -> None:
     """A head node asks the cloud metadata addresses where it runs, unless its home folder has this file."""
     (home / "ray_bootstrap_config.yaml").write_text("{}")
+    (home / ".ray").mkdir()
+    (home / ".ray" / "auth_token").write_text(secrets.token_hex(32))
     # Caches stay where they were.
     os.environ.setdefault("XDG_CACHE_HOME", str(Path.home() / ".cache"))
     os.environ.setdefault("PYTHONUSERBASE", str(Path.home() / ".local"))

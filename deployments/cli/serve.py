@@ -3,7 +3,6 @@
 import argparse
 import json
 import os
-import signal
 import socket
 import threading
 from pathlib import Path
@@ -54,9 +53,6 @@ def run(arguments: argparse.Namespace) -> int:
     _check_port_is_free(arguments.host, arguments.port)
     settings = _checked_and_absolute(settings)
 
-    signal.signal(signal.SIGINT, _stop)
-    signal.signal(signal.SIGTERM, _stop)
-    signal.signal(signal.SIGHUP, _stop if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN else signal.SIG_IGN)
     is_ready = False
     try:
         with private_ray(arguments.max_replicas):
@@ -68,12 +64,6 @@ def run(arguments: argparse.Namespace) -> int:
         if not is_ready:
             raise
     return 0
-
-
-def _stop(*_: object) -> None:
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.SIG_IGN)  # A second signal would cut the clean-up short.
-    raise KeyboardInterrupt
 
 
 def _flag(name: str) -> str:

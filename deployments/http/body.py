@@ -78,7 +78,7 @@ def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
 def _explain(error: ErrorDetails, kind: type[Fields]) -> ApiError:
     path = error["loc"]
     is_unknown = error["type"] == "extra_forbidden"
-    steps = [step for step in path if not str(step).startswith("(")]  # without the tags of unions
+    steps = [*path[:1], *(step for step in path[1:] if not str(step).startswith("("))]  # without unions' tags
     place = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:100]}" for step in steps)[1:] or "the body"
     if not is_unknown:
         return bad_field(place, error["msg"][0].lower() + error["msg"][1:])

@@ -30,7 +30,8 @@ Stops = Annotated[Text | Annotated[list[Entry], Field(max_length=MOST_STOPS), AS
 
 
 class Fields(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
+    # Only a string with a constraint is checked for lone surrogates, hence the least length.
+    model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False, str_min_length=0)
 
     # Other servers' fields that cannot change the result.
     harmless: ClassVar[frozenset[str]] = frozenset()

@@ -1,0 +1,1 @@
+"""Loads OpenAI-style servers and compares them: `bridle bench`."""

@@ -1,0 +1,73 @@
+# For `serve run serve_config.yaml` and `serve deploy serve_config.yaml`. docs/deploying.md explains it.
+proxy_location: EveryNode
+
+http_options:
+  host: 127.0.0.1 # 0.0.0.0 takes requests from other machines; set BRIDLE_API_KEY on every node first
+  port: 8000
+
+applications:
+  - name: bridle
+    route_prefix: /
+    import_path: deployments.graph:build
+
+    # The flags of `bridle serve`, with underscores. Changing one replaces every replica.
+    args:
+      model: HuggingFaceTB/SmolLM2-135M-Instruct
+      blocklist: [] # absolute paths of list files, present on every node
+      device: auto
+      precision: auto # int8 is the fastest on a CPU
+      sampler: deployment # GPU: inline, so that a large batch's logits do not travel
+      max_batch_size: 32 # GPU: 128 or more, with the model's three request counts below in proportion
+      request_timeout: 600
+
+    # The graph's event loops never block, so Serve's threads between them would only add latency.
+    runtime_env:
+      env_vars:
+        RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD: "0"
+        RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP: "0"
+
+    deployments:
+      # Its work is relaying text, so it scales on open requests.
+      - name: tokenizer
+        ray_actor_options: {num_cpus: 0.1}
+        max_ongoing_requests: 4096 # far above the model's queue, so that /health and 429s always get through
+        max_queued_requests: 4096
+        backpressure_config: {status_code: 429, retry_after_s: 1}
+        autoscaling_config: {min_replicas: 1, max_replicas: 4, target_ongoing_requests: 256, downscale_delay_s: 600}
+        health_check_period_s: 5
+        health_check_timeout_s: 20
+        graceful_shutdown_timeout_s: 600 # as request_timeout: its streams cannot move
+        max_surge_percent: 100
+
+      # Scales on requests in the batch and in the queue, before the batch is full.
+      - name: model
+        # A replica uses all of its node's cores unless `threads` is among the args. GPU: add num_gpus: 1.
+        ray_actor_options: {num_cpus: 0.5}
+        max_replicas_per_node: 2 # room for a replacement during an update
+        max_ongoing_requests: 48 # the batch and half as many again
+        max_queued_requests: 256 # for each tokenizer replica; the next request gets a 429
+        autoscaling_config:
+          min_replicas: 1 # 0 scales to zero, and the first request then waits for the model to load
+          initial_replicas: 1
+          max_replicas: 4
+          target_ongoing_requests: 24
+          upscale_delay_s: 10
+          downscale_delay_s: 300
+        health_check_period_s: 5
+        health_check_timeout_s: 20
+        graceful_shutdown_timeout_s: 60 # streams that are still running then go on elsewhere
+        max_surge_percent: 100 # GPU: an update then needs spare GPUs; 0 stops old replicas first
+        # Blocked entries that change with `serve deploy`, without a restart. Quote every phrase.
+        user_config:
+          phrases: []
+          token_ids: []
+
+      # Each busy model replica has a call here for part of every step, so this is the sampler's busy share.
+      - name: sampler
+        ray_actor_options: {num_cpus: 0.1}
+        max_ongoing_requests: 64
+        autoscaling_config: {min_replicas: 1, max_replicas: 4, target_ongoing_requests: 0.8, downscale_delay_s: 300}
+        health_check_period_s: 5
+        health_check_timeout_s: 10
+        graceful_shutdown_timeout_s: 10
+        max_surge_percent: 100

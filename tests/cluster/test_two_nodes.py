@@ -1,0 +1,245 @@
+"""One real cluster, deployed with `serve deploy`. Each test deploys what it needs over the last one's."""
+
+import json
+import os
+import re
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx
+import pytest
+
+from benchmarks.cluster import HEAD, WORKER, two_nodes
+from benchmarks.servers import wait_for
+from decoding.blocklist import Blocklist
+from tests import rule
+from tests.checkpoints import write_checkpoint
+from tests.scripted import deltas_of, read_events
+
+pytestmark = pytest.mark.timeout(420)
+
+KEY, PROMPT, ENTRY = "key-7f3a91", "the private prompt", "confidential entry"
+PHRASES = ["*e*", "*a b*", "o*"]
+MODES = [{}, {"temperature": 0}, {"n": 2, "top_p": 0.9}, {"num_beams": 3}]
+STREAMS = [
+    {"prompt": PROMPT, "seed": seed, "max_tokens": 400, "ignore_eos": True, "blocked_phrases": PHRASES, "stop": "zzz"}
+    | MODES[seed % 4]
+    for seed in range(8)
+]
+
+
+class Deployed:
+    def __init__(self, cluster, model, list_file):
+        self.cluster, self.list_file = cluster, list_file
+        self.args = {"model": str(model), "blocklist": [str(list_file)], "threads": 1}
+        self.client = httpx.Client(
+            base_url=cluster.url, headers=cluster.headers, timeout=200, limits=httpx.Limits(max_connections=None)
+        )
+
+    def deploy(self, replicas=(1, 1), args=None, wait=True, **model):
+        """With the config's delays cut short."""
+        scaling = {"min_replicas": replicas[0], "initial_replicas": None, "max_replicas": replicas[1]}
+        scaling |= {"upscale_delay_s": 1, "downscale_delay_s": 3, "look_back_period_s": 2, "metrics_interval_s": 0.5}
+        scaling["target_ongoing_requests"] = 3
+        quick = {"health_check_period_s": 1, "graceful_shutdown_timeout_s": 3}
+        sampler = quick | {"autoscaling_config": {"max_replicas": 1}}
+        self.args |= args or {}
+        self.cluster.deploy(self.args, model={"autoscaling_config": scaling, **quick, **model}, sampler=sampler)
+        if wait:
+            self.cluster.wait_until_running(model=replicas[0], sampler=1, tokenizer=1)
+
+    def stream(self, fields, has_begun=lambda: None):
+        with self.client.stream("POST", "/generate", json=fields | {"stream": True}) as response:
+            assert response.status_code == 200, response.read()
+            text = ""
+            for piece in response.iter_text():
+                text += piece
+                has_begun()
+        *events, reply = read_events(text)
+        assert "error" not in reply
+        assert all("".join(deltas_of(events, i)) == choice["text"] for i, choice in enumerate(reply["choices"]))
+        return reply
+
+    def streams(self, disturb=lambda: None):
+        """Disturbs them once all have some text, and before any has ended."""
+        begun = [threading.Event() for _ in STREAMS]
+        with ThreadPoolExecutor(len(STREAMS)) as pool:
+            replies = [pool.submit(self.stream, f, event.set) for f, event in zip(STREAMS, begun, strict=True)]
+            wait_for(lambda: all(event.is_set() for event in begun) or any(reply.done() for reply in replies))
+            disturb()
+            return [reply.result()["choices"] for reply in replies]
+
+    @contextmanager
+    def load(self, clients):
+        """Gives the replies as they come. Any failed request fails the test."""
+        replies, is_over = [], threading.Event()
+
+        def client():
+            while not is_over.is_set():
+                replies.append(self.stream({"prompt": PROMPT, "max_tokens": 100, "ignore_eos": True}))
+                is_over.wait(0.02)
+
+        with ThreadPoolExecutor(clients) as pool:
+            running = [pool.submit(client) for _ in range(clients)]
+            try:
+                yield replies
+            finally:
+                is_over.set()
+            for each in running:
+                each.result()
+
+    def metrics(self):
+        pages = (httpx.get(f"http://{node}:{port}/metrics").text for node, port in self.cluster.metrics_ports.items())
+        return "".join(pages)
+
+    def resumes(self):
+        return sum(map(float, re.findall(r"^ray_bridle_resumes_total\{.*\} (.*)$", self.metrics(), re.MULTILINE)))
+
+    def blocklist(self):
+        return self.cluster.info()["blocklist"]
+
+    def is_idle(self):
+        return all(r["free_pages"] == r["pages"] and not r["waiting"] for r in self.cluster.info()["replicas"])
+
+
+@pytest.fixture(scope="module")
+def deployed(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cluster")
+    write_checkpoint(folder / "model")
+    (folder / "list.txt").write_text(f"{ENTRY}\n")
+    with two_nodes(KEY) as cluster:
+        deployed = Deployed(cluster, folder / "model", folder / "list.txt")
+        deployed.deploy()
+        yield deployed
+
+
+@pytest.fixture(scope="module")
+def undisturbed(deployed):
+    replies = deployed.streams()
+    assert not any(rule.is_blocked(choice["text"], PHRASES, PROMPT) for choices in replies for choice in choices)
+    assert all(len(choices[0]["token_ids"]) > 100 for choices in replies)
+    return replies
+
+
+@pytest.mark.parametrize("deployment", ["model", "sampler"])
+def test_streams_outlive_a_killed_replica(deployed, undisturbed, deployment):
+    (replica,) = deployed.cluster.replicas(deployment)
+    assert deployed.streams(lambda: os.kill(replica["pid"], signal.SIGKILL)) == undisturbed
+    deployed.cluster.wait_until_running(model=1, sampler=1)
+    wait_for(lambda: deployed.resumes() >= len(STREAMS), pause=0.5)
+
+
+def test_the_dashboard_asks_only_for_metrics_that_exist(deployed, undisturbed):
+    dashboard = json.loads((Path(__file__).parents[2] / "deploy/grafana.json").read_text())
+    queries = " ".join(target["expr"] for panel in dashboard["panels"] for target in panel["targets"])
+    wanted = set(re.findall(r"ray_\w+", queries))
+    assert len(wanted) >= 16
+    deployed.streams()
+    missing = wanted.copy()
+    wait_for(lambda: missing.difference_update(re.findall(r"^(\w+)\{", deployed.metrics(), re.M)) or not missing, 30, 1)
+
+
+def test_a_list_changes_under_load_and_a_broken_one_leaves_it_serving(deployed):
+    replicas = [replica["pid"] for replica in deployed.cluster.replicas("model")]
+    with deployed.load(2) as replies:
+        deployed.list_file.with_suffix(".new").write_text(f"{ENTRY}\n*a*\n")
+        deployed.list_file.with_suffix(".new").replace(deployed.list_file)
+        wait_for(lambda: deployed.blocklist()["version"] == Blocklist.of([ENTRY, "*a*"]).version, pause=0.2)
+
+        deployed.deploy(user_config={"phrases": ["*i*"], "token_ids": [70]})
+        version = Blocklist.of([ENTRY, "*a*", "*i*"], [70]).version
+        wait_for(lambda: deployed.blocklist()["version"] == version, pause=0.2)
+
+        deployed.deploy(user_config={"phrases": ["*u*", "* "]})
+        assert "user_config, `phrases` entry 2" in wait_for(lambda: deployed.blocklist()["error"], pause=0.2)
+        deployed.list_file.write_text("")
+        wait_for(lambda: "list.txt" in deployed.blocklist()["error"], pause=0.2)
+        reply = deployed.stream({"prompt": PROMPT, "max_tokens": 200, "logit_bias": {70: 100}})
+    assert reply["blocklist"]["version"] == replies[-1]["blocklist"]["version"] == version
+    assert not rule.is_blocked(reply["text"], ["*a*", "*i*"])
+    assert 70 not in reply["choices"][0]["token_ids"]
+    assert [replica["pid"] for replica in deployed.cluster.replicas("model")] == replicas
+
+    deployed.list_file.write_text(f"{ENTRY}\n")
+    deployed.deploy()
+    restored = {"version": Blocklist.of([ENTRY]).version, "phrases": 1, "token_ids": 0, "error": None}
+    wait_for(lambda: deployed.blocklist() == restored, pause=0.2)
+
+
+def test_a_rolling_update_fails_no_request(deployed):
+    def every_replica():
+        return {r["pid"] for name in ("tokenizer", "model", "sampler") for r in deployed.cluster.replicas(name, None)}
+
+    old = every_replica()
+    with deployed.load(2) as replies:
+        deployed.deploy(args={"max_tokens": 1000}, wait=False)
+        wait_for(lambda: not old & every_replica(), 240, pause=1)
+        answered = len(replies)
+        wait_for(lambda: len(replies) > answered + 2)
+    assert deployed.cluster.info()["limits"]["max_tokens"] == 1000
+
+
+def test_ten_times_the_capacity_gets_whole_answers_or_429s(deployed):
+    deployed.deploy(max_ongoing_requests=4, max_queued_requests=4)
+    body = {"prompt": PROMPT, "max_tokens": 200, "ignore_eos": True, "seed": 1}
+    expected = deployed.stream(body)
+    with ThreadPoolExecutor(80) as pool:
+        sent = [pool.submit(deployed.client.post, "/generate", json=body | {"stream": n % 2 == 0}) for n in range(80)]
+        assert httpx.get(f"{deployed.cluster.url}/health", timeout=60).status_code == 200
+        responses = [each.result() for each in sent]
+    assert {response.status_code for response in responses} == {200, 429}
+    for n, response in enumerate(responses):
+        if response.status_code == 429:
+            assert (response.json()["error"]["code"], response.headers["retry-after"]) == ("queue_full", "1")
+        else:
+            assert (read_events(response.text)[-1] if n % 2 == 0 else response.json()) == expected
+    assert deployed.stream(body) == expected
+    wait_for(deployed.is_idle, pause=0.2)
+
+
+def test_load_adds_a_replica_and_idleness_takes_it_away(deployed):
+    deployed.deploy(replicas=(1, 2))
+    with deployed.load(8):
+        wait_for(lambda: sum(replica["running"] > 0 for replica in deployed.cluster.info()["replicas"]) == 2, pause=0.5)
+    with deployed.load(1):
+        deployed.cluster.wait_until_running(model=1)
+
+
+def test_the_model_scales_to_zero_and_only_a_request_wakes_it(deployed):
+    deployed.deploy(replicas=(0, 1))
+    for _ in range(10):
+        assert deployed.client.get("/health").status_code == 200
+        assert deployed.blocklist()["phrases"] == 1
+        threading.Event().wait(0.3)
+    assert not deployed.cluster.replicas("model", None)
+    assert deployed.cluster.info()["replicas"] == []
+    assert deployed.stream({"prompt": PROMPT, "max_tokens": 5, "ignore_eos": True})["usage"]["completion_tokens"] == 5
+
+
+def test_streams_outlive_a_hung_replica(deployed, undisturbed):
+    deployed.deploy(health_check_timeout_s=3)
+    (replica,) = deployed.cluster.replicas("model")
+    assert deployed.streams(lambda: os.kill(replica["pid"], signal.SIGSTOP)) == undisturbed
+
+
+def test_streams_outlive_the_worker_node(deployed, undisturbed):
+    deployed.deploy(replicas=(2, 2), max_replicas_per_node=1)
+    assert {replica["node_ip"] for replica in deployed.cluster.replicas("model")} == {HEAD, WORKER}
+
+    def kill_the_worker():
+        wait_for(lambda: sum(replica["running"] > 0 for replica in deployed.cluster.info()["replicas"]) == 2)
+        deployed.cluster.kill_node(WORKER)
+
+    assert deployed.streams(kill_the_worker) == undisturbed
+
+
+def test_no_key_prompt_or_entry_reaches_a_log(deployed, undisturbed):
+    deployed.client.post("/generate", json={"prompt": PROMPT, "blocked_phrases": [ENTRY, " "]})
+    logs = {path: path.read_text(errors="replace") for path in deployed.cluster.folder.glob("ray/*/logs/**/*.*")}
+    assert len(logs) > 20
+    assert not [
+        (path, secret) for path, text in logs.items() for secret in (KEY, PROMPT, ENTRY, "*i*") if secret in text
+    ]

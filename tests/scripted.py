@@ -1,0 +1,213 @@
+"""A model whose logits follow a script, behind the real engine, relay and routes."""
+
+import asyncio
+import json
+import zlib
+from types import SimpleNamespace
+
+import httpx
+import numpy as np
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from decoding.blocklist import EMPTY_BLOCKLIST
+from deployments.engine import Engine
+from deployments.http.app import build_app
+from deployments.http.backend import Backend
+from deployments.http.jobs import Translator
+from deployments.local_sampler import LocalSampler
+from deployments.relay import Relay
+from deployments.settings import Settings
+from model.batch import PAGE_SIZE
+from model.checkpoint import Checkpoint
+from model.pages import PagePool
+from model.scheduler import Scheduler
+from model.vocabulary import _byte_level_table
+
+WORDS = [
+    *("sun", " sun", "flower", "unfl", "ower", " sunflower", "SUN", "FLOWER", " Sunflower", "sun-"),
+    *(" (", "()", "blue", " blue", " moon", " river", " cat", "alog", " catalog", " dog", "END", " END", " NO"),
+]
+SPELLINGS = [b"", b"", b"", *(bytes([byte]) for byte in range(256)), *(word.encode() for word in WORDS)]
+START, END, TEXTLESS = 0, 1, 2
+SIZE = len(SPELLINGS)
+TEMPLATE = "{% for m in messages %}<s>{{ m.role }}:{{ m.content }}<pad>{% endfor %}<s>assistant:>"
+
+
+def id_of(text):
+    return SPELLINGS.index(text.encode())
+
+
+def spell(ids):
+    return b"".join(SPELLINGS[id_] for id_ in ids)
+
+
+def output_of(tokens):
+    """Prompts end with ">"."""
+    return spell(tokens).partition(b">")[2]
+
+
+def only(preferences):
+    logits = np.full(SIZE, -30, np.float32)
+    logits[list(preferences)] = list(preferences.values())
+    return logits
+
+
+def says(text):
+    """In its longest tokens, and then ends. Led astray, it says dogs."""
+    data = text if isinstance(text, bytes) else text.encode()
+
+    def script(tokens):
+        said = output_of(tokens)
+        rest = data[len(said) :] if data.startswith(said) else b""
+        fitting = {id_: 10 * len(piece) for id_, piece in enumerate(SPELLINGS) if piece and rest.startswith(piece)}
+        return only({id_of(" dog"): -10} | fitting | ({END: 10} if said == data else {}))
+
+    return script
+
+
+def insists_on(phrase):
+    """Takes whichever token, in any case, gets furthest into the phrase."""
+    wanted = phrase.encode()
+
+    def progress(text):
+        return 20 if wanted in text else max(n for n in range(len(wanted)) if text.endswith(wanted[:n]))
+
+    def script(tokens):
+        tail = spell(tokens).lower()[-len(wanted) + 1 :] if len(wanted) > 1 else b""
+        return np.array([8 * progress(tail + piece.lower()) if piece else -30 for piece in SPELLINGS], np.float32)
+
+    return script
+
+
+def rambles(spread=3.0, among=None):
+    """Random logits that depend on every token so far, so that any fault in the cache shows."""
+
+    def script(tokens):
+        logits = spread * np.random.default_rng(zlib.crc32(repr(tokens).encode())).standard_normal(SIZE, np.float32)
+        return logits if among is None else only({id_: logits[id_] for id_ in among})
+
+    return script
+
+
+class ScriptedRunner:
+    """Its cache holds token ids, and the script sees only what the pages give back."""
+
+    def __init__(self, script):
+        self.script, self.cache, self.tokens_computed = script, {}, 0
+
+    def run(self, batch):
+        self.cache |= {target: list(self.cache[source]) for source, target in batch.page_copies}
+        self.cache |= {page: [None] * PAGE_SIZE for page in batch.fresh_pages}
+        for chunk in batch.chunks:
+            self.tokens_computed += len(chunk.tokens)
+            for at, token in zip(chunk.positions, chunk.tokens, strict=True):
+                self.cache[chunk.pages[at // PAGE_SIZE]][at % PAGE_SIZE] = token
+        return SimpleNamespace(
+            next_logits=np.array([self._logits(c, c.end) for c in batch.chunks if c.wants_next], np.float32),
+            all_logits=[[self._logits(c, at + 1) for at in c.positions] for c in batch.chunks if c.wants_all],
+        )
+
+    def _logits(self, chunk, end):
+        return self.script([token for page in chunk.pages for token in self.cache[page]][:end])
+
+
+def write_vocabulary(folder, template=TEMPLATE, **config):
+    name_of = {byte: name for name, byte in _byte_level_table().items()}
+    names = ["<s>", "</s>", "<pad>", *("".join(name_of[bytes([b])] for b in piece) for piece in SPELLINGS[3:])]
+    tokenizer = Tokenizer(models.BPE({name: id_ for id_, name in enumerate(names)}, []))
+    tokenizer.add_special_tokens(names[:3])
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    sizes = {"model_type": "gpt2", "vocab_size": SIZE, "n_positions": 256, "n_embd": 8, "n_head": 1, "n_layer": 1}
+    (folder / "config.json").write_text(json.dumps(sizes | {"bos_token_id": START, "eos_token_id": END} | config))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": template}))
+
+
+class Recorder:
+    def __init__(self):
+        self.resumes, self.outcomes, self.first_tokens, self.gaps = 0, [], [], []
+        self.first_token, self.later_tokens = self.first_tokens.append, self.gaps.append
+
+    def resumed(self):
+        self.resumes += 1
+
+    def ended(self, transcript, outcome):
+        self.outcomes.append(outcome)
+
+
+class Stage:
+    """The whole server but Ray, on an event loop of its own. With no script, the folder's weights run."""
+
+    def __init__(self, folder, script=None, operator=EMPTY_BLOCKLIST, pages=256, api_key=None, **settings):
+        self.settings = Settings(model=str(folder), served_model_name="scripted", **settings)
+        self.translator = Translator(self.settings, Checkpoint(str(folder)))
+        self.loop = asyncio.Runner()
+        self.run = self.loop.run
+        self.route = lambda job: self.engine.generate(job)
+        self.recorder = Recorder()
+        self.relay = Relay(lambda job: self.route(job), self.recorder, self.settings.request_timeout)
+        app = build_app(Backend(self.translator, self.relay, lambda: asyncio.sleep(0, (None, []))), api_key)
+        self.client = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://stage")
+        self.engine = self.start_engine(script, operator, pages)
+
+    def start_engine(self, script, operator=EMPTY_BLOCKLIST, pages=256):
+        vocabulary = self.translator.vocabulary
+        if script is None:
+            from deployments.loading import load_engine
+
+            engine = load_engine(self.settings, Checkpoint(self.settings.model), vocabulary, operator, has_gpu=True)
+        else:
+            self.runner, self.sampler = ScriptedRunner(script), LocalSampler(vocabulary, self.settings.match_accents)
+            self.sample = self.sampler
+            window = self.translator.context_length if self.translator.slides else None
+            scheduler = Scheduler(PagePool(pages), self.settings.max_batch_size, 24, window)
+            engine = Engine(self.runner, scheduler, lambda call: self.sample(call), self.sampler.mask, operator)
+        engine.task = self.loop.get_loop().create_task(engine.run())
+        return engine
+
+    def post(self, path="/generate", **fields):
+        return self.run(self.client.post(path, json=fields))
+
+    def generate(self, prompt=">", **fields):
+        return self.together([{"prompt": prompt} | fields])[0]
+
+    def together(self, requests, delays=None):
+        """Each request is sent after its delay, in turns of the event loop."""
+
+        async def one(fields, delay):
+            for _ in range(delay):
+                await asyncio.sleep(0)
+            response = await self.client.post("/generate", json={"temperature": 0, "seed": 0} | fields)
+            assert response.status_code == 200, response.text
+            return response.json()
+
+        async def every():
+            return await asyncio.gather(*map(one, requests, delays or [0] * len(requests)))
+
+        return self.run(every())
+
+    def stream(self, path="/generate", **fields):
+        defaults = {"temperature": 0, "seed": 0} | ({} if "messages" in fields else {"prompt": ">"})
+        response = self.post(path, **defaults | fields, stream=True)
+        assert response.status_code == 200, response.text
+        return read_events(response.text)
+
+    @property
+    def is_idle(self):
+        scheduler = self.engine.scheduler
+        return scheduler.pool.free == scheduler.pool.size and not scheduler.running and not scheduler.waiting
+
+
+def read_events(text):
+    *frames, done, rest = text.split("\n\n")
+    assert (done, rest) == ("data: [DONE]", "")
+    return [json.loads(frame.removeprefix("data: "), parse_constant=_refuse) for frame in frames]
+
+
+def deltas_of(events, index=0):
+    return [event["delta"] for event in events if event.get("index") == index]
+
+
+def _refuse(constant):
+    raise ValueError(f"{constant} is not JSON")
