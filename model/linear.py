@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from model.kernels.rounding import round_inputs, round_weights
+from model.kernels.rounding import Balance, find_balance, round_inputs, round_weights
 
 FLOAT16_MAX = torch.finfo(torch.float16).max
 
@@ -40,11 +40,13 @@ class RoundedLinear(nn.Module):
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
-        self._product = build_linear(torch.mul(*round_weights(weight)).flatten(-2), bias, "float32")
+        self._balance = find_balance(weight) or Balance(torch.zeros_like(weight[0]), torch.ones_like(weight[0]))
+        rounded = torch.mul(*round_weights(self._balance.apply(weight))).flatten(-2)
+        self._product = build_linear(rounded, bias, "float32")
 
     def forward(self, inputs: Tensor) -> Tensor:
-        outputs: Tensor = self._product(torch.mul(*round_inputs(inputs)).flatten(-2))
-        return outputs
+        outputs: Tensor = self._product(torch.mul(*round_inputs(inputs * self._balance.gains)).flatten(-2))
+        return outputs + inputs @ self._balance.centres[:, None]
 
 
 def weight_dtype(weight: Tensor, precision: str) -> torch.dtype:

@@ -86,6 +86,7 @@ def load_network(checkpoint: Checkpoint, precision: str, device: torch.device) -
 
 def read_network(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device, build: BuildMatrix) -> Network:
     """Reads one module at a time, so that only one is ever held unpacked."""
+    _check_heads(checkpoint.architecture)
     with torch.device("meta"), SkipInitialisers():
         network = build_network(checkpoint.architecture)
     tensors = StoredTensors(checkpoint.weight_files(), network.checkpoint_prefix)
@@ -107,6 +108,16 @@ def read_network(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.devic
     if tensors.unread:
         raise ModelError(f"the checkpoint holds the tensor {min(tensors.unread)}, which Bridle does not implement")
     return network.requires_grad_(False).eval()
+
+
+def _check_heads(shape: Architecture) -> None:
+    """Such tensors could match config.json and still not fit each other."""
+    if shape.heads % shape.kv_heads:
+        raise ModelError(f"config.json has {shape.heads} heads, which {shape.kv_heads} key heads cannot share evenly")
+    if shape.family == "gpt2" and shape.width % shape.heads:
+        raise ModelError(f"config.json has {shape.heads} heads, which do not divide the width of {shape.width}")
+    if shape.rope is not None and shape.head_size % 2:
+        raise ModelError(f"config.json has heads of size {shape.head_size}, and rotary embeddings need an even size")
 
 
 def checkpoint_tensors(network: Network) -> dict[str, Tensor]:

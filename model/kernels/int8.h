@@ -10,6 +10,7 @@ struct InputBlock {
     int8_t values[BLOCK];
     int32_t offsets;  // two 16-bit sums' starts, which cancel the 128 that each weight carries
     float scale;
+    float shift;  // in a row's first block: what each of its outputs starts from
 };
 
 struct WeightBlock {
@@ -34,10 +35,21 @@ template <class V> INLINE V by_sum(V x) {
     return x + partner<1>(x);
 }
 
-inline void round_row(const float* row, int width, InputBlock* blocks) {
+inline void round_row(const Matrix& matrix, const float* row, InputBlock* blocks) {
+    const int width = matrix.inputs;
+    const float* gains = matrix.gains;
+    Floats shifts{};
+    for (int i = 0; gains && i < width; i += LANES)
+        shifts = multiply_add(load(row + i, width - i), load(matrix.centres + i, width - i), shifts);
+    blocks->shift = total(shifts);
+
     for (int first = 0; first < width; first += BLOCK, blocks++) {
         Floats x[4], squares{}, peaks{};
-        UNROLLED for (int i = 0; i < 4; i++) x[i] = load(row + first + i * LANES, width - first - i * LANES);
+        UNROLLED for (int i = 0; i < 4; i++) {
+            int at = first + i * LANES;
+            x[i] = load(row + at, width - at);
+            if (gains) x[i] *= load(gains + at, width - at);
+        }
         hadamard(x);
         UNROLLED for (int i = 0; i < 4; i++) {
             squares = multiply_add(x[i], x[i], squares);
@@ -61,7 +73,9 @@ template <int ROWS>
 APART void int8_tile(const InputBlock* inputs, const WeightBlock* weights, long blocks, float* outputs,
                      Prefetcher& shared) {
     Prefetcher ahead = shared;
-    UNROLLED for (int row = 0; row < ROWS; row++) memset(outputs + row * STRIP, 0, PANEL * sizeof(float));
+    UNROLLED for (int row = 0; row < ROWS; row++)
+        UNROLLED for (int i = 0; i < PANEL; i += LANES)
+            store(outputs + row * STRIP + i, splat(inputs[row * blocks].shift));
     for (const WeightBlock* end = weights + blocks; weights < end; weights++, inputs++) {
         ahead.advance();
         asm("" ::: "memory");  // The outputs stay in memory, which leaves the registers to the sums.

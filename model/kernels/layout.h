@@ -13,6 +13,7 @@ enum Activation : int32_t { IDENTITY, SILU, GELU, GELU_TANH, RELU };
 struct Matrix {
     const char* panels;
     const float* bias;  // in the panels' order, if any
+    const float *centres, *gains;  // of an int8 matrix with a Balance: see rounding.py
     Format format;
     int32_t inputs, outputs, is_gated;
 };

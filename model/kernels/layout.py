@@ -16,7 +16,7 @@ def _fields(kind: type, names: str) -> list[tuple[str, type]]:
 
 
 class Matrix(Structure):
-    _fields_ = (*_fields(c_void_p, "panels bias"), *_fields(c_int32, "format inputs outputs is_gated"))
+    _fields_ = (*_fields(c_void_p, "panels bias centres gains"), *_fields(c_int32, "format inputs outputs is_gated"))
 
 
 class Norm(Structure):

@@ -8,7 +8,7 @@ from model.kernels import layout
 from model.kernels.layout import PANEL, STRIP
 from model.kernels.machine import Machine
 from model.kernels.memory import Arena
-from model.kernels.rounding import BLOCK, round_weights
+from model.kernels.rounding import BLOCK, Balance, find_balance, round_weights
 
 WEIGHT_BLOCK_BYTES = PANEL * (BLOCK + 2)
 PACKED_AT_ONCE = 2**17  # weights, few enough to stay in the CPU's cache
@@ -23,12 +23,16 @@ class PackedMatrix(nn.Module):
         super().__init__()
         self.dtype, self._machine = dtype, machine
         outputs, inputs = len(weight) // (2 if is_gated else 1), weight.shape[1]
-        self._panels = _pack(_in_strips(weight, is_gated).unflatten(0, (-1, PANEL)), dtype, arena)
-        self._bias = None if bias is None else _in_strips(bias[:, None].float(), is_gated).contiguous()
-        bias_address = None if self._bias is None else self._bias.data_ptr()
-        self.layout = layout.Matrix(
-            self._panels.data_ptr(), bias_address, layout.FORMATS[dtype], inputs, outputs, is_gated
-        )
+        panels = _in_strips(weight, is_gated).unflatten(0, (-1, PANEL))
+        balance = find_balance(weight) if dtype == torch.int8 else None
+        # The layout holds bare addresses, which this list keeps alive.
+        self._tensors = [
+            _pack_int8(panels, balance, arena) if dtype == torch.int8 else _pack_floats(panels, dtype, arena),
+            None if bias is None else _in_strips(bias[:, None].float(), is_gated).contiguous(),
+            *(balance or (None, None)),
+        ]
+        addresses = [None if tensor is None else tensor.data_ptr() for tensor in self._tensors]
+        self.layout = layout.Matrix(*addresses, layout.FORMATS[dtype], inputs, outputs, is_gated)
 
     def forward(self, inputs: Tensor) -> Tensor:
         rows = inputs.float().reshape(len(inputs), self.layout.inputs).contiguous()
@@ -48,21 +52,23 @@ def _padded(rows: Tensor, multiple: int) -> Tensor:
     return F.pad(rows, (0, 0, 0, missing)) if missing else rows
 
 
-def _pack(panels: Tensor, dtype: torch.dtype, arena: Arena) -> Tensor:
+def _pack_floats(panels: Tensor, dtype: torch.dtype, arena: Arena) -> Tensor:
+    packed = arena.take(panels.numel() * dtype.itemsize).view(dtype).view(len(panels), -1, PANEL)
+    return packed.copy_(panels.transpose(1, 2))
+
+
+def _pack_int8(panels: Tensor, balance: Balance | None, arena: Arena) -> Tensor:
     count, _, inputs = panels.shape
-    if dtype != torch.int8:
-        packed = arena.take(panels.numel() * dtype.itemsize).view(dtype).view(count, inputs, PANEL)
-        return packed.copy_(panels.transpose(1, 2))
     blocks = -(-inputs // BLOCK)
     packed = arena.take(count * blocks * WEIGHT_BLOCK_BYTES).view(count, blocks, WEIGHT_BLOCK_BYTES)
     at_once = max(1, PACKED_AT_ONCE // (PANEL * inputs))
     for source, target in zip(panels.split(at_once), packed.split(at_once), strict=True):
-        _pack_int8(source, target)
+        _fill_blocks(balance.apply(source.float()) if balance else source, target)
     return packed
 
 
-def _pack_int8(panels: Tensor, packed: Tensor) -> None:
-    """Fills in int8.h's WeightBlocks."""
+def _fill_blocks(panels: Tensor, packed: Tensor) -> None:
+    """In the layout of int8.h's WeightBlock."""
     values, scales = round_weights(panels)  # [panels, PANEL, blocks, BLOCK or 1]
     quads = values.add_(128).to(torch.int32).to(torch.uint8).view(torch.int32)
     packed[..., : PANEL * BLOCK].view(torch.int32).unflatten(-1, (-1, PANEL)).copy_(quads.permute(0, 2, 3, 1))

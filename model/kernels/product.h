@@ -81,7 +81,7 @@ struct Product {
         if (norm || matrix.format == INT8)
             for_each_row(pool, rows, [&](int row) {
                 if (norm) normalise(*norm, inputs + row * width, width, normed + row * width);
-                if (matrix.format == INT8) round_row(floats + row * width, width, rounded + row * blocks);
+                if (matrix.format == INT8) round_row(matrix, floats + row * width, rounded + row * blocks);
             });
 
         int strips = parts(matrix.outputs, matrix.is_gated ? PANEL : STRIP), bands = parts(rows, BAND_ROWS);

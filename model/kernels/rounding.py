@@ -10,6 +10,7 @@ neighbouring inputs may add up to at most 128 once rounded.
 """
 
 from functools import cache
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -18,6 +19,30 @@ from torch import Tensor
 BLOCK = 32
 NORM, LIMIT = 179, 127
 LEAST_SCALE = 1e-30
+FLAT_SHARE, LEAST_GAIN = 1 / 4, 2**-10
+
+
+class Balance(NamedTuple):
+    """Rewrites x @ W.T as (x * gains) @ ((W - centres) / gains).T + x @ centres. Both are [inputs]."""
+
+    centres: Tensor
+    gains: Tensor
+
+    def apply(self, weight: Tensor) -> Tensor:
+        return (weight - self.centres).div_(self.gains)
+
+
+def find_balance(weight: Tensor) -> Balance | None:
+    """For columns that hardly vary, if there are any.
+
+    Networks feed such a column huge inputs, as GPT-2 does in its head, which would magnify its rounding errors.
+    """
+    lows, highs = weight.amin(0).float(), weight.amax(0).float()
+    spreads = (highs - lows) / (highs - lows).median()
+    is_flat = spreads < FLAT_SHARE
+    if not is_flat.any():
+        return None
+    return Balance(torch.where(is_flat, (lows + highs) / 2, 0), torch.where(is_flat, spreads.clamp_min(LEAST_GAIN), 1))
 
 
 def round_weights(weight: Tensor) -> tuple[Tensor, Tensor]:

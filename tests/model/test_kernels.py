@@ -76,6 +76,16 @@ def test_int8_products_equal_their_twin(library, outputs, inputs):
     assert errors.max() < round_inputs(torch.cat(batches))[1].max() * torch.mul(*round_weights(weight)).abs().max()
 
 
+def test_int8_stays_accurate_when_huge_inputs_meet_flat_columns(library):
+    torch.manual_seed(0)
+    weight, rows = torch.randn(200, 70), torch.randn(9, 70)
+    weight[:, 3], weight[:, 40], weight[:, 69] = 2 + weight[:, 3] / 100, weight[:, 40] / 100, -1
+    rows[:, [3, 40, 69]] *= 100
+    exact = rows @ weight.T
+    for product in (pack(library, weight, torch.int8), RoundedLinear(weight, None)):
+        assert (product(rows) - exact).std() < 0.02 * exact.std(1).mean()
+
+
 def test_gated_products_multiply_gates_by_values(library):
     torch.manual_seed(0)
     weight, bias, rows = torch.randn(2 * 37, 20), torch.randn(2 * 37), torch.randn(9, 20)

@@ -25,6 +25,7 @@ NETWORKS = {
     "qwen3": {"model_type": "qwen3", "num_attention_heads": 8, "num_key_value_heads": 1, "head_dim": 48},
     "gpt2": {"model_type": "gpt2"},
     "beyond float16": {},
+    "flat columns": {},
 }
 
 
@@ -32,10 +33,12 @@ NETWORKS = {
 def checkpoint(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
     write_checkpoint(folder, **NETWORKS[request.param])
+    tensors = load_file(folder / "model.safetensors")
     if request.param == "beyond float16":
-        tensors = load_file(folder / "model.safetensors")
         tensors["model.layers.0.self_attn.v_proj.weight"] *= 1e6
-        save_file(tensors, folder / "model.safetensors")
+    if request.param == "flat columns":
+        tensors["lm_head.weight"][:, ::7] = 0.5
+    save_file(tensors, folder / "model.safetensors")
     return Checkpoint(str(folder))
 
 

@@ -111,6 +111,9 @@ def test_rope_scaling_in_the_older_spelling_is_read(tmp_path):
         ({"intermediate_size": 64}, r"gate_proj.weight is \[80, 48\], but config.json implies \[64, 48\]"),
         ({"num_hidden_layers": 1}, "holds the tensor model.layers.1"),
         ({"num_hidden_layers": 3}, "lacks the tensor model.layers.2"),
+        ({"num_key_value_heads": 4}, "cannot share evenly"),
+        ({"head_dim": 7}, "need an even size"),
+        ({"model_type": "gpt2", "n_embd": 48, "n_head": 5, "n_layer": 2, "n_positions": 512}, "do not divide"),
         ({"bridle": {"format_version": 99}}, "format version 99"),
     ],
 )
