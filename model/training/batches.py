@@ -21,6 +21,9 @@ class TrainingBatches:
     def steps_per_pass(self) -> int:
         return self._windows_per_pass // self._recipe.batch_windows
 
+    def passes_before(self, step: int) -> float:
+        return step * self._recipe.batch_windows / self._windows_per_pass
+
     def at(self, step: int, length: int) -> Tensor:
         """[windows, length + 1]. A length below the context cuts the same text into more windows."""
         first = step * self._recipe.batch_windows

@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from model.training.state import Check, best_of
 
 
-def plot_losses(checks: list[Check]) -> bytes:
+def plot_losses(checks: list[Check], short_windows_until: int) -> bytes:
     """A PNG. It is drawn without pyplot, so it needs no display."""
     figure = Figure(figsize=(7, 4.2), layout="constrained")
     axes = figure.subplots()
@@ -15,6 +15,9 @@ def plot_losses(checks: list[Check]) -> bytes:
     axes.plot(steps, [check.training_loss for check in checks], ".-", label="training")
     axes.plot(steps, [check.validation_loss for check in checks], ".-", label="validation, at each check")
     axes.plot(best.step, best.validation_loss, "k*", markersize=11, label=f"kept: step {best.step:,}")
+    if short_windows_until:
+        # Validation can rise here without any overfitting.
+        axes.axvspan(0, short_windows_until, color="0.93", label="trained on part of the context, validated on all")
     axes.set(xlabel="step", ylabel="loss (nats per character)")
     axes.grid(alpha=0.3)
     axes.legend()

@@ -54,9 +54,10 @@ class Recipe:
         """A short warm-up, then a straight line down."""
         return min(1.0, (step + 1) / WARM_UP_STEPS) * (1 - (1 - FINAL_RATE_SHARE) * progress)
 
-    def window_length(self, progress: float) -> int:
+    def window_length(self, progress: float, passes: float) -> int:
         """Short windows come first: they are cheaper, and a young model has no use for distant text."""
-        pieces = 4 if progress < 0.3 else 2 if progress < 0.6 else 1
+        # A small text gives its best weights after a few passes, and by then they must know the whole context.
+        pieces = 4 if progress < 0.3 and passes < 3 else 2 if progress < 0.6 and passes < 6 else 1
         return max(1, self.context // pieces)
 
 

@@ -91,7 +91,7 @@ class TrainingRun:
         started = time.monotonic() - (self.checks[-1].seconds if self.checks else 0)
         losses: list[float] = []
         while share < 1:
-            windows = self._batches.at(step, self.recipe.window_length(share))
+            windows = self._batches.at(step, self._window_length(step, share))
             losses.append(self._finite(self.learner.learn(windows, self.recipe.rate_share(step, share))))
             step, seconds = step + 1, time.monotonic() - started
             share = self.recipe.progress(step, seconds)
@@ -110,6 +110,9 @@ class TrainingRun:
         validated_all = characters + context >= len(validation)
         return Outcome(best_of(self.checks), self.checks[-1], measure_loss(network, windows), characters, validated_all)
 
+    def _window_length(self, step: int, share: float) -> int:
+        return self.recipe.window_length(share, self._batches.passes_before(step))
+
     def _check(self, step: int, seconds: float, training_loss: float) -> None:
         validation_loss = self._finite(measure_loss(self.learner.network, self._check_windows))
         self.checks.append(Check(step, seconds, training_loss, validation_loss))
@@ -120,7 +123,12 @@ class TrainingRun:
         """The plot and, where the last check is the best, the model."""
         is_best = best_of(self.checks) is self.checks[-1]
         model = model_files(self._config, self.corpus.characters, self.learner.network) if is_best else {}
-        return model | {PLOT: plot_losses(self.checks)}
+        short_window_steps = [
+            check.step
+            for check in self.checks
+            if self._window_length(check.step, self.recipe.progress(check.step, check.seconds)) < self.recipe.context
+        ]
+        return model | {PLOT: plot_losses(self.checks, max(short_window_steps, default=0))}
 
     def _finite(self, loss: float) -> float:
         if not math.isfinite(loss):

@@ -105,6 +105,22 @@ def test_reported_loss_is_of_the_whole_validation_text(train, tmp_path, text_pat
     assert (run.outcome().validated_all, run.outcome().validated_characters) == (False, 64)
 
 
+@pytest.mark.parametrize(
+    ("steps", "lengths"),
+    [(10, [4] * 3 + [8] * 3 + [16] * 4), (1000, [4] * 3 + [8] * 3 + [16])],
+    ids=["by the schedule", "by passes over a small text"],
+)
+def test_windows_grow_to_the_whole_context(open_run, tmp_path, text_path, steps, lengths):
+    a_pass = (int(len(text_path.read_text("utf-8")) * 0.9) // 16 - 1) * 16
+    seen = []
+    with open_run(tmp_path, steps=steps, batch_characters=256 if steps == 10 else a_pass) as run:
+        run.learner.network.embedding.register_forward_pre_hook(
+            lambda _, inputs: seen.append(inputs[0].shape[1]) if torch.is_grad_enabled() else None
+        )
+        take(run, len(lengths))
+    assert seen == lengths
+
+
 def test_seed_decides_the_weights(train, finished, tmp_path):
     train(tmp_path / "same")
     train(tmp_path / "other", seed=1)
