@@ -26,8 +26,9 @@ class Cluster:
         self.folder = folder
         self._port, self._gcs_port, self._dashboard = free_port(), free_port(), free_port()
         self._token = secrets.token_hex(32)
+        self._http = httpx.Client(timeout=60)
         self._nodes: dict[str, psutil.Process] = {}
-        self.metrics_ports = {HEAD: free_port(), WORKER: free_port()}
+        self._metrics_ports = {HEAD: free_port(), WORKER: free_port()}
         self.url, self.headers = f"http://127.0.0.1:{self._port}", {"Authorization": f"Bearer {api_key}"}
         (folder / "ray_bootstrap_config.yaml").write_text("{}")  # Without it, the head asks cloud metadata addresses.
         self._env = {
@@ -47,7 +48,7 @@ class Cluster:
         options: dict[str, object] = {
             **{name: free_port() for name in NODE_PORTS},
             "node-ip-address": address,
-            "metrics-export-port": self.metrics_ports[address],
+            "metrics-export-port": self._metrics_ports[address],
             "min-worker-port": first_port,
             "max-worker-port": first_port + 999,
             "num-cpus": 2,
@@ -93,8 +94,7 @@ class Cluster:
 
     def application(self) -> dict[str, Any]:
         url = f"http://127.0.0.1:{self._dashboard}/api/serve/applications/"
-        response = httpx.get(url, headers={"Authorization": f"Bearer {self._token}"}, timeout=60)
-        application: dict[str, Any] = response.raise_for_status().json()["applications"]["bridle"]
+        application: dict[str, Any] = self._ask_ray(url).json()["applications"]["bridle"]
         if application["status"] == "DEPLOY_FAILED":
             raise RuntimeError(str(application))
         return application
@@ -116,8 +116,14 @@ class Cluster:
         wait_for(is_settled, 180, pause=0.5)
 
     def info(self) -> dict[str, Any]:
-        info: dict[str, Any] = httpx.get(f"{self.url}/info", headers=self.headers, timeout=60).raise_for_status().json()
+        info: dict[str, Any] = self._http.get(f"{self.url}/info", headers=self.headers).raise_for_status().json()
         return info
+
+    def metrics(self) -> str:
+        return "".join(self._ask_ray(f"http://{node}:{self._metrics_ports[node]}/metrics").text for node in self._nodes)
+
+    def _ask_ray(self, url: str) -> httpx.Response:
+        return self._http.get(url, headers={"Authorization": f"Bearer {self._token}"}).raise_for_status()
 
 
 def _is_live(replica: Mapping[str, Any]) -> bool:

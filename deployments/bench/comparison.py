@@ -41,9 +41,10 @@ class Result:
     figures: dict[str, Figure]
 
 
-def compare(servers: Sequence[Server], plan: Plan, on_round: Callable[[], object] = lambda: None) -> list[Result]:
+def compare(servers: Sequence[Server], plan: Plan, before_round: Callable[[Server], object]) -> list[Result]:
     rng, results = random.Random(plan.seed), []
     for server in servers:  # Also finds a wrong URL before any long round.
+        before_round(server)
         brief = replace(server, fields={**server.fields, "max_tokens": 8})
         asyncio.run(run_round(brief, make_prompts(2, plan.prompt_tokens, rng), 2))
     for clients in plan.clients:
@@ -54,8 +55,8 @@ def compare(servers: Sequence[Server], plan: Plan, on_round: Callable[[], object
             for server, done in list(zip(servers, rounds, strict=True))[:: -1 if number % 2 else 1]:
                 # Two entries may be one server, whose cache must not help the second.
                 own = prompts if [s.url for s in servers].count(server.url) == 1 else _shuffled(prompts, rng)
+                before_round(server)
                 done.append(asyncio.run(run_round(server, own, clients)))
-                on_round()
         results += [_summary(server, clients, done) for server, done in zip(servers, rounds, strict=True)]
     return results
 

@@ -47,8 +47,10 @@ def run(arguments: argparse.Namespace) -> int:
             raise CommandError(f"{path} cannot be written: {path.parent} is not a folder")
 
     plan = Plan(arguments.clients, arguments.rounds, arguments.requests, arguments.prompt_tokens, arguments.seed)
-    with tqdm(total=len(servers) * len(plan.clients) * plan.rounds, unit="round", leave=False, disable=None) as bar:
-        results = compare(servers, plan, bar.update)
+    with tqdm(
+        total=len(servers) * (1 + len(plan.clients) * plan.rounds), unit="round", leave=False, disable=None
+    ) as bar:
+        results = compare(servers, plan, lambda _: bar.update())
     print(table(results))
     if arguments.json:
         report = {"plan": asdict(plan), "fields": fields, "results": [asdict(result) for result in results]}

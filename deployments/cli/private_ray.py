@@ -33,7 +33,7 @@ OWN_ERROR = re.compile(r"(?:ModelError|BlocklistError): (.+)")
 
 
 @contextmanager
-def private_ray(model_replicas: int) -> Iterator[None]:
+def private_ray(model_replicas: int, metrics_port: int | None) -> Iterator[None]:
     """Ctrl-C, SIGTERM and a closed terminal all raise `KeyboardInterrupt` within it."""
     _catch_signals()
     with tempfile.TemporaryDirectory(prefix="bridle-") as folder:
@@ -45,7 +45,13 @@ def private_ray(model_replicas: int) -> Iterator[None]:
 
             try:
                 cpus = max(os.cpu_count() or 1, model_replicas + 1)
-                ray.init(address="local", num_cpus=cpus, include_dashboard=False, logging_level=logging.ERROR)
+                ray.init(
+                    address="local",
+                    num_cpus=cpus,
+                    include_dashboard=False,
+                    logging_level=logging.ERROR,
+                    _metrics_export_port=metrics_port,
+                )
                 _catch_signals()  # Again, since Ray has put its own handler in.
                 yield
             finally:

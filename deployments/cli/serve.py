@@ -24,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
     parser.add_argument("--port", type=int, default=8000, help="(default: %(default)s)")
     parser.add_argument("--max-replicas", type=int, default=1, metavar="N", help="of the model (default: %(default)s)")
+    parser.add_argument("--metrics-port", type=int, metavar="PORT", help="for Prometheus, which sends RAY_AUTH_TOKEN")
     # The other flags are the settings, which validate them.
     for name, field in Settings.model_fields.items():
         shows_default = field.default and field.annotation is not bool
@@ -50,12 +51,16 @@ def run(arguments: argparse.Namespace) -> int:
     if not os.environ.get("BRIDLE_API_KEY", "unset").strip():
         raise CommandError("BRIDLE_API_KEY is set and empty; give it a key, or unset it to serve without one")
     settings = _read_settings(arguments)
-    _check_port_is_free(arguments.host, arguments.port)
+    _check_port_is_free("--port", arguments.host, arguments.port)
+    if arguments.metrics_port is not None:
+        _check_port_is_free("--metrics-port", "127.0.0.1", arguments.metrics_port)
+        if not os.environ.get("RAY_AUTH_TOKEN") and not os.environ.get("RAY_AUTH_TOKEN_PATH"):
+            raise CommandError("Ray gives metrics only for its token; set RAY_AUTH_TOKEN to a long random secret")
     settings = _checked_and_absolute(settings)
 
     is_ready = False
     try:
-        with private_ray(arguments.max_replicas):
+        with private_ray(arguments.max_replicas, arguments.metrics_port):
             serve_graph(settings, arguments.host, arguments.port, arguments.max_replicas)
             _announce(arguments.host, arguments.port)
             is_ready = True
@@ -99,16 +104,16 @@ def _checked_and_absolute(settings: Settings) -> Settings:
     return settings.model_copy(update=changes)
 
 
-def _check_port_is_free(host: str, port: int) -> None:
+def _check_port_is_free(flag: str, host: str, port: int) -> None:
     """Ray's proxies share a port without a word, and would each get some of the requests."""
     if not 0 < port < 2**16:
-        raise CommandError(f"--port is {port}; give one from 1 to 65535")
+        raise CommandError(f"{flag} is {port}; give one from 1 to 65535")
     try:
         family = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][0]
         socket.create_server((host, port), family=family).close()
     except OSError as error:
         cause = (error.strerror or str(error)).partition(" (while")[0].lower()
-        raise CommandError(f"cannot listen on {host}:{port}: {cause}; choose another --port or --host") from None
+        raise CommandError(f"cannot listen on {host}:{port}: {cause}; choose another {flag}") from None
 
 
 def _announce(host: str, port: int) -> None:

@@ -91,12 +91,10 @@ class Deployed:
             for each in running:
                 each.result()
 
-    def metrics(self):
-        pages = (httpx.get(f"http://{node}:{port}/metrics").text for node, port in self.cluster.metrics_ports.items())
-        return "".join(pages)
-
     def resumes(self):
-        return sum(map(float, re.findall(r"^ray_bridle_resumes_total\{.*\} (.*)$", self.metrics(), re.MULTILINE)))
+        return sum(
+            map(float, re.findall(r"^ray_bridle_resumes_total\{.*\} (.*)$", self.cluster.metrics(), re.MULTILINE))
+        )
 
     def blocklist(self):
         return self.cluster.info()["blocklist"]
@@ -129,7 +127,7 @@ def test_streams_outlive_a_killed_replica(deployed, undisturbed, deployment):
     (replica,) = deployed.cluster.replicas(deployment)
     assert deployed.streams(lambda: os.kill(replica["pid"], signal.SIGKILL)) == undisturbed
     deployed.cluster.wait_until_running(model=1, sampler=1)
-    wait_for(lambda: deployed.resumes() >= len(STREAMS), pause=0.5)
+    wait_for(lambda: deployed.resumes() >= len(STREAMS), 30, 0.5)
 
 
 def test_the_dashboard_asks_only_for_metrics_that_exist(deployed, undisturbed):
@@ -139,7 +137,11 @@ def test_the_dashboard_asks_only_for_metrics_that_exist(deployed, undisturbed):
     assert len(wanted) >= 16
     deployed.streams()
     missing = wanted.copy()
-    wait_for(lambda: missing.difference_update(re.findall(r"^(\w+)\{", deployed.metrics(), re.M)) or not missing, 30, 1)
+    wait_for(
+        lambda: missing.difference_update(re.findall(r"^(\w+)\{", deployed.cluster.metrics(), re.M)) or not missing,
+        30,
+        1,
+    )
 
 
 def test_a_list_changes_under_load_and_a_broken_one_leaves_it_serving(deployed):

@@ -1,0 +1,67 @@
+"""Bridle against `llama-server` on the same cores, with 20,000 blocked phrases on Bridle's side only."""
+
+import argparse
+import os
+import signal
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import psutil
+
+from benchmarks.servers import Running, bridle, server
+from benchmarks.workload import FIELDS, TOKENS, list_file
+from deployments.bench.comparison import Plan, compare
+from deployments.bench.load import Server
+from deployments.bench.report import plot, table
+
+PAIRS = [("Bridle int8", "llama.cpp Q8_0"), ("Bridle auto", "llama.cpp F16"), ("Bridle int8", "Bridle int8 inline")]
+
+
+def give_the_machine_to(name: str | None, servers: dict[str, Running]) -> None:
+    """An idle Ray still takes some of a core, which would slow the server that is being measured."""
+    for each, running in servers.items():
+        for process in running.processes:
+            with suppress(psutil.NoSuchProcess):
+                process.send_signal(signal.SIGCONT if name in (each, None) else signal.SIGSTOP)
+    time.sleep(1)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name in ("llama_server", "f16_gguf", "q8_0_gguf"):
+        parser.add_argument(name, type=Path)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--plot", type=Path)
+    arguments = parser.parse_args()
+
+    def llama(weights: Path) -> Running:
+        command = [arguments.llama_server, "-m", weights, "-t", os.cpu_count(), "-np", 16, "-c", 8192, "-kvu"]
+        return stack.enter_context(server(command, "listening on"))
+
+    with ExitStack() as stack:
+        blocklist = ["--blocklist", stack.enter_context(list_file(20_000))]
+        servers = {
+            "Bridle int8": stack.enter_context(bridle("--precision=int8", *blocklist)),
+            "llama.cpp Q8_0": llama(arguments.q8_0_gguf),
+            "Bridle auto": stack.enter_context(bridle(*blocklist)),
+            "llama.cpp F16": llama(arguments.f16_gguf),
+            "Bridle int8 inline": stack.enter_context(bridle("--precision=int8", "--sampler=inline", *blocklist)),
+        }
+        stack.callback(give_the_machine_to, None, servers)
+        results = compare(
+            [Server(name, f"{running.url}/v1", FIELDS) for name, running in servers.items()],
+            Plan([1, 16], arguments.rounds, requests=2, prompt_tokens=TOKENS),
+            lambda next_up: give_the_machine_to(next_up.name, servers),
+        )
+    print(table(results))
+    medians = {(r.server, r.clients, name): figure.median for r in results for name, figure in r.figures.items()}
+    for ours, theirs in PAIRS:
+        for figure in ((16, "tokens_per_second"), (1, "tokens_per_second"), (1, "first_token_ms_median")):
+            print(f"{ours} / {theirs}, {figure}: {medians[ours, *figure] / medians[theirs, *figure]:.2f}x")
+    if arguments.plot:
+        plot(results, arguments.plot)
+
+
+if __name__ == "__main__":
+    main()
