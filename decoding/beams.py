@@ -102,7 +102,7 @@ def _release_agreed(state: State, moves: list[Move], options: Options, mask: Mas
         if any(token.id != tokens[0].id or token.text != tokens[0].text for token in tokens):
             break
         count += 1
-    agreed = state.rows[0].held[: before_any_stop(state.rows[0].held, count, options.stop)]
+    agreed = state.rows[0].held[: before_any_stop(state.rows[0].held, count)]
     if not agreed:
         return Decision(state, [], moves)
     state = state._replace(

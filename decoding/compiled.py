@@ -90,9 +90,10 @@ class CompiledList:
         with self._lock:
             ids = self._endings.get(opening)
         if ids is None:
-            endings = list(self.phrases.endings(opening))
+            tokens = self._lexicon.token_starts.rests
+            endings = list(self.phrases.endings(opening, tokens))
             if opening.text.endswith(" "):  # A token's own space then folds into this one.
-                endings += [(" " + ending, open_end) for ending, open_end in endings]
+                endings += self.phrases.endings(opening, tokens, " ")
             ids = np.unique(self._lexicon.token_at[self._lexicon.token_starts.find(endings)])
             with self._lock:
                 if self._endings.getsizeof(ids) <= self._endings.maxsize:

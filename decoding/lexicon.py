@@ -16,7 +16,7 @@ class Places:
 
     def __init__(self, rests: list[str], places: list[int], edges: np.typing.NDArray[np.bool_]) -> None:
         order = sorted(range(len(rests)), key=rests.__getitem__)
-        self._rests = [rests[index] for index in order]
+        self.rests = [rests[index] for index in order]
         self._places = np.array(places, np.int32)[order]
         self._edges = edges
 
@@ -25,7 +25,7 @@ class Places:
         hits = [
             (found.start, len(found), len(text), open_end)
             for text, open_end in phrases
-            if (found := prefix_range(self._rests, text))
+            if (found := prefix_range(self.rests, text))
         ]
         firsts, counts, lengths, open_ends = np.array(hits, np.int64).reshape(-1, 4).T
         within = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
+from os.path import commonprefix
 from typing import NamedTuple
 
 from decoding.blocklist import Pattern
@@ -47,12 +48,24 @@ class PhraseSet:
                 found.append(Opening(text[start:], at_edge))
         return found
 
-    def endings(self, opening: Opening) -> Iterator[tuple[str, bool]]:
-        """What would finish each phrase that begins so, and whether a word may go on after it."""
+    def endings(self, opening: Opening, tokens: Sequence[str], lead: str = "") -> Iterator[tuple[str, bool]]:
+        """What would finish a phrase that begins so, and whether a word may go on after it.
+
+        Only those that, after `lead`, begin one of the sorted `tokens`. The others are leapt over.
+        """
         ordered, open_ends = self._ordered[opening.at_edge], self.open_ends[opening.at_edge]
-        for index in prefix_range(ordered, opening.text):
-            if ending := ordered[index][len(opening.text) :]:
+        index, end = bisect_right(ordered, opening.text), prefix_range(ordered, opening.text).stop
+        while index < end:
+            ending = lead + ordered[index][len(opening.text) :]
+            at = bisect_left(tokens, ending)
+            if at == len(tokens) or not tokens[at].startswith(lead):
+                return
+            shared = len(commonprefix((ending, tokens[at])))  # noqa: RUF071  # These are no paths.
+            if shared == len(ending):
                 yield ending, open_ends[ordered[index]]
+                index += 1
+            else:
+                index = bisect_left(ordered, opening.text + tokens[at][len(lead) : shared + 1], index + 1, end)
 
     def match_starts(self, text: str, old: int, openings: Iterable[Opening]) -> Iterator[int]:
         """Where each phrase that ends after `text[:old]` begins. `openings` are those of `text[:old]`."""

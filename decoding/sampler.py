@@ -2,10 +2,12 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from cachetools import LRUCache
+from cachetools import LRUCache, TTLCache
 
 from decoding.arrays import Scores
 from decoding.blocklist import EMPTY_BLOCKLIST, Blocklist
@@ -21,6 +23,7 @@ logger = logging.getLogger("ray.serve")
 
 REQUEST_LISTS_BYTES = 128 * 2**20
 OPERATOR_LISTS_KEPT = 2  # Model replicas do not all switch at the same moment.
+SLOW_DECISION_SECONDS = 0.05
 
 
 class Task(NamedTuple):
@@ -37,7 +40,7 @@ class Call(NamedTuple):
 
 
 class Missing(NamedTuple):
-    """The task needs lists that this sampler does not have."""
+    """Ask again for this task alone, with these lists: this sampler lacks them, or they would hold the batch up."""
 
     digests: tuple[str, ...]
 
@@ -58,7 +61,10 @@ class Sampler:
         self._request_lists: LRUCache[str, CompiledList] = LRUCache(
             REQUEST_LISTS_BYTES, lambda compiled: min(compiled.approximate_bytes, REQUEST_LISTS_BYTES)
         )
-        self._compiling: dict[str, asyncio.Task[CompiledList]] = {}
+        self._compiling: dict[str, asyncio.Future[CompiledList]] = {}
+        self._slow_lists: TTLCache[str, bool] = TTLCache(1024, ttl=5)
+        # One thread for all that requests' own lists cost, so that they take at most a share of the batch's time.
+        self._side_thread = ThreadPoolExecutor(1, "request-lists")
 
     async def __call__(self, call: Call) -> list[Outcome]:
         # Held here, so that the caches cannot drop a list between its compile and its use.
@@ -68,7 +74,9 @@ class Sampler:
         }
         outcomes, first = [], 0
         for task in call.tasks:
-            outcomes.append(self._decide(task, call.logits[first : first + task.rows], call.operator_digest, sent))
+            outcomes.append(
+                await self._answer(task, call.logits[first : first + task.rows], call.operator_digest, sent)
+            )
             first += task.rows
         return outcomes
 
@@ -81,28 +89,46 @@ class Sampler:
         compiled = self._find(digest)
         if compiled is None:
             if digest not in self._compiling:
-                self._compiling[digest] = asyncio.create_task(asyncio.to_thread(CompiledList, blocklist, self.lexicon))
+                thread, loop = None if is_operators else self._side_thread, asyncio.get_running_loop()
+                self._compiling[digest] = loop.run_in_executor(thread, CompiledList, blocklist, self.lexicon)
                 self._compiling[digest].add_done_callback(lambda _: self._compiling.pop(digest))
             compiled = await asyncio.shield(self._compiling[digest])
         if blocklist:
             (self._operator_lists if is_operators else self._request_lists)[digest] = compiled
         return compiled
 
-    def _decide(self, task: Task, logits: Scores, operator_digest: str, sent: Mapping[str, CompiledList]) -> Outcome:
-        digests = (operator_digest, task.request.blocklist_digest)
-        lists = {digest: sent.get(digest) or self._find(digest) for digest in digests}
+    async def _answer(self, task: Task, logits: Scores, operators: str, sent: Mapping[str, CompiledList]) -> Outcome:
+        own = task.request.blocklist_digest
+        lists = {digest: sent.get(digest) or self._find(digest) for digest in (operators, own)}
+        if own in self._slow_lists and own not in sent:
+            lists[own] = None
         if None in lists.values():
             return Missing(tuple(digest for digest, compiled in lists.items() if compiled is None))
-        try:
-            mask = Mask(self.lexicon, list(filter(None, lists.values())), task.request.lead)
-            return step(logits, task.request, task.state, mask, operator_digest)
-        except LogitsError as error:
-            return Failure(f"the model failed on this request: {error}")
-        except Exception:  # One request's fault must not end its batch.
-            logger.exception("The sampler failed on a request")
-            return Failure("the sampler failed on this request; the server's log has the cause")
+        work = (task, logits, Mask(self.lexicon, list(filter(None, lists.values())), task.request.lead), operators)
+        is_own = own not in (operators, EMPTY_BLOCKLIST.digest)
+        if is_own and own in sent:
+            outcome, seconds = await asyncio.get_running_loop().run_in_executor(self._side_thread, _decide, *work)
+        else:
+            outcome, seconds = _decide(*work)
+        if is_own and seconds > SLOW_DECISION_SECONDS:
+            self._slow_lists[own] = True
+        return outcome
 
     def _find(self, digest: str) -> CompiledList | None:
         if digest == EMPTY_BLOCKLIST.digest:
             return self._empty
         return self._operator_lists.get(digest) or self._request_lists.get(digest)
+
+
+def _decide(task: Task, logits: Scores, mask: Mask, operator_digest: str) -> tuple[Outcome, float]:
+    """With the processor time that it took."""
+    began = time.thread_time()
+    outcome: Outcome
+    try:
+        outcome = step(logits, task.request, task.state, mask, operator_digest)
+    except LogitsError as error:
+        outcome = Failure(f"the model failed on this request: {error}")
+    except Exception:  # One request's fault must not end its batch.
+        logger.exception("The sampler failed on a request")
+        outcome = Failure("the sampler failed on this request; the server's log has the cause")
+    return outcome, time.thread_time() - began

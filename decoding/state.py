@@ -16,6 +16,7 @@ class Token(NamedTuple):
     text: str = ""  # the whole characters that it adds, less any stop string
     folded_length: int = 0
     continues: bool = False  # it goes on with a character that an earlier token began
+    may_begin_stop: bool = False  # the text up to here ends in the start of a stop string
     score: float = 0.0  # what it adds to a beam's score
 
 

@@ -94,4 +94,4 @@ def _pick(scores: Scores, masked: list[Ids], row: Row, options: Options, purpose
 
 def _count_safe_to_send(row: Row, options: Options, mask: Mask) -> int:
     count = before_any_phrase(row, mask) if may_rewind(row, options) else len(row.held)
-    return before_any_stop(row.held, count, options.stop)
+    return before_any_stop(row.held, count)

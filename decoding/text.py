@@ -19,9 +19,11 @@ def append(row: Row, token: Token, options: Options, mask: Mask) -> Row:
     spelling = lexicon.token_bytes[token.id]
     tail, text, folded_length = row.tail.after(spelling, lexicon.match_accents)
     continues = bool(row.tail.pending) and (continues_a_character(spelling) or not spelling)
-    token = token._replace(text=text, folded_length=folded_length, continues=continues)
+    unsent = text_of(row.held) + text if options.stop else ""
+    may_begin_stop = any(_ends_in_start_of(stop, unsent) for stop in options.stop)
+    token = token._replace(text=text, folded_length=folded_length, continues=continues, may_begin_stop=may_begin_stop)
     row = row._replace(ids=ids, held=(*row.held, token), tail=tail)
-    if len(ids) > options.min_tokens and (cut := _find_stop(row.held, options.stop)) is not None:
+    if len(ids) > options.min_tokens and (cut := _find_stop(unsent, len(text), options.stop)) is not None:
         return _cut(row, cut, mask)
     return row._replace(finish_reason="length") if len(ids) >= options.max_tokens else row
 
@@ -32,13 +34,10 @@ def tail_after(tail: Tail, tokens: Sequence[Token], lexicon: Lexicon) -> Tail:
     return tail
 
 
-def before_any_stop(held: Sequence[Token], count: int, stops: Sequence[str]) -> int:
+def before_any_stop(held: Sequence[Token], count: int) -> int:
     """The most tokens, up to `count`, whose text does not end in the start of a stop string."""
-    text = text_of(held[:count]) if stops else ""
-    end = len(text)
-    while end and any(_ends_in_start_of(stop, text[max(0, end - len(stop) + 1) : end]) for stop in stops):
+    while count and held[count - 1].may_begin_stop:
         count -= 1
-        end -= len(held[count].text)
     return count
 
 
@@ -57,19 +56,15 @@ def text_of(tokens: Sequence[Token]) -> str:
 
 
 def _ends_in_start_of(stop: str, text: str) -> bool:
-    start = text.find(stop[0])
+    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while start >= 0 and not stop.startswith(text[start:]):
         start = text.find(stop[0], start + 1)
     return start >= 0
 
 
-def _find_stop(held: Sequence[Token], stops: Sequence[str]) -> int | None:
-    """Where the first stop string that ends in the last token begins. Sent text never holds a part of one."""
-    if not stops:
-        return None
-    text = text_of(held)
-    old = len(text) - len(held[-1].text)
-    starts = (text.find(stop, max(0, old - len(stop) + 1)) for stop in stops)
+def _find_stop(text: str, new: int, stops: Sequence[str]) -> int | None:
+    """Where the first stop string that ends in the `new` last characters begins. No part of one has been sent."""
+    starts = (text.find(stop, max(0, len(text) - new - len(stop) + 1)) for stop in stops)
     return min((start for start in starts if start >= 0), default=None)
 
 

@@ -65,7 +65,7 @@ spec:
           blocklist: [] # absolute paths of list files, present on every node
           device: auto
           precision: auto # int8 is the fastest on a CPU
-          sampler: deployment # GPU: inline, so that a large batch's logits do not travel
+          sampler: deployment # GPU: inline, so that logits do not travel; then delete the sampler's entry below
           max_batch_size: 32 # GPU: 128 or more, with the model's three request counts below in proportion
           request_timeout: 600
 
@@ -92,7 +92,6 @@ spec:
           - name: model
             # A replica uses all of its node's cores unless `threads` is among the args. GPU: add num_gpus: 1.
             ray_actor_options: {num_cpus: 0.5}
-            max_replicas_per_node: 2 # room for a replacement during an update
             max_ongoing_requests: 48 # the batch and half as many again
             max_queued_requests: 256 # for each tokenizer replica; the next request gets a 429
             autoscaling_config:

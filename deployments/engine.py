@@ -5,14 +5,15 @@ import logging
 import time
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
 from decoding.arrays import Scores
-from decoding.blocklist import Blocklist
+from decoding.blocklist import EMPTY_BLOCKLIST, Blocklist
 from decoding.logprobs import PromptScorer
 from decoding.mask import Mask
 from decoding.nucleus import LogitsError
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("ray.serve")
 
+T = TypeVar("T")
 Sample = Callable[[Call], Awaitable[list[Outcome]]]
 MakeMask = Callable[[Blocklist, Blocklist], Awaitable[Mask]]
 
@@ -66,6 +68,7 @@ class Engine:
         self._runner, self._sample, self._make_mask = runner, sample, make_mask
         self._work: dict[Group, Work] = {}
         self._wake = asyncio.Event()
+        self._thread = ThreadPoolExecutor(1, "steps")
         self._step_began: float | None = None
         self._background: set[asyncio.Task[None]] = set()
 
@@ -105,6 +108,8 @@ class Engine:
         """Names a new list only once a sampler has compiled it, so that running requests do not wait for that."""
         with suppress(Exception):  # Then the first request to need the list sends it again.
             await self._sample(Call(np.empty((0, 0), np.float32), [], operator_list.digest, (operator_list,)))
+        if any(work.scorer for work in self._work.values()):
+            await self._make_mask(operator_list, EMPTY_BLOCKLIST)
         if operator_list.digest != self.stamp.digest:
             self.operator_list, self.stamp = operator_list, self.stamp.followed_by(operator_list.digest, time.time())
 
@@ -147,12 +152,12 @@ class Engine:
     async def _compute(self, plan: Plan) -> Scores | None:
         self._step_began = began = time.monotonic()
         try:
-            output = await asyncio.to_thread(self._runner.run, plan.batch)
+            output = await self._on_thread(self._runner.run, plan.batch)
             for (group, chunk), logits in zip(plan.scoring, output.all_logits, strict=True):
                 if (work := self._work.get(group)) and work.scorer:
                     mask = await self._make_mask(self.operator_list, work.blocklist)
                     try:
-                        await asyncio.to_thread(work.scorer.read, chunk.start, logits, mask)
+                        await self._on_thread(work.scorer.read, chunk.start, logits, mask)
                     except LogitsError as error:
                         self._fail(group, Failed(f"the model failed on this request: {error}"))
         except Exception:
@@ -168,15 +173,15 @@ class Engine:
         self.totals.model_seconds += time.monotonic() - began
         return output.next_logits
 
-    async def _decide(self, groups: list[Group], logits: Scores, sends_lists: bool = False) -> None:
+    async def _decide(self, groups: list[Group], logits: Scores, sent: tuple[str, ...] = ()) -> None:
         owners = np.repeat(np.arange(len(groups)), [len(group.rows) for group in groups])  # of each row of logits
         asking = [index for index, group in enumerate(groups) if self._needs_sampler(group)]
         if len(asking) < len(groups):
-            await self._decide([groups[i] for i in asking], logits[np.isin(owners, asking)], sends_lists)
+            await self._decide([groups[i] for i in asking], logits[np.isin(owners, asking)], sent)
         if not asking or len(asking) < len(groups):
             return
 
-        outcomes = await self._ask_sampler(groups, logits, sends_lists)
+        outcomes = await self._ask_sampler(groups, logits, sent)
         missing: dict[tuple[str, ...], list[int]] = defaultdict(list)
         for index, (group, outcome) in enumerate(zip(groups, outcomes, strict=True)):
             if isinstance(outcome, Missing):
@@ -186,8 +191,9 @@ class Engine:
             elif group in self._work:
                 self._apply(group, outcome)
         # Only these wait while their lists compile.
-        for indices in missing.values():
-            self._in_background(self._decide([groups[i] for i in indices], logits[np.isin(owners, indices)], True))
+        for digests, indices in missing.items():
+            own_logits = logits[np.isin(owners, indices)]
+            self._in_background(self._decide([groups[i] for i in indices], own_logits, sent + digests))
 
     def _needs_sampler(self, group: Group) -> bool:
         """Not one whose client has left, nor one that wants only its prompt scored, which ends here."""
@@ -198,10 +204,10 @@ class Engine:
             self._apply(group, Decision(state, deltas, []))
         return group in self._work
 
-    async def _ask_sampler(self, groups: list[Group], logits: Scores, sends_lists: bool) -> list[Outcome]:
+    async def _ask_sampler(self, groups: list[Group], logits: Scores, sent: tuple[str, ...]) -> list[Outcome]:
         works = [self._work[group] for group in groups]
         tasks = [Task(w.part.request, w.part.state, len(group.rows)) for w, group in zip(works, groups, strict=True)]
-        lists = {b.digest: b for b in (self.operator_list, *(work.blocklist for work in works)) if sends_lists}
+        lists = {b.digest: b for b in (self.operator_list, *(work.blocklist for work in works)) if b.digest in sent}
         began = time.monotonic()
         try:
             return await self._sample(Call(logits, tasks, self.operator_list.digest, tuple(lists.values())))
@@ -222,6 +228,9 @@ class Engine:
             self._wake.set()
         else:
             self._remove(group)
+
+    def _on_thread(self, work: Callable[..., T], *arguments: object) -> Awaitable[T]:
+        return asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)
 
     def _in_background(self, coroutine: Coroutine[None, None, None]) -> None:
         task = asyncio.create_task(coroutine)

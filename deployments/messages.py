@@ -25,9 +25,10 @@ class ListStamp(NamedTuple):
         return ListStamp(digest, now, (*self.replaced, self.digest)[-LIST_VERSIONS_REMEMBERED:])
 
     def is_behind(self, other: "ListStamp") -> bool:
-        if other.digest == self.digest or other.digest in self.replaced:
-            return False
-        return self.digest in other.replaced or self.since < other.since
+        was_replaced = self.digest in other.replaced
+        # Where both have replaced the other's list, or neither has, only the clock can tell.
+        is_older = self.since < other.since if was_replaced == (other.digest in self.replaced) else was_replaced
+        return is_older and other.digest != self.digest
 
 
 class Part(NamedTuple):
@@ -46,6 +47,7 @@ class Job:
     scores_prompts: bool = False
     may_shorten: bool = False  # `max_tokens` is a default, which gives way to the KV cache's size
     seen_list: ListStamp | None = None  # on the replica that it ran on before
+    reply_entries: int = 0  # the most tokens and alternatives that its reply could list
 
     def shortened(self, most_tokens: int) -> "Job":
         def shorten(part: Part) -> Part:

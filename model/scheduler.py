@@ -49,6 +49,7 @@ class Scheduler:
         self, prompt: Sequence[int], width: int, scores_prompt: bool = False, outputs: Sequence[Sequence[int]] = ((),)
     ) -> Group:
         """`outputs` has each row's new tokens, for a group that was begun elsewhere."""
+        prompt = prompt[-self._window :] if self._window else prompt
         rows = [Row([*prompt, *output], self._window_start(len(prompt) + len(output))) for output in outputs]
         group = Group(len(prompt), width, rows, scored=0 if scores_prompt else None)
         self.waiting.append(group)

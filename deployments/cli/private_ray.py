@@ -27,6 +27,10 @@ FAST = {
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
 }
+TIDY = {
+    "RAY_worker_niceness": "0",  # Ray would let every other program on the machine go before the replicas.
+    "PYTHONWARNINGS": "ignore:This API is deprecated",  # Serve's controller warns of its own calls.
+}
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 LOGGING = {"enable_access_log": False, "log_level": "WARNING"}
 OWN_ERROR = re.compile(r"(?:ModelError|BlocklistError): (.+)")
@@ -38,7 +42,7 @@ def private_ray(model_replicas: int, metrics_port: int | None) -> Iterator[None]
     _catch_signals()
     with tempfile.TemporaryDirectory(prefix="bridle-") as folder:
         _move_home(Path(folder))
-        os.environ.update(FAST | dict(os.environ) | PRIVATE)
+        os.environ.update(FAST | TIDY | dict(os.environ) | PRIVATE)
         # Workers get this folder on their path, where a user's `model.py` would shadow ours.
         with chdir(tempfile.mkdtemp(dir=folder)):
             import ray  # Only now, since it reads the environment as it loads.
@@ -97,7 +101,8 @@ def _catch_signals() -> None:
 def _move_home(home: Path) -> None:
     """A head node asks the cloud metadata addresses where it runs, unless its home folder has this file."""
     (home / "ray_bootstrap_config.yaml").write_text("{}")
-    (home / ".ray").mkdir()
+    (home / ".ray").mkdir(0o700)
+    (home / ".ray" / "auth_token").touch(0o600)
     (home / ".ray" / "auth_token").write_text(secrets.token_hex(32))
     # Caches stay where they were.
     os.environ.setdefault("XDG_CACHE_HOME", str(Path.home() / ".cache"))

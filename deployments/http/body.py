@@ -17,6 +17,8 @@ from deployments.http.fields import Fields
 
 LARGEST_BODY = 4 * 2**20
 LARGEST_BODY_READ_INLINE = 8 * 2**10
+LARGEST_ORDINARY_BODY = 256 * 2**10
+MOST_WAITING_BYTES = 8 * LARGEST_BODY
 OTHER_SERVERS_FIELDS = {
     "bad_words_ids": "blocked_token_ids",
     "banned_tokens": "blocked_token_ids",
@@ -26,11 +28,29 @@ OTHER_SERVERS_FIELDS = {
     "repeat_penalty": "repetition_penalty",
 }
 
-# Tokenizing megabytes takes seconds and much memory, so only two are read at a time.
-_large_bodies = ThreadPoolExecutor(2, "large-body")
-
 F = TypeVar("F", bound=Fields)
 T = TypeVar("T")
+
+
+class Lane:
+    """A thread for bodies that would stall the event loop, with a bounded queue."""
+
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1, "bodies")
+        self._waiting_bytes = 0
+
+    async def run(self, size: int, work: Callable[[], T]) -> T:
+        if self._waiting_bytes + size > MOST_WAITING_BYTES:
+            raise ApiError(429, "too many large requests are being read; try again shortly", code="queue_full")
+        self._waiting_bytes += size
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._thread, work)
+        finally:
+            self._waiting_bytes -= size
+
+
+# Tokenizing megabytes takes seconds, which an ordinary long chat should not wait for.
+_ordinary, _large = Lane(), Lane()
 
 
 async def read(request: Request, kind: type[F], prepare: Callable[[F], T]) -> T:
@@ -42,7 +62,8 @@ async def read(request: Request, kind: type[F], prepare: Callable[[F], T]) -> T:
         _check_size(str(len(body)))
     if len(body) <= LARGEST_BODY_READ_INLINE:
         return prepare(validate(body, kind))
-    return await asyncio.get_running_loop().run_in_executor(_large_bodies, lambda: prepare(validate(body, kind)))
+    lane = _ordinary if len(body) <= LARGEST_ORDINARY_BODY else _large
+    return await lane.run(len(body), lambda: prepare(validate(body, kind)))
 
 
 def validate(body: bytes | bytearray, kind: type[F]) -> F:

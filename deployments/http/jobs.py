@@ -91,7 +91,9 @@ class Translator:
         if entries > MOST_REPLY_ENTRIES:
             size = f"the reply could hold {entries:,} tokens and alternatives, and the most is {MOST_REPLY_ENTRIES:,}"
             raise bad_field("max_tokens", f"{size}; ask for fewer tokens, choices or log-probabilities")
-        return Job(parts, blocklist, fields.stream, scores_prompts, may_shorten=not fields.lengths)
+        return Job(
+            parts, blocklist, fields.stream, scores_prompts, may_shorten=not fields.lengths, reply_entries=entries
+        )
 
     def _max_tokens(self, fields: Decoding, prompt: Prompt, default: int, echo: bool) -> int:
         most = self.settings.max_tokens

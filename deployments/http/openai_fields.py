@@ -42,7 +42,7 @@ class OpenAiFields(Decoding):
         "allowed_token_ids": (),
         "audio": (),
         "continue_final_message": (False,),
-        "do_sample": (True,),
+        "do_sample": (),
         "dry_multiplier": (0,),
         "function_call": ("none", "auto"),
         "functions": ([],),

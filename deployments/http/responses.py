@@ -1,13 +1,15 @@
 """Sends a job's reply, whole or as server-sent events."""
 
+import asyncio
 import json
 import logging
 import traceback
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator, Callable, Iterable
 from contextlib import aclosing
+from functools import partial
 from typing import Protocol
 
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from decoding.state import Delta
@@ -23,6 +25,10 @@ STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
+FRAME = "data: {}\n\n"
+PLAIN_JSON = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+STREAM_JSON = json.JSONEncoder(allow_nan=False, separators=(",", ":"))  # ASCII: some clients end a line at U+2028.
+MOST_ENTRIES_ENCODED_INLINE = 4096
 
 
 class Writer(Protocol):
@@ -42,7 +48,8 @@ async def respond(writer: Writer, relay: Relay) -> Response:
     async with aclosing(stream):
         async for _ in stream:
             pass
-    return JSONResponse(writer.whole())
+    body = await _encode(writer, lambda: [writer.whole()], "{}", PLAIN_JSON)
+    return Response(body, media_type="application/json")
 
 
 class EventStream(Response):
@@ -57,12 +64,18 @@ class EventStream(Response):
             await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
             try:
                 async for deltas in stream:
-                    if body := _frames(event for pair in deltas for event in self._writer.events(*pair)):
+                    if body := await self._frames(partial(self._events, deltas)):
                         await send({"type": "http.response.body", "body": body, "more_body": True})
-                last = _frames(self._writer.last_events())
+                last = await self._frames(self._writer.last_events)
             except Exception as error:
-                last = _frames([as_api_error(error).body])
+                last = FRAME.format(STREAM_JSON.encode(as_api_error(error).body)).encode()
         await send({"type": "http.response.body", "body": last + b"data: [DONE]\n\n"})
+
+    def _events(self, deltas: Deltas) -> Iterable[object]:
+        return (event for index, delta in deltas for event in self._writer.events(index, delta))
+
+    async def _frames(self, make: Callable[[], Iterable[object]]) -> bytes:
+        return await _encode(self._writer, make, FRAME, STREAM_JSON)
 
 
 def error_response(error: ApiError) -> Response:
@@ -80,6 +93,9 @@ def as_api_error(error: Exception) -> ApiError:
     return ApiError(500, "the server failed on this request; its log has the cause", code="internal_error")
 
 
-def _frames(events: Iterable[object]) -> bytes:
-    # ASCII, since some clients end a line at U+2028.
-    return b"".join(b"data: %s\n\n" % json.dumps(event, separators=(",", ":")).encode() for event in events)
+async def _encode(writer: Writer, make: Callable[[], Iterable[object]], frame: str, encoder: json.JSONEncoder) -> bytes:
+    if writer.transcript.job.reply_entries <= MOST_ENTRIES_ENCODED_INLINE:
+        return "".join(frame.format(encoder.encode(item)) for item in make()).encode()
+    # Piece by piece, since `encode` would keep the interpreter's lock, and every other stream, waiting.
+    pieces = await asyncio.to_thread(lambda: [frame.format("".join(encoder.iterencode(item))) for item in make()])
+    return "".join(pieces).encode()

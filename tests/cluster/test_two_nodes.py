@@ -173,12 +173,13 @@ def test_a_list_changes_under_load_and_a_broken_one_leaves_it_serving(deployed):
 
 def test_a_rolling_update_fails_no_request(deployed):
     def every_replica():
-        return {r["pid"] for name in ("tokenizer", "model", "sampler") for r in deployed.cluster.replicas(name, None)}
+        deployments = deployed.cluster.application()["deployments"].values()
+        return {replica["replica_id"] for deployment in deployments for replica in deployment["replicas"]}
 
     old = every_replica()
     with deployed.load(2) as replies:
         deployed.deploy(args={"max_tokens": 1000}, wait=False)
-        wait_for(lambda: not old & every_replica(), 240, pause=1)
+        wait_for(lambda: len(now := every_replica()) == 3 and not old & now, 240, pause=1)
         answered = len(replies)
         wait_for(lambda: len(replies) > answered + 2)
     assert deployed.cluster.info()["limits"]["max_tokens"] == 1000
@@ -228,7 +229,7 @@ def test_streams_outlive_a_hung_replica(deployed, undisturbed):
 
 
 def test_streams_outlive_the_worker_node(deployed, undisturbed):
-    deployed.deploy(replicas=(2, 2), max_replicas_per_node=1)
+    deployed.deploy(replicas=(2, 2), max_replicas_per_node=1, max_surge_percent=0)
     assert {replica["node_ip"] for replica in deployed.cluster.replicas("model")} == {HEAD, WORKER}
 
     def kill_the_worker():

@@ -12,6 +12,7 @@ from decoding.compiled import CompiledList
 from decoding.folding import fold
 from decoding.lexicon import Lexicon
 from decoding.mask import Mask
+from decoding.phrases import Opening, PhraseSet
 from decoding.tail import Tail, folded_tail
 from model.checkpoint import Checkpoint
 from model.vocabulary import Vocabulary
@@ -103,3 +104,17 @@ def test_accents_can_be_made_to_count(match_accents, expected):
 def test_ids_without_a_token_are_always_masked():
     mask = Mask(Lexicon([b"a", None, b"", None], ()), [])
     assert np.concatenate(mask.blocked_after(Tail()).everything).tolist() == [1, 3]
+
+
+def test_endings_that_begin_no_token_are_leapt_over():
+    class Counted(list):
+        reads = 0
+
+        def __getitem__(self, index):
+            self.reads += 1
+            return super().__getitem__(index)
+
+    phrases = PhraseSet(parse_entry(entry) for entry in [*(f"aaaa{number}" for number in range(10_000)), "ab"])
+    tokens = Counted(["a", "aa", "b", "bc"])
+    assert list(phrases.endings(Opening("a", True), tokens)) == [("b", False)]
+    assert tokens.reads < 20

@@ -48,6 +48,13 @@ def test_tokens_equal_a_loop_without_a_cache(stage, config):
         tokens = [*tokens, token]
 
 
+def test_only_the_window_of_a_long_prompt_is_kept(stage):
+    served = stage(rambles(among=WORD_IDS), config=SLIDING)
+    group = served.engine.scheduler.add([5] * 10_000, width=1)
+    assert group.rows[0].tokens == [5] * 20
+    served.engine.scheduler.remove(group)
+
+
 def test_a_long_prompt_is_read_beside_running_streams(stage):
     served, sizes = stage(rambles(among=WORD_IDS)), []
     run = served.runner.run
@@ -148,6 +155,16 @@ def test_only_the_request_with_a_new_list_waits_for_it(stage, monkeypatch):
     quick, slow = served.run(race())
     assert quick == " dog" * 30
     assert not rule.is_blocked(slow, ["dog"])
+
+
+def test_a_request_whose_list_is_slow_leaves_the_batch_and_sends_only_that_list(stage, monkeypatch):
+    monkeypatch.setattr(sampler, "SLOW_DECISION_SECONDS", -1)
+    served, calls = stage(says(" dog" * 9), operator=Blocklist.of(["cat"])), []
+    served.generate()
+    served.sample = lambda call: calls.append([each.phrases for each in call.lists]) or served.sampler(call)
+    replies = served.together([{"prompt": ">"}, {"prompt": ">", "blocked_phrases": ["moon"]}])
+    assert [reply["text"] for reply in replies] == [" dog" * 9] * 2
+    assert list(filter(None, calls)) == [[("moon",)]] * 10
 
 
 def change_list_at(served, step, blocklist):

@@ -100,6 +100,7 @@ def test_which_replica_is_behind():
     assert not second.is_behind(ListStamp("1", 30))
     assert not second.is_behind(fresh_second)
     assert not second.followed_by("1", 40).is_behind(second)  # the operator went back
+    assert second.is_behind(second.followed_by("1", 40))
 
 
 def test_a_full_queue_refuses_a_new_request_and_not_an_accepted_one(stage):

@@ -1,3 +1,4 @@
+import asyncio
 import json
 import logging
 
@@ -83,6 +84,7 @@ def test_a_mistake_gets_a_400_that_names_the_field(stage, path, stream):
         ("/v1/completions", {"prompt": ["a", 1]}, "prompt[1]: input should be a valid string"),
         ("/v1/completions", {"prompt": ["a"] * 9, "n": 16}, "prompt: 9 prompts of 16 rows each"),
         ("/v1/completions", {"prompt": "a", "best_of": 3}, "best_of: Bridle does not implement"),
+        ("/v1/completions", {"prompt": "a", "num_beams": 2, "do_sample": True}, "do_sample: Bridle does not implement"),
         ("/v1/completions", {"prompt": "a", "suffix": "b"}, "suffix: Bridle does not implement"),
         ("/v1/chat/completions", {"messages": []}, "messages: list should have at least 1 item"),
         ("/v1/chat/completions", {"messages": [{"role": "tool", "content": "a"}]}, "messages[0].role:"),
@@ -187,3 +189,14 @@ def test_an_unforeseen_fault_is_logged_without_the_prompt(stage, caplog, monkeyp
     assert (response.status_code, response.json()["error"]["type"]) == (500, "server_error")
     assert "KeyError" in caplog.text
     assert "my secret" not in caplog.text + response.text
+
+
+def test_large_bodies_that_wait_to_be_read_are_bounded(stage):
+    served = stage(rambles())
+
+    async def flood():
+        body = json.dumps({"prompt": "a"}).ljust(4 * 2**20)
+        return await asyncio.gather(*(served.client.post("/tokenize", content=body) for _ in range(10)))
+
+    assert [response.status_code for response in served.run(flood())] == [200] * 8 + [429] * 2
+    assert served.run(flood())[0].status_code == 200

@@ -3,6 +3,7 @@ import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
+from deployments.http import responses
 from tests.scripted import SIZE, id_of, only, rambles, says
 
 CHAT = {"messages": [{"role": "user", "content": "hi"}]}
@@ -107,3 +108,10 @@ def test_tokenize_and_detokenize_are_inverses(stage):
     tokenized = served.post("/tokenize", prompt="é!").json()
     assert (tokenized["count"], tokenized["pieces"]) == (3, ["\ufffd", "\ufffd", "!"])
     assert served.post("/detokenize", tokens=tokenized["tokens"]).json()["prompt"] == "é!"
+
+
+def test_a_large_reply_is_encoded_off_the_event_loop_and_reads_the_same(stage, monkeypatch):
+    served, fields = stage(rambles()), {"logprobs": 2, "max_tokens": 9}
+    inline = served.generate(**fields), served.stream(**fields)
+    monkeypatch.setattr(responses, "MOST_ENTRIES_ENCODED_INLINE", 0)
+    assert (served.generate(**fields), served.stream(**fields)) == inline
