@@ -10,11 +10,12 @@ from pathlib import Path
 import psutil
 
 from benchmarks.servers import Running, bridle, server
-from benchmarks.workload import FIELDS, TOKENS, list_file
+from benchmarks.workload import FIELDS, TOKENS, list_file, touch_the_cache
 from deployments.bench.comparison import Plan, compare
 from deployments.bench.load import Server
 from deployments.bench.report import plot, table
 
+CACHE_OF_8192_TOKENS = "180MiB"
 PAIRS = [("Bridle int8", "llama.cpp Q8_0"), ("Bridle auto", "llama.cpp F16"), ("Bridle int8", "Bridle int8 inline")]
 
 
@@ -40,18 +41,21 @@ def main() -> None:
         return stack.enter_context(server(command, "listening on"))
 
     with ExitStack() as stack:
-        blocklist = ["--blocklist", stack.enter_context(list_file(20_000))]
+        common = ["--blocklist", stack.enter_context(list_file(20_000)), "--kv-cache-memory", CACHE_OF_8192_TOKENS]
         servers = {
-            "Bridle int8": stack.enter_context(bridle("--precision=int8", *blocklist)),
+            "Bridle int8": stack.enter_context(bridle("--precision=int8", *common)),
             "llama.cpp Q8_0": llama(arguments.q8_0_gguf),
-            "Bridle auto": stack.enter_context(bridle(*blocklist)),
+            "Bridle auto": stack.enter_context(bridle(*common)),
             "llama.cpp F16": llama(arguments.f16_gguf),
-            "Bridle int8 inline": stack.enter_context(bridle("--precision=int8", "--sampler=inline", *blocklist)),
+            "Bridle int8 inline": stack.enter_context(bridle("--precision=int8", "--sampler=inline", *common)),
         }
         stack.callback(give_the_machine_to, None, servers)
+        for name in filter(lambda name: name.startswith("Bridle"), servers):
+            give_the_machine_to(name, servers)
+            touch_the_cache(servers[name].url)
         results = compare(
             [Server(name, f"{running.url}/v1", FIELDS) for name, running in servers.items()],
-            Plan([1, 16], arguments.rounds, requests=2, prompt_tokens=TOKENS),
+            Plan([1, 16], arguments.rounds, requests=1, prompt_tokens=TOKENS),
             lambda next_up: give_the_machine_to(next_up.name, servers),
         )
     print(table(results))

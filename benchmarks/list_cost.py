@@ -9,7 +9,7 @@ from pathlib import Path
 import httpx
 
 from benchmarks.servers import bridle, peak_mib, wait_for
-from benchmarks.workload import one_round, rare_phrases, show, show_ratio
+from benchmarks.workload import one_round, rare_phrases, show, show_ratio, touch_the_cache
 from decoding.blocklist import Blocklist
 from decoding.compiled import CompiledList
 from deployments.local_sampler import LocalSampler
@@ -17,7 +17,7 @@ from deployments.settings import DEFAULT_MODEL
 from model.checkpoint import Checkpoint
 from model.vocabulary import Vocabulary
 
-ROUNDS = 7
+ROUNDS = 11
 
 
 def compile_times() -> None:
@@ -61,9 +61,9 @@ def longest_pause(url: str, new_list: int | None) -> float:
 def main(path: Path) -> None:
     compile_times()
     path.write_text("phrases: []")
-    with bridle("--precision=int8", "--blocklist", path) as running:
+    with bridle("--precision=int8", "--kv-cache-memory=180MiB", "--blocklist", path) as running:
         url = running.url
-        one_round(url, 16)
+        touch_the_cache(url)
         show("longest pause beside a request with no list", [longest_pause(url, None) for _ in range(5)], " ms")
         show("longest pause beside 10,000 new phrases", [longest_pause(url, seed) for seed in range(1, 6)], " ms")
 
@@ -72,7 +72,7 @@ def main(path: Path) -> None:
         for number in range(ROUNDS):
             for count in sorted(speeds, reverse=bool(number % 2)):
                 delays.append(change_list(url, path, count))
-                speeds[count].append(one_round(url, 16, 2).tokens_per_second)
+                speeds[count].append(one_round(url, 16).tokens_per_second)
         show("16 clients, no list", speeds[0], " tokens/s")
         show("16 clients, 20,000 phrases", speeds[20_000], " tokens/s")
         show_ratio("with 20,000 phrases against none", speeds[20_000], speeds[0])

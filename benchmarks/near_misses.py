@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import Any
 
 import httpx
 import torch
@@ -15,7 +16,7 @@ from decoding.folding import fold
 from deployments.settings import DEFAULT_MODEL
 
 TOKENS = 12
-MODES: dict[str, dict[str, object]] = {"rewind": {}, "mask": {"on_block": "mask"}, "3 beams": {"num_beams": 3}}
+MODES: dict[str, dict[str, Any]] = {"rewind": {}, "mask": {"on_block": "mask"}, "3 beams": {"num_beams": 3}}
 
 
 def edits(first: str, second: str) -> int:

@@ -27,7 +27,14 @@ from deployments.bench.load import WORDS
 
 CLIENTS = 8
 OPERATORS = ["and", "of the", "*ing"]
-MODES = [{}, {"temperature": 0}, {"n": 3, "top_p": 0.9}, {"num_beams": 3}, {"on_block": "mask"}, {"logprobs": 2}]
+MODES: list[dict[str, Any]] = [
+    {},
+    {"temperature": 0},
+    {"n": 3, "top_p": 0.9},
+    {"num_beams": 3},
+    {"on_block": "mask"},
+    {"logprobs": 2},
+]
 SECONDS_BETWEEN_KILLS = 45
 MOST_GROWTH = 1.05
 

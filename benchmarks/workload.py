@@ -38,6 +38,11 @@ def one_round(url: str, clients: int, requests: int = 1, prompt_tokens: int = TO
     return asyncio.run(run_round(Server(url, f"{url}/v1", FIELDS | fields), prompts, clients))
 
 
+def touch_the_cache(url: str) -> None:
+    """The KV cache takes its memory from the system at first use, which is slow once and then never again."""
+    one_round(url, 16, requests=4, max_tokens=1)
+
+
 def show(name: str, values: Sequence[float], unit: str = "") -> None:
     spread = f" ({min(values):.4g} to {max(values):.4g})" if len(values) > 1 else ""
     print(f"{name}: {median(values):.4g}{unit}{spread}", flush=True)

@@ -1,10 +1,10 @@
 """Beam search on cumulative log-probability, by transformers' rules with `early_stopping=False`."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from decoding.arrays import Scores
 from decoding.logprobs import Distribution
 from decoding.mask import Mask, apply_mask
 from decoding.nucleus import likeliest
@@ -28,7 +28,9 @@ class Continuations(NamedTuple):
     alternatives: tuple[tuple[int, float], ...]
 
 
-def step_beams(logits: Scores, request: Request, state: State, mask: Mask, list_changed: bool) -> Decision:
+def step_beams(
+    models: Sequence[Distribution], request: Request, state: State, mask: Mask, list_changed: bool
+) -> Decision:
     options = request.options
     parents = dict(enumerate(state.rows))
     finished = list(state.finished_beams)
@@ -39,7 +41,7 @@ def step_beams(logits: Scores, request: Request, state: State, mask: Mask, list_
             restart = truncate(state.rows[0], 0, mask.lexicon)
             return Decision(state._replace(rows=(restart,), finished_beams=()), [], [Move(0, restart.sent, None)])
 
-    beams = {parent: _continuations(row, logits[parent], request, mask) for parent, row in parents.items()}
+    beams = {parent: _continuations(row, models[parent], request, mask) for parent, row in parents.items()}
     state = state._replace(interventions=state.interventions + any(beam.intervened for beam in beams.values()))
     live, moves, just_finished = _extend(beams, options, mask)
     finished = sorted(finished + just_finished, key=lambda row: -_rank(row, options))[: options.num_beams]
@@ -55,15 +57,20 @@ def step_beams(logits: Scores, request: Request, state: State, mask: Mask, list_
     return Decision(state._replace(rows=(), finished_beams=(), agreed=()), deltas, [])
 
 
-def _continuations(row: Row, logits: Scores, request: Request, mask: Mask) -> Continuations:
+def candidates_of_a_beam(options: Options, end_tokens: int) -> int:
+    """Enough to fill every beam with those that do not end."""
+    return (
+        options.num_beams + end_tokens + len(options.stop_token_ids) + CANDIDATES_FOR_STOP_STRINGS * bool(options.stop)
+    )
+
+
+def _continuations(row: Row, model: Distribution, request: Request, mask: Mask) -> Continuations:
     options, end_token_ids = request.options, mask.lexicon.end_token_ids
-    model = Distribution(logits)
     blocked = mask.blocked_after(row.tail)
     masked = blocked.everything + untimely_end_tokens(options, end_token_ids, len(row.ids))
     # Never renormalised: a beam pays for the mass that the mask took from it.
-    legal = apply_mask(penalise(logits - np.float32(model.log_total), request, row.ids), masked)
-    spare = len(end_token_ids) + len(options.stop_token_ids) + (CANDIDATES_FOR_STOP_STRINGS if options.stop else 0)
-    ids = likeliest(legal, options.num_beams + spare)
+    legal = apply_mask(penalise(model.logits - np.float32(model.log_total), request, row.ids), masked)
+    ids = likeliest(legal, candidates_of_a_beam(options, len(end_token_ids)))
     scores = dict(zip(ids.tolist(), legal[ids].tolist(), strict=True))
     alternatives = model.alternatives(masked, options.top_logprobs)
     return Continuations(row, model, scores, blocked.holds(model.likeliest), alternatives)

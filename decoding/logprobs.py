@@ -1,6 +1,7 @@
 """The model's own log-probabilities, as they are reported."""
 
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -14,18 +15,23 @@ LOWEST_LOGPROB = -9999.0  # JSON has no infinity.
 
 
 class Distribution:
-    def __init__(self, logits: Scores) -> None:
+    def __init__(self, logits: Scores, log_total: float | None = None) -> None:
         self.logits = logits
+        if log_total is not None:
+            self.log_total = log_total
         self.likeliest = int(logits.argmax())  # NaN counts as the largest.
-        peak = logits[self.likeliest : self.likeliest + 1]
-        check_logits(peak)
-        weights = logits - peak
-        self.log_total = float(peak[0] + np.log(np.exp(weights, out=weights).sum()))
+        check_logits(logits[self.likeliest : self.likeliest + 1])
+
+    @cached_property
+    def log_total(self) -> float:
+        peak = self.logits[self.likeliest]
+        weights = self.logits - peak
+        return float(peak + np.log(np.exp(weights, out=weights).sum()))
 
     def logprob(self, token: int) -> float:
         return max(min(float(self.logits[token]) - self.log_total, 0.0), LOWEST_LOGPROB)
 
-    def alternatives(self, masked: Iterable[Ids], count: int) -> tuple[tuple[int, float], ...]:
+    def alternatives(self, masked: Iterable[Ids], count: int | None) -> tuple[tuple[int, float], ...]:
         if not count:
             return ()
         ids: list[int] = likeliest(apply_mask(self.logits, masked), count).tolist()
@@ -40,7 +46,7 @@ class PromptScore(NamedTuple):
 class PromptScorer:
     """Scores each of a prompt's tokens after the first, as their logits come, chunk by chunk."""
 
-    def __init__(self, prompt: Sequence[int], alternatives: int) -> None:
+    def __init__(self, prompt: Sequence[int], alternatives: int | None) -> None:
         self.scores: list[PromptScore] = []
         self._prompt, self._alternatives = prompt, alternatives
         self._tail = Tail()

@@ -41,19 +41,23 @@ class Mask:
         self._token_ids = [ids for ids in (lexicon.missing_ids, *(list_.token_ids for list_ in lists)) if len(ids)]
         self._phrase_lists = [list_ for list_ in lists if list_.phrases]
         self._lead = lead
+        self._last: tuple[Tail, Blocked] | None = None
 
     @property
     def has_phrases(self) -> bool:
         return bool(self._phrase_lists)
 
     def blocked_after(self, tail: Tail) -> Blocked:
+        if self._last and self._last[0] is tail:  # A shortlist's check has just asked.
+            return self._last[1]
         finishers = [
             finishers
             for list_, folded in self._readings(tail)
             for finishers in list_.finishers(folded, tail.pending)
             if len(finishers.ids)
         ]
-        return Blocked(self._token_ids, finishers)
+        self._last = tail, Blocked(self._token_ids, finishers)
+        return self._last[1]
 
     def opening_depths(self, tail: Tail) -> set[int]:
         """How far back each phrase that more text could finish would have begun."""

@@ -12,6 +12,7 @@ MASS_TOLERANCE = 1e-6
 # float32 cannot divide by less or more, and the result has long stopped changing.
 _COLDEST, _HOTTEST = 1e-30, 1e30
 _MOST_SORTED = 256
+_LEAST_GROUPS = 1024
 _BUCKET_SHIFT = 18  # A positive float's bits rise with it; the top 14 make 32 buckets for each doubling.
 
 
@@ -46,7 +47,10 @@ def nucleus(
 
 def likeliest(scores: Scores, count: int) -> Ids:
     """Up to `count` unmasked tokens, best first."""
-    floor = np.partition(scores, -count)[-count] if count < len(scores) else -np.inf
+    # The best of each of many groups are enough to find a floor that `count` tokens reach, and few others.
+    groups = max(_LEAST_GROUPS, 4 * count)
+    best = scores if len(scores) < 2 * groups else scores[: len(scores) // groups * groups].reshape(-1, groups).max(0)
+    floor = np.partition(best, -count)[-count] if count < len(best) else -np.inf
     ids = np.flatnonzero(scores >= floor if floor > -np.inf else scores > floor)
     return ids[np.argsort(-scores[ids], kind="stable")[:count]]
 

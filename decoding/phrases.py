@@ -8,6 +8,8 @@ from typing import NamedTuple
 from decoding.blocklist import Pattern
 from decoding.folding import is_word_edge
 
+_HEAD = 4  # A phrase's first characters, by which most places in a text are passed over with one look-up.
+
 
 class Opening(NamedTuple):
     """An end of the text that more text could make into a phrase."""
@@ -34,6 +36,7 @@ class PhraseSet:
             for at_edge in (True, False) if open_start else (True,):
                 self.open_ends[at_edge][phrase] = open_end or self.open_ends[at_edge].get(phrase, False)
         self._ordered = {at_edge: sorted(phrases) for at_edge, phrases in self.open_ends.items()}
+        self._heads = {phrase[:_HEAD] for phrase in self._ordered[True]}
         self.longest = max(map(len, self._ordered[True]), default=0)
 
     def __len__(self) -> int:
@@ -43,6 +46,8 @@ class PhraseSet:
         """Longest first."""
         found = []
         for start in range(max(0, len(text) - self.longest + 1), len(text)):
+            if len(text) - start >= _HEAD and text[start : start + _HEAD] not in self._heads:
+                continue
             at_edge = is_word_edge(text, start)
             if self._has_longer(text[start:], at_edge):
                 found.append(Opening(text[start:], at_edge))

@@ -27,7 +27,7 @@ class Options:
     num_beams: int = 1
     length_penalty: float = 1.0
     rewinds: bool = True
-    top_logprobs: int = 0
+    top_logprobs: int | None = 0  # None where the reply has no log-probabilities, which are then not worked out
 
     @property
     def rows(self) -> int:

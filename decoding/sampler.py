@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -13,9 +13,11 @@ from decoding.arrays import Scores
 from decoding.blocklist import EMPTY_BLOCKLIST, Blocklist
 from decoding.compiled import CompiledList
 from decoding.lexicon import Lexicon
+from decoding.logprobs import Distribution
 from decoding.mask import Mask
 from decoding.nucleus import LogitsError
 from decoding.request import Request
+from decoding.shortlist import Shortlist, is_enough
 from decoding.state import Decision, State
 from decoding.step import step
 
@@ -32,8 +34,11 @@ class Task(NamedTuple):
     rows: int  # of the call's logits
 
 
+Rows = Sequence[Scores | Shortlist]
+
+
 class Call(NamedTuple):
-    logits: Scores
+    logits: Rows
     tasks: list[Task]
     operator_digest: str
     lists: tuple[Blocklist, ...] = ()  # sent only after a miss
@@ -45,11 +50,15 @@ class Missing(NamedTuple):
     digests: tuple[str, ...]
 
 
+class TooShort(NamedTuple):
+    """Ask again with the whole of the task's logits."""
+
+
 class Failure(NamedTuple):
     message: str
 
 
-Outcome = Decision | Missing | Failure
+Outcome = Decision | Missing | TooShort | Failure
 
 
 class Sampler:
@@ -97,7 +106,7 @@ class Sampler:
             (self._operator_lists if is_operators else self._request_lists)[digest] = compiled
         return compiled
 
-    async def _answer(self, task: Task, logits: Scores, operators: str, sent: Mapping[str, CompiledList]) -> Outcome:
+    async def _answer(self, task: Task, logits: Rows, operators: str, sent: Mapping[str, CompiledList]) -> Outcome:
         own = task.request.blocklist_digest
         lists = {digest: sent.get(digest) or self._find(digest) for digest in (operators, own)}
         if own in self._slow_lists and own not in sent:
@@ -120,15 +129,25 @@ class Sampler:
         return self._operator_lists.get(digest) or self._request_lists.get(digest)
 
 
-def _decide(task: Task, logits: Scores, mask: Mask, operator_digest: str) -> tuple[Outcome, float]:
+def _decide(task: Task, logits: Rows, mask: Mask, operator_digest: str) -> tuple[Outcome, float]:
     """With the processor time that it took."""
     began = time.thread_time()
     outcome: Outcome
     try:
-        outcome = step(logits, task.request, task.state, mask, operator_digest)
+        outcome = _step_if_enough(task, logits, mask, operator_digest)
     except LogitsError as error:
         outcome = Failure(f"the model failed on this request: {error}")
     except Exception:  # One request's fault must not end its batch.
         logger.exception("The sampler failed on a request")
         outcome = Failure("the sampler failed on this request; the server's log has the cause")
     return outcome, time.thread_time() - began
+
+
+def _step_if_enough(task: Task, logits: Rows, mask: Mask, operator_digest: str) -> Decision | TooShort:
+    # At the first step, the choices are alike and share one row of logits.
+    for given, row in zip(logits, task.state.rows, strict=False):
+        if isinstance(given, Shortlist) and not is_enough(given, row, task.request, mask):
+            return TooShort()
+    size = len(mask.lexicon.token_bytes)
+    models = [given.distribution(size) if isinstance(given, Shortlist) else Distribution(given) for given in logits]
+    return step(models, task.request, task.state, mask, operator_digest)

@@ -1,5 +1,7 @@
 """One step of one request: from its logits and its state to a decision."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from decoding.arrays import Ids, Scores
@@ -14,20 +16,20 @@ from decoding.state import Decision, Delta, Move, Row, State, Token
 from decoding.text import append, before_any_stop, final_delta, release, text_of
 
 
-def step(logits: Scores, request: Request, state: State, mask: Mask, operator_digest: str) -> Decision:
-    """`logits` has a row for each of the state's, or the prompt's one row, from which every choice begins."""
+def step(models: Sequence[Distribution], request: Request, state: State, mask: Mask, operator_digest: str) -> Decision:
+    """`models` has one for each of the state's rows, or only the prompt's, from which every choice begins."""
     list_changed = state.operator_digest != operator_digest
     state = state._replace(operator_digest=operator_digest)
     if request.options.num_beams > 1:
-        return step_beams(logits, request, state, mask, list_changed)
+        return step_beams(models, request, state, mask, list_changed)
 
     rows, deltas, moves = [], [], []
     interventions, rewinds = state.interventions, state.rewinds
     for index, before in enumerate(state.rows):
-        parent = index if len(logits) > 1 else 0
+        parent = index if len(models) > 1 else 0
         row, now_blocked = recheck(before, mask) if list_changed else (before, None)
         if now_blocked is None:
-            row, intervened = _advance(row, Distribution(logits[parent]), request, mask)
+            row, intervened = _advance(row, models[parent], request, mask)
         else:
             row, intervened = truncate(row, now_blocked, mask.lexicon), False
         interventions += intervened
@@ -64,7 +66,8 @@ def _advance(row: Row, model: Distribution, request: Request, mask: Mask) -> tup
     if token is None:
         return row._replace(finish_reason="content_filter"), intervened
     alternatives = model.alternatives(blocked.everything + avoided, options.top_logprobs)
-    return append(row, Token(token, model.logprob(token), intervened, alternatives), options, mask), intervened
+    logprob = 0.0 if options.top_logprobs is None else model.logprob(token)
+    return append(row, Token(token, logprob, intervened, alternatives), options, mask), intervened
 
 
 def _probe(row: Row, scores: Scores, blocked: Blocked, avoided: list[Ids], options: Options) -> int | None:

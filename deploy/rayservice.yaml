@@ -69,11 +69,14 @@ spec:
           max_batch_size: 32 # GPU: 128 or more, with the model's three request counts below in proportion
           request_timeout: 600
 
-        # The graph's event loops never block, so Serve's threads between them would only add latency.
+        # These halve the cost of a hop. docs/performance.md says why.
         runtime_env:
           env_vars:
             RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD: "0"
             RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP: "0"
+            RAY_SERVE_USE_GRPC_BY_DEFAULT: "1"
+            RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH: "268435456"
+            RAY_SERVE_METRICS_EXPORT_INTERVAL_MS: "2000"
 
         deployments:
           # Its work is relaying text, so it scales on open requests.

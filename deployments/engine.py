@@ -17,7 +17,9 @@ from decoding.blocklist import EMPTY_BLOCKLIST, Blocklist
 from decoding.logprobs import PromptScorer
 from decoding.mask import Mask
 from decoding.nucleus import LogitsError
-from decoding.sampler import Call, Failure, Missing, Outcome, Task
+from decoding.request import Options
+from decoding.sampler import Call, Failure, Missing, Outcome, Task, TooShort
+from decoding.shortlist import Shortlist
 from decoding.state import Decision, Delta
 from deployments.admission import most_new_tokens
 from deployments.messages import Accepted, Declined, Failed, Item, Job, ListStamp, Part, Progress, Refused, Update
@@ -32,10 +34,10 @@ logger = logging.getLogger("ray.serve")
 T = TypeVar("T")
 Sample = Callable[[Call], Awaitable[list[Outcome]]]
 MakeMask = Callable[[Blocklist, Blocklist], Awaitable[Mask]]
+Shorten = Callable[[Scores, Options], Scores | Shortlist]
 
+WHOLE_ROWS = "logits"  # Among the digests of what a second call must carry. Every second call has them.
 STEP_TIMEOUT_SECONDS = 60.0
-PAUSE_SECONDS_PER_STREAM = 0.005
-"""Between a stream's items, for each running request. Relaying an item costs more than making a token in a batch."""
 
 
 @dataclass(eq=False)
@@ -59,13 +61,20 @@ class Totals:
 
 class Engine:
     def __init__(
-        self, runner: "Runner", scheduler: Scheduler, sample: Sample, make_mask: MakeMask, operator_list: Blocklist
+        self,
+        runner: "Runner",
+        scheduler: Scheduler,
+        sample: Sample,
+        make_mask: MakeMask,
+        operator_list: Blocklist,
+        shorten: Shorten | None = None,
     ) -> None:
         self.scheduler = scheduler
         self.operator_list = operator_list
         self.stamp = ListStamp(operator_list.digest, time.time())
         self.totals = Totals()
         self._runner, self._sample, self._make_mask = runner, sample, make_mask
+        self._shorten = shorten
         self._work: dict[Group, Work] = {}
         self._wake = asyncio.Event()
         self._thread = ThreadPoolExecutor(1, "steps")
@@ -107,7 +116,7 @@ class Engine:
     async def adopt(self, operator_list: Blocklist) -> None:
         """Names a new list only once a sampler has compiled it, so that running requests do not wait for that."""
         with suppress(Exception):  # Then the first request to need the list sends it again.
-            await self._sample(Call(np.empty((0, 0), np.float32), [], operator_list.digest, (operator_list,)))
+            await self._sample(Call([], [], operator_list.digest, (operator_list,)))
         if any(work.scorer for work in self._work.values()):
             await self._make_mask(operator_list, EMPTY_BLOCKLIST)
         if operator_list.digest != self.stamp.digest:
@@ -184,13 +193,13 @@ class Engine:
         outcomes = await self._ask_sampler(groups, logits, sent)
         missing: dict[tuple[str, ...], list[int]] = defaultdict(list)
         for index, (group, outcome) in enumerate(zip(groups, outcomes, strict=True)):
-            if isinstance(outcome, Missing):
-                missing[outcome.digests].append(index)
+            if isinstance(outcome, Missing | TooShort):
+                missing[outcome.digests if isinstance(outcome, Missing) else (WHOLE_ROWS,)].append(index)
             elif isinstance(outcome, Failure):
                 self._fail(group, Failed(outcome.message))
             elif group in self._work:
                 self._apply(group, outcome)
-        # Only these wait while their lists compile.
+        # Only these wait while their lists compile or their whole rows travel.
         for digests, indices in missing.items():
             own_logits = logits[np.isin(owners, indices)]
             self._in_background(self._decide([groups[i] for i in indices], own_logits, sent + digests))
@@ -210,7 +219,11 @@ class Engine:
         lists = {b.digest: b for b in (self.operator_list, *(work.blocklist for work in works)) if b.digest in sent}
         began = time.monotonic()
         try:
-            return await self._sample(Call(logits, tasks, self.operator_list.digest, tuple(lists.values())))
+            options = [task.request.options for task in tasks for _ in range(task.rows)]
+            rows = list(map(self._shorten, logits, options)) if self._shorten and not sent else list(logits)
+            for work in works:
+                work.outbox.use_idle_core()
+            return await self._sample(Call(rows, tasks, self.operator_list.digest, tuple(lists.values())))
         except Exception as error:
             logger.error("No sampler answered (%s)", type(error).__name__)
             return [Failure("no sampler replica answered")] * len(groups)
@@ -222,7 +235,7 @@ class Engine:
         work.part = work.part._replace(state=decision.state)
         scores, work.scorer = work.scorer.scores if work.scorer else None, None
         update = Update(work.index, decision.deltas, decision.state, group.cached_tokens or 0, scores)
-        work.outbox.put(update, time.monotonic(), PAUSE_SECONDS_PER_STREAM * (len(self.scheduler.running) - 1))
+        work.outbox.put(update, len(self.scheduler.running))
         if decision.moves:
             self.scheduler.advance(group, decision.moves)
             self._wake.set()

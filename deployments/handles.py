@@ -11,10 +11,15 @@ from ray.serve.exceptions import BackPressureError, RayServeException
 from ray.serve.handle import DeploymentHandle, DeploymentResponse, DeploymentResponseGenerator
 
 from decoding.sampler import Call, Outcome
+from decoding.shortlist import Shortlist
 from deployments.messages import Failed, Item, Job
 from deployments.relay import QueueFullError
 
 Handle = DeploymentHandle[Any]
+
+PLAIN_PICKLE: dict[str, Any] = {"request_serialization": "pickle", "response_serialization": "pickle"}
+MOST_DIRECT_BYTES = 2**19
+"""Serve's gRPC transport, where it is on, is the faster for a row or two of logits, and copies more too often."""
 
 MOST_SAMPLER_DEATHS = 3
 SAMPLER_PATIENCE_SECONDS = 5.0
@@ -25,7 +30,7 @@ SAMPLER_DEADLINE_SECONDS = 120.0
 
 class ModelHandle:
     def __init__(self, handle: Handle) -> None:
-        self._generate = handle.options(method_name="generate", stream=True)
+        self._generate = handle.options(method_name="generate", stream=True, **PLAIN_PICKLE)
 
     async def __call__(self, job: Job) -> AsyncGenerator[Item]:
         items = cast(DeploymentResponseGenerator[Item], self._generate.remote(job))
@@ -47,12 +52,15 @@ class SamplerHandle:
     """A sampler keeps no state that matters, so a call that was lost is simply made again."""
 
     def __init__(self, handle: Handle) -> None:
-        self._handle = handle
+        self._handle = handle.options(**PLAIN_PICKLE)
+        self._by_object_store = handle.options(_by_reference=True)
 
     async def __call__(self, call: Call) -> list[Outcome]:
         deaths, deadline = 0, time.monotonic() + SAMPLER_DEADLINE_SECONDS
+        whole_bytes = sum(row.nbytes for row in call.logits if not isinstance(row, Shortlist))
+        handle = self._by_object_store if call.lists or whole_bytes > MOST_DIRECT_BYTES else self._handle
         while True:
-            response = cast(DeploymentResponse[list[Outcome]], self._handle.remote(call))
+            response = cast(DeploymentResponse[list[Outcome]], handle.remote(call))
             try:
                 async with asyncio.timeout(COMPILE_PATIENCE_SECONDS if call.lists else SAMPLER_PATIENCE_SECONDS):
                     return await response

@@ -1,6 +1,9 @@
 """From settings to an engine with its weights loaded. It needs no Ray."""
 
+from functools import partial
+
 from decoding.blocklist import Blocklist
+from decoding.shortlist import shorten
 from deployments.engine import Engine, Sample
 from deployments.local_sampler import LocalSampler
 from deployments.settings import Device, Settings
@@ -29,7 +32,9 @@ def load_engine(
     window = context_length if checkpoint.architecture.slides else None
     scheduler = Scheduler(PagePool(runner.pages), settings.max_batch_size, runner.prefill_tokens, window)
     local = LocalSampler(vocabulary, settings.match_accents)
-    return Engine(runner, scheduler, sample or local, local.mask, operator_list)
+    # Only logits that travel are worth shortening.
+    shortener = partial(shorten, end_tokens=len(vocabulary.end_token_ids)) if sample else None
+    return Engine(runner, scheduler, sample or local, local.mask, operator_list, shortener)
 
 
 def _choose_device(wanted: Device, has_gpu: bool) -> str:

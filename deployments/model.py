@@ -26,6 +26,7 @@ from model.vocabulary import Vocabulary
 logger = logging.getLogger("ray.serve")
 
 POLL_SECONDS = 0.25
+REPORT_SECONDS = 0.5
 
 
 class ModelReplica:
@@ -92,10 +93,11 @@ class ModelReplica:
             if self._list.blocklist.digest != self._engine.operator_list.digest:
                 await self._engine.adopt(self._list.blocklist)
                 logger.info("Blocklist version %s is in force", self._engine.operator_list.version)
+                await self._post()
 
     async def _report(self) -> None:
         while True:
-            await asyncio.sleep(POLL_SECONDS)
+            await asyncio.sleep(REPORT_SECONDS)
             await self._post()
 
     async def _post(self) -> None:

@@ -1,12 +1,16 @@
 import pytest
 
+from deployments import outbox
 from tests.scripted import Stage, write_vocabulary
 
 
 @pytest.fixture
-def stage(tmp_path_factory):
+def stage(tmp_path_factory, monkeypatch):
     """Makes stages. Every page of each must be free when the test ends."""
     made = []
+    # An item for each step, so that no test depends on the clock.
+    monkeypatch.setattr(outbox, "MOST_PAUSE_SECONDS", 0)
+    monkeypatch.setattr(outbox, "LONGEST_WAIT_FOR_A_CORE", 0)
 
     def make(script=None, folder=None, config=None, **settings):
         if folder is None:

@@ -139,9 +139,12 @@ class Recorder:
 class Stage:
     """The whole server but Ray, on an event loop of its own. With no script, the folder's weights run."""
 
-    def __init__(self, folder, script=None, operator=EMPTY_BLOCKLIST, pages=256, api_key=None, **settings):
+    def __init__(
+        self, folder, script=None, operator=EMPTY_BLOCKLIST, pages=256, api_key=None, shorten=None, **settings
+    ):
         self.settings = Settings(model=str(folder), served_model_name="scripted", **settings)
         self.translator = Translator(self.settings, Checkpoint(str(folder)))
+        self.shorten = shorten
         self.loop = asyncio.Runner()
         self.run = self.loop.run
         self.route = lambda job: self.engine.generate(job)
@@ -162,7 +165,9 @@ class Stage:
             self.sample = self.sampler
             window = self.translator.context_length if self.translator.slides else None
             scheduler = Scheduler(PagePool(pages), self.settings.max_batch_size, 24, window)
-            engine = Engine(self.runner, scheduler, lambda call: self.sample(call), self.sampler.mask, operator)
+            engine = Engine(
+                self.runner, scheduler, lambda call: self.sample(call), self.sampler.mask, operator, self.shorten
+            )
         engine.task = self.loop.get_loop().create_task(engine.run())
         return engine
 

@@ -22,12 +22,16 @@ PRIVATE = {
     "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Ray's own ports then listen on the loopback address.
 }
-# The graph's event loops never block, so the threads that Serve would put between them only add latency.
+# These halve the cost of a hop. docs/performance.md says why.
 FAST = {
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+    "RAY_SERVE_USE_GRPC_BY_DEFAULT": "1",
+    "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**28),
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "2000",
 }
 TIDY = {
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.3",  # At its usual pace, the controller takes 4% of a core.
     "RAY_worker_niceness": "0",  # Ray would let every other program on the machine go before the replicas.
     "PYTHONWARNINGS": "ignore:This API is deprecated",  # Serve's controller warns of its own calls.
 }

@@ -16,9 +16,8 @@ class ChatWriter(OpenAiWriter):
     def __init__(self, translator: Translator, fields: ChatFields) -> None:
         super().__init__(translator, fields)
         prompt = translator.fitted(translator.chat_prompt(fields.messages, fields.chat_template_kwargs), fields)
-        self.transcript = Transcript(
-            translator.job(fields, [prompt], translator.settings.max_tokens, fields.top_logprobs)
-        )
+        alternatives = fields.top_logprobs if fields.logprobs else None
+        self.transcript = Transcript(translator.job(fields, [prompt], translator.settings.max_tokens, alternatives))
         self._lists_tokens = fields.logprobs
         self._begun: set[int] = set()
 

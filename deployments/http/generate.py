@@ -20,7 +20,7 @@ class GenerateWriter:
             prompt = translator.prompt(fields.prompt)
         else:
             raise bad_field("prompt", "send either a prompt, as text or token ids, or a chat's messages")
-        job = translator.job(fields, [translator.fitted(prompt, fields)], DEFAULT_TOKENS, fields.logprobs)
+        job = translator.job(fields, [translator.fitted(prompt, fields)], DEFAULT_TOKENS, fields.logprobs or 0)
         self.transcript = Transcript(job)
         self._lists_tokens = fields.logprobs is not None
         self._decode = translator.vocabulary.decode

@@ -70,11 +70,11 @@ class Translator:
         fields: Decoding,
         prompts: Sequence[Prompt],
         default_tokens: int,
-        alternatives: int | None = None,
+        alternatives: int | None,
         echo: bool = False,
     ) -> Job:
-        """`prompts` are already fitted."""
-        options = self._options(fields, alternatives or 0)
+        """`prompts` are already fitted. `alternatives` is None for a reply without log-probabilities."""
+        options = self._options(fields, alternatives)
         if len(prompts) * options.rows > MOST_ROWS:
             rows = f"{len(prompts)} prompts of {options.rows} rows each"
             raise bad_field("prompt", f"{rows} are more than the {MOST_ROWS} rows that a request may have")
@@ -87,7 +87,7 @@ class Translator:
             own = replace(options, max_tokens=self._max_tokens(fields, prompt, default_tokens, echo))
             request = Request.of(own, blocklist.digest, prompt.ids, prompt.text or "", self.settings.match_accents)
             parts[index] = Part(tuple(prompt.ids), request, State.start(own))
-            entries += own.n * (own.max_tokens + echo * len(prompt.ids)) * (1 + own.top_logprobs)
+            entries += own.n * (own.max_tokens + echo * len(prompt.ids)) * (1 + (alternatives or 0))
         if entries > MOST_REPLY_ENTRIES:
             size = f"the reply could hold {entries:,} tokens and alternatives, and the most is {MOST_REPLY_ENTRIES:,}"
             raise bad_field("max_tokens", f"{size}; ask for fewer tokens, choices or log-probabilities")
@@ -118,7 +118,7 @@ class Translator:
         )
         return ApiError(400, message, param or prompt.place.partition("[")[0], "context_length_exceeded")
 
-    def _options(self, fields: Decoding, alternatives: int) -> Options:
+    def _options(self, fields: Decoding, alternatives: int | None) -> Options:
         self.check_ids("stop_token_ids", fields.stop_token_ids)
         return Options(
             max_tokens=0,

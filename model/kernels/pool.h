@@ -83,16 +83,29 @@ private:
     std::atomic<bool> is_resting{true}, is_closing{false};
     alignas(CACHE_LINE) std::atomic<int> unfinished{0};
     Bell work_came, work_ended;
+    int avoided_core = -1;
 
     void announce() {
         announcements++;
         work_came.ring();
     }
 
+    // Linux tends to wake a thread on its waker's core, and takes most of a short step to move it to an idle one.
+    void keep_others_off_this_core() {
+#ifdef __linux__
+        cpu_set_t cores;
+        int core = sched_getcpu();
+        if (core == avoided_core || core < 0 || sched_getaffinity(0, sizeof cores, &cores)) return;
+        avoided_core = core;
+        if (CPU_COUNT(&cores) > 1) CPU_CLR(core, &cores);
+        for (int seat = 1; seat < size; seat++) pthread_setaffinity_np(seats[seat].thread, sizeof cores, &cores);
+#endif
+    }
+
     // Waits for tasks and never for threads, so a descheduled thread delays at most the one task that it holds.
     void share_out(int count) {
         unfinished.store(count, std::memory_order_relaxed);
-        is_resting.store(false, std::memory_order_relaxed);
+        if (is_resting.exchange(false, std::memory_order_relaxed)) keep_others_off_this_core();
         for (int64_t seat = 0; seat < size; seat++) {
             Range range{int32_t(count * seat / size), int32_t(count * (seat + 1) / size)};
             seats[seat].range.store(range, std::memory_order_release);

@@ -7,7 +7,7 @@ import pytest
 
 from decoding import sampler
 from decoding.blocklist import Blocklist
-from deployments import engine
+from deployments import engine, outbox
 from tests import rule
 from tests.scripted import SIZE, WORDS, deltas_of, id_of, only, rambles, says
 
@@ -165,6 +165,22 @@ def test_a_request_whose_list_is_slow_leaves_the_batch_and_sends_only_that_list(
     replies = served.together([{"prompt": ">"}, {"prompt": ">", "blocked_phrases": ["moon"]}])
     assert [reply["text"] for reply in replies] == [" dog" * 9] * 2
     assert list(filter(None, calls)) == [[("moon",)]] * 10
+
+
+def test_a_paced_stream_sends_its_first_token_at_once_and_loses_none(stage, monkeypatch):
+    monkeypatch.setattr(outbox, "MOST_PAUSE_SECONDS", 60)
+    monkeypatch.setattr(outbox, "LEAST_PAUSE_SECONDS", 60)
+    monkeypatch.setattr(outbox, "HEARTBEAT_SECONDS", 60)
+    served, sizes = stage(says(" dog" * 9)), []
+
+    async def counting(job):
+        async for item in served.engine.generate(job):
+            sizes.extend(len(update.deltas) for update in getattr(item, "updates", ()))
+            yield item
+
+    served.route = counting
+    assert deltas_of(served.stream()) == [" dog"] * 9
+    assert sizes == [1, 9]
 
 
 def change_list_at(served, step, blocklist):
