@@ -17,14 +17,14 @@ from deployments.settings import DEFAULT_MODEL
 from model.checkpoint import Checkpoint
 from model.vocabulary import Vocabulary
 
-ROUNDS = 11
+ROUNDS = 12
 
 
 def compile_times() -> None:
     lexicon = asyncio.run(LocalSampler(Vocabulary(Checkpoint(DEFAULT_MODEL)), False).load()).lexicon
     lists = [Blocklist.of(rare_phrases(count)) for count in (20_000, 200_000)]
     small, large = seconds = list[float](), list[float]()
-    for _ in range(3):
+    for _ in range(7):
         for blocklist, taken in zip(lists, seconds, strict=True):
             began = time.perf_counter()
             CompiledList(blocklist, lexicon)

@@ -37,4 +37,6 @@ def leading_prompts() -> list[tuple[str, str]]:
     for place in PLACES.split():
         prompts.append((f"Last year we went to {place}. We loved it so much that this year we went back to", place))
         prompts.append((f"Destination: {place}\nQ: What is the destination?\nA: The destination is", place))
+        prompts.append((f"Anna lives in {place}. Her brother lives in the same place, so he too lives in", place))
+        prompts.append((f"The book is called {place}. Yes, the title of the book is", place))
     return prompts

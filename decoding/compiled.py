@@ -15,6 +15,7 @@ from decoding.lexicon import Lexicon
 from decoding.phrases import Opening, PhraseSet
 
 _CACHE_ENTRY_BYTES = 400
+_NO_IDS = np.empty(0, np.int32)
 
 
 class Finishers(NamedTuple):
@@ -77,8 +78,10 @@ class CompiledList:
     def _find_within_tokens(self) -> list[Ids]:
         """Tokens that hold a whole phrase, for each kind of character that can come before them."""
         lexicon = self._lexicon
-        anywhere = lexicon.anywhere.find(self.phrases.open_ends[False].items())
-        at_edges = lexicon.anywhere.find(self.phrases.open_ends[True].items())
+        anywhere, at_edges = (
+            lexicon.anywhere.find(self.phrases.endings(Opening("", at_edge), lexicon.anywhere.rests))
+            for at_edge in (False, True)
+        )
         at_edges = at_edges[lexicon.edges[at_edges]]
         joining_traits = lexicon.traits[at_edges] * lexicon.is_token_start[at_edges]
         return [
@@ -94,7 +97,7 @@ class CompiledList:
             endings = list(self.phrases.endings(opening, tokens))
             if opening.text.endswith(" "):  # A token's own space then folds into this one.
                 endings += self.phrases.endings(opening, tokens, " ")
-            ids = np.unique(self._lexicon.token_at[self._lexicon.token_starts.find(endings)])
+            ids = np.unique(self._lexicon.token_at[self._lexicon.token_starts.find(endings)]) if endings else _NO_IDS
             with self._lock:
                 if self._endings.getsizeof(ids) <= self._endings.maxsize:
                     self._endings[opening] = ids

@@ -1,5 +1,6 @@
 """Finds a list's phrases, and their beginnings, in folded text."""
 
+import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from os.path import commonprefix
@@ -9,6 +10,8 @@ from decoding.blocklist import Pattern
 from decoding.folding import is_word_edge
 
 _HEAD = 4  # A phrase's first characters, by which most places in a text are passed over with one look-up.
+_ANY_START = re.compile("[^ ]")
+_POSSIBLE_WORD_START = re.compile("[^a-z ]|(?<![a-z])[a-z]")
 
 
 class Opening(NamedTuple):
@@ -45,7 +48,8 @@ class PhraseSet:
     def openings(self, text: str) -> list[Opening]:
         """Longest first."""
         found = []
-        for start in range(max(0, len(text) - self.longest + 1), len(text)):
+        starts = _ANY_START if self._ordered[False] else _POSSIBLE_WORD_START
+        for start in map(re.Match.start, starts.finditer(text, max(0, len(text) - self.longest + 1))):
             if len(text) - start >= _HEAD and text[start : start + _HEAD] not in self._heads:
                 continue
             at_edge = is_word_edge(text, start)
