@@ -69,7 +69,7 @@ spec:
           max_batch_size: 32 # GPU: 128 or more, with the model's three request counts below in proportion
           request_timeout: 600
 
-        # These halve the cost of a hop. docs/performance.md says why.
+        # These make a hop cheaper. docs/performance.md says how.
         runtime_env:
           env_vars:
             RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD: "0"

@@ -22,7 +22,7 @@ PRIVATE = {
     "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Ray's own ports then listen on the loopback address.
 }
-# These halve the cost of a hop. docs/performance.md says why.
+# These make a hop cheaper. docs/performance.md says how.
 FAST = {
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
