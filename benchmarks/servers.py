@@ -1,6 +1,7 @@
 """Starts and stops real servers, for the benchmarks and the tests."""
 
 import os
+import random
 import socket
 import subprocess
 import sys
@@ -16,6 +17,8 @@ import psutil
 
 BIN = Path(sys.executable).parent
 T = TypeVar("T")
+# Each is given once, and lies below those that the system hands to whoever asks for any port.
+_UNUSED_PORTS = iter(random.SystemRandom().sample(range(22_000, 32_000), 10_000))
 
 
 @dataclass(frozen=True)
@@ -35,9 +38,10 @@ class Running:
 
 
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        port: int = listener.getsockname()[1]
-        return port
+    for port in _UNUSED_PORTS:
+        with suppress(OSError), socket.create_server(("", port)):
+            return port
+    raise RuntimeError("no port is free")
 
 
 def wait_for(find: Callable[[], T | None], seconds: float = 120, pause: float = 0.05) -> T:

@@ -83,6 +83,23 @@ def test_the_mask_over_a_whole_vocabulary_is_the_rules(seed):
         output.append(rng.choice(tokens))
 
 
+@pytest.mark.parametrize("seed", range(48))
+def test_the_mask_is_the_rules_all_along_a_text_full_of_long_phrases(seed):
+    rng = random.Random(seed)
+    text = "".join(rng.choices(ALPHABETS[seed % len(ALPHABETS)], k=30))
+
+    def parts(whole, longest, count):
+        return [whole[rng.randrange(len(whole)) :][: rng.randint(1, longest)] for _ in range(count)]
+
+    stars = ["{}", "{}*", "*{}"][: 2 + seed // 24]  # A list without an open start is searched in its own way.
+    entries = list(filter(is_valid, (rng.choice(stars).format(part) for part in parts(text, 12, 12))))
+    tokens, prompt, output = parts(text.encode(), 6, 20), text[:3], text[3:].encode()
+    mask = mask_of(Lexicon(tokens, ()), entries, prompt)
+    for said in (output[:end] for end in rng.sample(range(len(output)), 8)):
+        expected = {id_ for id_, token in enumerate(tokens) if rule.is_masked(token, said, entries, prompt)}
+        assert masked_after(mask, [said]) == expected, (entries, prompt, said)
+
+
 @pytest.mark.parametrize(
     ("model", "prompt", "output"),
     [(SMOL, "in New", b""), (SMOL, "", " caf\u00e9 \u5317".encode() + b"\xe4"), (GPT2, "", b" Kilimanj")],
