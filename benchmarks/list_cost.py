@@ -17,7 +17,7 @@ from deployments.settings import DEFAULT_MODEL
 from model.checkpoint import Checkpoint
 from model.vocabulary import Vocabulary
 
-ROUNDS = 12
+ROUNDS = 30  # The effect is a few percent, and one round varies by ten.
 
 
 def compile_times() -> None:

@@ -30,7 +30,8 @@ def load_engine(
     cache_bytes = settings.kv_cache_memory
     runner = Runner(checkpoint, settings.precision, device, context_length, cache_bytes, threads=settings.threads)
     window = context_length if checkpoint.architecture.slides else None
-    scheduler = Scheduler(PagePool(runner.pages), settings.max_batch_size, runner.prefill_tokens, window)
+    pool = PagePool(runner.pages)
+    scheduler = Scheduler(pool, settings.max_batch_size, runner.prefill_tokens, window, runner.costly_depth)
     local = LocalSampler(vocabulary, settings.match_accents)
     # Only logits that travel are worth shortening.
     shortener = partial(shorten, end_tokens=len(vocabulary.end_token_ids)) if sample else None

@@ -84,6 +84,11 @@ class Runner:
             return 2048
         return min(64 * (1 + 2**29 // self._shape.approximate_parameters), 2048)
 
+    @property
+    def costly_depth(self) -> int:
+        """About how many earlier tokens make a token's attention take as long as its matrix products."""
+        return self._shape.width * (8 if self._device.type == "cuda" else 1)
+
     def run(self, batch: Batch) -> Output:
         ends = list(zip(batch.chunks, accumulate(len(chunk.tokens) for chunk in batch.chunks), strict=True))
         last_tokens = [end - 1 for chunk, end in ends if chunk.wants_next]

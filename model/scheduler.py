@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from sys import maxsize
 
 from model.batch import PAGE_SIZE, Batch, Chunk, pages_for
 from model.pages import PagePool
@@ -31,11 +32,14 @@ class Plan:
 class Scheduler:
     """First come, first served. When pages run out, the newest group gives its own up and is recomputed later."""
 
-    def __init__(self, pool: PagePool, max_rows: int, prefill_tokens: int, window: int | None = None) -> None:
+    def __init__(
+        self, pool: PagePool, max_rows: int, prefill_tokens: int, window: int | None = None, costly_depth: int = maxsize
+    ) -> None:
         self.pool = pool
         self.running: list[Group] = []
         self.waiting: deque[Group] = deque()
         self._max_rows, self._prefill_tokens, self._window = max_rows, prefill_tokens, window
+        self._costly_depth = costly_depth
 
     def most_pages(self, prompt_length: int, width: int, new_tokens: int) -> int:
         """What a group needs at its longest."""
@@ -95,16 +99,17 @@ class Scheduler:
 
     def _schedule(self, group: Group, budget: int, plan: Plan) -> int:
         """Adds the group's next chunks to the plan, and returns how much of the prefill budget they take."""
-        counts = dict.fromkeys(group.rows, 0)
+        counts, spent = dict.fromkeys(group.rows, 0), 0
         for row in group.rows:
-            room = budget - sum(counts.values())
-            if row.pending > 1 and room > 0:
+            if row.pending > 1 and spent < budget:
                 self._reuse_prefix(group, row)
-                count = min(row.pending - 1, room)
+                # Deep in a prompt a token costs more, so fewer are read while others wait for the step.
+                cost = 1 + row.computed // self._costly_depth if len(self.running) > 1 else 1
+                count = min(row.pending - 1, max((budget - spent) // cost, 1))
                 if count and not self._extend(group, [row], count, plan):
                     break
                 counts[row] = count
-        prefilled = sum(counts.values())
+                spent += count * cost
 
         # The rows' last tokens go together or not at all.
         is_ready = not _prefill_left(group) and self._extend(group, group.rows, 1, plan)
@@ -114,11 +119,11 @@ class Scheduler:
         if is_ready:
             group.awaits_decision = True
             plan.ready.append(group)
-        elif not prefilled and self.running == [group] and any(row.pages for row in group.rows):
+        elif not spent and self.running == [group] and any(row.pages for row in group.rows):
             # Stuck though alone: its rows hold twins of pages that they will share when read afresh.
             self._release(group)
             return self._schedule(group, budget, plan)
-        return prefilled
+        return spent
 
     def _reuse_prefix(self, group: Group, row: Row) -> None:
         row.reuse_prefix(self.pool, len(row.tokens) - 1 if group.scored is None else group.scored)

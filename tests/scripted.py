@@ -164,7 +164,7 @@ class Stage:
             self.runner, self.sampler = ScriptedRunner(script), LocalSampler(vocabulary, self.settings.match_accents)
             self.sample = self.sampler
             window = self.translator.context_length if self.translator.slides else None
-            scheduler = Scheduler(PagePool(pages), self.settings.max_batch_size, 24, window)
+            scheduler = Scheduler(PagePool(pages), self.settings.max_batch_size, 24, window, costly_depth=64)
             engine = Engine(
                 self.runner, scheduler, lambda call: self.sample(call), self.sampler.mask, operator, self.shorten
             )

@@ -65,6 +65,18 @@ def test_a_long_prompt_is_read_beside_running_streams(stage):
     assert all(size[0] == 1 and size[-1] <= 25 for size in reading)
 
 
+@pytest.mark.parametrize(("others", "expected"), [(0, [24] * 8), (1, [24, 24, 24, *[12] * 5, *[8] * 8])])
+def test_chunks_shrink_deep_in_a_prompt_only_while_others_wait(stage, others, expected):
+    served, chunks = stage(rambles(among=WORD_IDS)), []
+    run = served.runner.run
+    served.runner.run = lambda batch: chunks.extend(batch.chunks) or run(batch)
+    served.together(
+        [{"prompt": ">", "max_tokens": 60}] * others + [{"prompt": "x" * 200, "max_tokens": 1}], [0, 5][: others + 1]
+    )
+    sizes = [len(chunk.tokens) for chunk in chunks if chunk.tokens[-1] == id_of("x")]
+    assert sizes[:-1] == expected
+
+
 def test_beams_share_the_prompts_pages(stage):
     served = stage(rambles(among=WORD_IDS), pages=12 + 8)
     assert len(served.generate("x" * 193, num_beams=8, n=8, max_tokens=10)["choices"]) == 8
