@@ -9,11 +9,11 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.servers import Running, bridle, server
 from benchmarks.workload import FIELDS, TOKENS, list_file, touch_the_cache
-from deployments.bench.comparison import Plan, compare
-from deployments.bench.load import Server
-from deployments.bench.report import plot, table
+from deployments.cli.bench.comparison import Plan, compare
+from deployments.cli.bench.load import Server
+from deployments.cli.bench.report import plot, table
+from tests.servers import Running, bridle, server
 
 CACHE_OF_8192_TOKENS = "180MiB"
 PAIRS = [("Bridle int8", "llama.cpp Q8_0"), ("Bridle auto", "llama.cpp F16"), ("Bridle int8", "Bridle int8 inline")]

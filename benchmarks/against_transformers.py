@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from benchmarks.servers import bridle, peak_mib
 from benchmarks.workload import TOKENS, list_file, show, show_ratio
 from decoding import safe_nucleus_sample
-from deployments.bench.load import Server, make_prompts, run_round
+from deployments.cli.bench.load import Server, make_prompts, run_round
 from deployments.settings import DEFAULT_MODEL
+from tests.servers import bridle, peak_mib
 
 ROUNDS = 3
 PROSE = "Once upon a time, in a small village by the sea, there lived an old woman who kept a garden of herbs."

@@ -8,14 +8,14 @@ from pathlib import Path
 
 import httpx
 
-from benchmarks.servers import bridle, peak_mib, wait_for
 from benchmarks.workload import one_round, rare_phrases, show, show_ratio, touch_the_cache
 from decoding.blocklist import Blocklist
-from decoding.compiled import CompiledList
-from deployments.local_sampler import LocalSampler
+from decoding.matching.compiled import CompiledList
+from deployments.sampler.local import LocalSampler
 from deployments.settings import DEFAULT_MODEL
 from model.checkpoint import Checkpoint
 from model.vocabulary import Vocabulary
+from tests.servers import bridle, peak_mib, wait_for
 
 ROUNDS = 30  # The effect is a few percent, and one round varies by ten.
 

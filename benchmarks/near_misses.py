@@ -11,9 +11,9 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.names import leading_prompts
-from benchmarks.servers import bridle
-from decoding.folding import fold
+from decoding.matching.folding import fold
 from deployments.settings import DEFAULT_MODEL
+from tests.servers import bridle
 
 TOKENS = 12
 MODES: dict[str, dict[str, Any]] = {"rewind": {}, "mask": {"on_block": "mask"}, "3 beams": {"num_beams": 3}}

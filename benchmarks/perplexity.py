@@ -11,10 +11,10 @@ from pathlib import Path
 import numpy as np
 from tokenizers import Tokenizer
 
-from model.batch import Batch, Chunk, pages_for
 from model.checkpoint import Checkpoint
 from model.errors import ModelError
 from model.runner import PRECISIONS, Runner
+from model.scheduling.batch import Batch, Chunk, pages_for
 
 
 def cut_windows(tokens: list[int], count: int, length: int) -> list[list[int]]:

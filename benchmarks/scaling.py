@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 
-from benchmarks.servers import Running, bridle, peak_mib
 from benchmarks.workload import FIELDS, TOKENS, list_file, one_round, show, show_ratio
-from deployments.bench.load import Server, make_prompts, run_round
+from deployments.cli.bench.load import Server, make_prompts, run_round
+from tests.servers import Running, bridle, peak_mib
 
 
 def growth(running: Running) -> None:

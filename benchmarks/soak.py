@@ -17,13 +17,13 @@ from typing import Any
 import httpx
 import psutil
 
-from benchmarks.cluster import WORKER, Cluster, two_nodes
-from benchmarks.servers import wait_for
 from benchmarks.workload import rare_phrases
 from decoding.blocklist import parse_entry
-from decoding.folding import fold
-from decoding.phrases import occurs_in
-from deployments.bench.load import WORDS
+from decoding.matching.folding import fold
+from decoding.matching.phrases import occurs_in
+from deployments.cli.bench.load import WORDS
+from tests.cluster.nodes import WORKER, Cluster, two_nodes
+from tests.servers import wait_for
 
 CLIENTS = 8
 OPERATORS = ["and", "of the", "*ing"]

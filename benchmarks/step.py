@@ -12,13 +12,13 @@ from functools import partial
 
 import torch
 
-from model.architecture import Architecture
-from model.batch import Batch, Chunk, pages_for
 from model.checkpoint import Checkpoint
 from model.cores import usable_cores
 from model.errors import ModelError
 from model.kernels.memory import reserve
+from model.networks.architecture import Architecture
 from model.runner import PRECISIONS, Runner
+from model.scheduling.batch import Batch, Chunk, pages_for
 
 PROMPT = 128
 PAST = 192  # the middle of a request with 128 tokens in and 128 out

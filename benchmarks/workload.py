@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from statistics import median
 
-from deployments.bench.load import WORDS, Round, Server, make_prompts, run_round
-from deployments.cli.bench import DEFAULT_FIELDS
+from deployments.cli.bench.command import DEFAULT_FIELDS
+from deployments.cli.bench.load import WORDS, Round, Server, make_prompts, run_round
 
 TOKENS = 128
 FIELDS = {**DEFAULT_FIELDS, "max_tokens": TOKENS}

@@ -9,8 +9,8 @@ from decoding.logprobs import Distribution
 from decoding.mask import Mask, apply_mask
 from decoding.nucleus import likeliest
 from decoding.penalties import penalise, untimely_end_tokens
-from decoding.request import Options, Request
 from decoding.rewind import recheck, truncate
+from decoding.spec import Options, TaskSpec
 from decoding.state import Decision, Delta, Move, Row, State, Token
 from decoding.text import append, before_any_stop, final_delta, release, text_of
 
@@ -29,9 +29,9 @@ class Continuations(NamedTuple):
 
 
 def step_beams(
-    models: Sequence[Distribution], request: Request, state: State, mask: Mask, list_changed: bool
+    models: Sequence[Distribution], spec: TaskSpec, state: State, mask: Mask, list_changed: bool
 ) -> Decision:
-    options = request.options
+    options = spec.options
     parents = dict(enumerate(state.rows))
     finished = list(state.finished_beams)
     if list_changed:
@@ -41,7 +41,7 @@ def step_beams(
             restart = truncate(state.rows[0], 0, mask.lexicon)
             return Decision(state._replace(rows=(restart,), finished_beams=()), [], [Move(0, restart.sent, None)])
 
-    beams = {parent: _continuations(row, models[parent], request, mask) for parent, row in parents.items()}
+    beams = {parent: _continuations(row, models[parent], spec, mask) for parent, row in parents.items()}
     state = state._replace(interventions=state.interventions + any(beam.intervened for beam in beams.values()))
     live, moves, just_finished = _extend(beams, options, mask)
     finished = sorted(finished + just_finished, key=lambda row: -_rank(row, options))[: options.num_beams]
@@ -64,12 +64,12 @@ def candidates_of_a_beam(options: Options, end_tokens: int) -> int:
     )
 
 
-def _continuations(row: Row, model: Distribution, request: Request, mask: Mask) -> Continuations:
-    options, end_token_ids = request.options, mask.lexicon.end_token_ids
+def _continuations(row: Row, model: Distribution, spec: TaskSpec, mask: Mask) -> Continuations:
+    options, end_token_ids = spec.options, mask.lexicon.end_token_ids
     blocked = mask.blocked_after(row.tail)
     masked = blocked.everything + untimely_end_tokens(options, end_token_ids, len(row.ids))
     # Never renormalised: a beam pays for the mass that the mask took from it.
-    legal = apply_mask(penalise(model.logits - np.float32(model.log_total), request, row.ids), masked)
+    legal = apply_mask(penalise(model.logits - np.float32(model.log_total), spec, row.ids), masked)
     ids = likeliest(legal, candidates_of_a_beam(options, len(end_token_ids)))
     scores = dict(zip(ids.tolist(), legal[ids].tolist(), strict=True))
     alternatives = model.alternatives(masked, options.top_logprobs)

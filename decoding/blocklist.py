@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from decoding.folding import fold
+from decoding.matching.folding import fold
 
 LONGEST_PHRASE = 1000
 """In folded characters. A row remembers this much of its text, so that any later list can be checked against it."""
@@ -16,13 +16,13 @@ class BlocklistError(ValueError):
     """A list that cannot be used. The message never quotes an entry, since it reaches logs and `/info`."""
 
 
-class Pattern(NamedTuple):
-    phrase: str  # folded
+class Phrase(NamedTuple):
+    text: str  # folded
     open_start: bool  # a word may go on before it
     open_end: bool
 
 
-def parse_entry(entry: str, match_accents: bool = False) -> Pattern:
+def parse_entry(entry: str, match_accents: bool = False) -> Phrase:
     folded = fold(entry, match_accents).strip()
     phrase = folded.removeprefix("*").removesuffix("*")
     if not phrase:
@@ -31,7 +31,7 @@ def parse_entry(entry: str, match_accents: bool = False) -> Pattern:
         raise BlocklistError("the entry has a * that does not touch its phrase; remove the * or the gap beside it")
     if len(phrase) > LONGEST_PHRASE:
         raise BlocklistError(f"the entry has {len(phrase)} characters, and the most is {LONGEST_PHRASE}")
-    return Pattern(phrase, folded.startswith("*"), folded.endswith("*"))
+    return Phrase(phrase, folded.startswith("*"), folded.endswith("*"))
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ import numpy as np
 
 from decoding.arrays import Ids, Scores
 from decoding.mask import Mask, apply_mask
+from decoding.matching.tail import Tail
 from decoding.nucleus import check_logits, likeliest
-from decoding.tail import Tail
 
 LOWEST_LOGPROB = -9999.0  # JSON has no infinity.
 

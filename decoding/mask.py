@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from decoding.arrays import Ids, Scores
-from decoding.compiled import CompiledList, Finishers
-from decoding.folding import join_folded
-from decoding.lexicon import Lexicon
-from decoding.tail import Tail
+from decoding.matching.folding import join_folded
+from decoding.matching.lexicon import Lexicon
+from decoding.matching.matcher import Finishers, Matcher
+from decoding.matching.tail import Tail
 
 
 def apply_mask(logits: Scores, masked: Iterable[Ids]) -> Scores:
@@ -36,10 +36,10 @@ class Blocked(NamedTuple):
 class Mask:
     """One request's lists, the operator's and its own, read against its text."""
 
-    def __init__(self, lexicon: Lexicon, lists: Sequence[CompiledList], lead: str = "") -> None:
+    def __init__(self, lexicon: Lexicon, lists: Sequence[Matcher], lead: str = "") -> None:
         self.lexicon = lexicon
         self._token_ids = [ids for ids in (lexicon.missing_ids, *(list_.token_ids for list_ in lists)) if len(ids)]
-        self._phrase_lists = [list_ for list_ in lists if list_.phrases]
+        self._phrase_lists = [list_ for list_ in lists if list_.reach]
         self._lead = lead
         self._last: tuple[Tail, Blocked] | None = None
 
@@ -61,17 +61,15 @@ class Mask:
 
     def opening_depths(self, tail: Tail) -> set[int]:
         """How far back each phrase that more text could finish would have begun."""
-        return {
-            len(opening.text) for list_, folded in self._readings(tail) for opening in list_.phrases.openings(folded)
-        }
+        return {depth for list_, folded in self._readings(tail) for depth in list_.opening_depths(folded)}
 
     def phrase_ends_in(self, tail: Tail, text: str) -> bool:
         return any(list_.ends_in(folded, text) for list_, folded in self._readings(tail))
 
-    def _readings(self, tail: Tail) -> Iterator[tuple[CompiledList, str]]:
+    def _readings(self, tail: Tail) -> Iterator[tuple[Matcher, str]]:
         """The output is read alone, and after the prompt for as long as that can differ."""
         for list_ in self._phrase_lists:
-            reach = list_.phrases.longest + 1
+            reach = list_.reach
             yield list_, tail.folded[-reach:]
             if self._lead and len(tail.folded) < reach:
                 yield list_, join_folded(self._lead, tail.folded)[-reach:]

@@ -5,18 +5,18 @@ from collections.abc import Sequence
 import numpy as np
 
 from decoding.arrays import Ids, Scores
-from decoding.request import Options, Request
+from decoding.spec import Options, TaskSpec
 
 
-def penalise(logits: Scores, request: Request, output: Sequence[int]) -> Scores:
+def penalise(logits: Scores, spec: TaskSpec, output: Sequence[int]) -> Scores:
     """Repetition counts the prompt and the output; presence and frequency count only the output."""
-    options = request.options
+    options = spec.options
     counts_output = bool(output) and bool(options.presence_penalty or options.frequency_penalty)
     if options.repetition_penalty == 1 and not counts_output and not options.logit_bias:
         return logits
     logits = logits.copy()
     if options.repetition_penalty != 1:
-        seen = np.array([*request.repeatable, *output], np.int64)
+        seen = np.array([*spec.repeatable, *output], np.int64)
         values = logits[seen]
         logits[seen] = np.where(values > 0, values / options.repetition_penalty, values * options.repetition_penalty)
     if counts_output:

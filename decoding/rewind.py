@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from decoding.lexicon import Lexicon
 from decoding.mask import Mask
-from decoding.request import Options
+from decoding.matching.lexicon import Lexicon
+from decoding.spec import Options
 from decoding.state import Row, Token
 from decoding.text import tail_after
 

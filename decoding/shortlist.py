@@ -10,7 +10,7 @@ from decoding.beams import candidates_of_a_beam
 from decoding.logprobs import Distribution
 from decoding.mask import Mask, apply_mask
 from decoding.nucleus import likeliest
-from decoding.request import Options, Request
+from decoding.spec import Options, TaskSpec
 from decoding.state import Row
 
 SPARE = 128
@@ -40,12 +40,12 @@ def shorten(logits: Scores, options: Options, end_tokens: int) -> Scores | Short
     return Shortlist(ids, logits[ids], Distribution(logits).log_total if needs_total else None)
 
 
-def is_enough(shortlist: Shortlist, row: Row, request: Request, mask: Mask) -> bool:
+def is_enough(shortlist: Shortlist, row: Row, spec: TaskSpec, mask: Mask) -> bool:
     """Whether so many of its tokens are neither masked nor lowered that no token outside it can matter."""
-    options, end_token_ids = request.options, mask.lexicon.end_token_ids
+    options, end_token_ids = spec.options, mask.lexicon.end_token_ids
     touched = [*end_token_ids, *options.stop_token_ids, *(ban[1] for ban in row.bans), *dict(options.logit_bias)]
     if options.repetition_penalty != 1 or options.presence_penalty or options.frequency_penalty:
-        touched += [*request.repeatable, *row.ids]
+        touched += [*spec.repeatable, *row.ids]
     masked: Sequence[Ids] = [*mask.blocked_after(row.tail).everything, np.array(touched, np.int64)]
     is_untouched = apply_mask(np.zeros(len(mask.lexicon.token_bytes), np.float32), masked)[shortlist.ids] == 0
     floor = shortlist.logits[-1]

@@ -2,8 +2,8 @@
 
 from typing import Literal, NamedTuple
 
-from decoding.request import Options
-from decoding.tail import Tail
+from decoding.matching.tail import Tail
+from decoding.spec import Options
 
 FinishReason = Literal["stop", "length", "content_filter"]
 

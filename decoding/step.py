@@ -1,4 +1,4 @@
-"""One step of one request: from its logits and its state to a decision."""
+"""One step of one spec: from its logits and its state to a decision."""
 
 from collections.abc import Sequence
 
@@ -10,18 +10,18 @@ from decoding.logprobs import Distribution
 from decoding.mask import Blocked, Mask, apply_mask
 from decoding.nucleus import draw, draw_key, nucleus
 from decoding.penalties import penalise, untimely_end_tokens
-from decoding.request import Options, Request
 from decoding.rewind import before_any_phrase, may_rewind, phrase_start, recheck, rewind, truncate
+from decoding.spec import Options, TaskSpec
 from decoding.state import Decision, Delta, Move, Row, State, Token
 from decoding.text import append, before_any_stop, final_delta, release, text_of
 
 
-def step(models: Sequence[Distribution], request: Request, state: State, mask: Mask, operator_digest: str) -> Decision:
+def step(models: Sequence[Distribution], spec: TaskSpec, state: State, mask: Mask, operator_digest: str) -> Decision:
     """`models` has one for each of the state's rows, or only the prompt's, from which every choice begins."""
     list_changed = state.operator_digest != operator_digest
     state = state._replace(operator_digest=operator_digest)
-    if request.options.num_beams > 1:
-        return step_beams(models, request, state, mask, list_changed)
+    if spec.options.num_beams > 1:
+        return step_beams(models, spec, state, mask, list_changed)
 
     rows, deltas, moves = [], [], []
     interventions, rewinds = state.interventions, state.rewinds
@@ -29,7 +29,7 @@ def step(models: Sequence[Distribution], request: Request, state: State, mask: M
         parent = index if len(models) > 1 else 0
         row, now_blocked = recheck(before, mask) if list_changed else (before, None)
         if now_blocked is None:
-            row, intervened = _advance(row, models[parent], request, mask)
+            row, intervened = _advance(row, models[parent], spec, mask)
         else:
             row, intervened = truncate(row, now_blocked, mask.lexicon), False
         interventions += intervened
@@ -40,21 +40,21 @@ def step(models: Sequence[Distribution], request: Request, state: State, mask: M
             continue
         grew = len(row.ids) > len(before.ids)
         moves.append(Move(parent, len(row.ids) - grew, row.ids[-1] if grew else None))
-        if count := _count_safe_to_send(row, request.options, mask):
+        if count := _count_safe_to_send(row, spec.options, mask):
             deltas.append(Delta(row.choice, row.held[:count], text_of(row.held[:count])))
             row = release(row, count, mask.lexicon)
         rows.append(row)
     return Decision(state._replace(rows=tuple(rows), interventions=interventions, rewinds=rewinds), deltas, moves)
 
 
-def _advance(row: Row, model: Distribution, request: Request, mask: Mask) -> tuple[Row, bool]:
+def _advance(row: Row, model: Distribution, spec: TaskSpec, mask: Mask) -> tuple[Row, bool]:
     """The row with one more token, rewound, or ended by the blocklist; and whether its likeliest token was masked."""
-    options = request.options
+    options = spec.options
     blocked = mask.blocked_after(row.tail)
     bans = [token for position, token in row.bans if position == len(row.ids)]
     intervened = blocked.holds(model.likeliest) or model.likeliest in bans
 
-    scores = penalise(model.logits, request, row.ids)
+    scores = penalise(model.logits, spec, row.ids)
     untimely = untimely_end_tokens(options, mask.lexicon.end_token_ids, len(row.ids))
     avoided = [*untimely, np.array(bans)] if bans else untimely
     if (start := _probe(row, scores, blocked, avoided, options)) is not None:

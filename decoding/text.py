@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from decoding.lexicon import Lexicon
 from decoding.mask import Mask
-from decoding.request import Options
+from decoding.matching.lexicon import Lexicon
+from decoding.matching.tail import Tail, continues_a_character
+from decoding.spec import Options
 from decoding.state import Delta, Row, Token
-from decoding.tail import Tail, continues_a_character
 
 
 def append(row: Row, token: Token, options: Options, mask: Mask) -> Row:

@@ -5,10 +5,10 @@ from typing import Any
 
 from ray import serve
 
-from deployments.model import ModelReplica
-from deployments.sampler import SamplerReplica
+from deployments.model.replica import ModelReplica
+from deployments.sampler.replica import SamplerReplica
 from deployments.settings import Settings
-from deployments.tokenizer import TokenizerReplica
+from deployments.tokenizer.replica import TokenizerReplica
 
 # The tokenizer takes every request and refuses what the model's queue cannot, so /health answers under any load.
 TOKENIZER_REQUESTS = 4096

@@ -1,12 +1,19 @@
-"""What passes between the tokenizer and a model replica: one job out, a stream of items back."""
+"""Everything that crosses a hop.
 
+The tokenizer sends a model replica one `Job` and gets a stream of `Item`s back. For each step, the model replica sends
+a sampler one `Call` and gets an `Outcome` for each task in it.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from decoding.blocklist import EMPTY_BLOCKLIST, Blocklist
+from decoding.arrays import Scores
+from decoding.blocklist import Blocklist
 from decoding.logprobs import PromptScore
-from decoding.request import Request
-from decoding.state import Delta, State
+from decoding.shortlist import Shortlist
+from decoding.spec import TaskSpec
+from decoding.state import Decision, Delta, State
 
 HEARTBEAT_SECONDS = 2.0
 """A job that was accepted gets an item at least this often, so that silence means a hung replica."""
@@ -31,30 +38,33 @@ class ListStamp(NamedTuple):
         return is_older and other.digest != self.digest
 
 
-class Part(NamedTuple):
+class Task(NamedTuple):
     """One prompt of a job. Starting and resuming differ only in the state."""
 
     prompt: tuple[int, ...]
-    request: Request
+    spec: TaskSpec
     state: State
 
 
 @dataclass(frozen=True)
 class Job:
-    parts: dict[int, Part]  # those not yet finished, by their place in the request
-    blocklist: Blocklist = EMPTY_BLOCKLIST  # the request's own
+    """One HTTP request, as a model replica runs it."""
+
+    tasks: dict[int, Task]  # those not yet finished, by their place in the request
+    blocklists: tuple[Blocklist, ...] = ()  # the request's own
     stream: bool = False
     scores_prompts: bool = False
     may_shorten: bool = False  # `max_tokens` is a default, which gives way to the KV cache's size
     seen_list: ListStamp | None = None  # on the replica that it ran on before
+    echoes: tuple[str, ...] = ()  # each prompt's text, if the reply repeats it
     reply_entries: int = 0  # the most tokens and alternatives that its reply could list
 
     def shortened(self, most_tokens: int) -> "Job":
-        def shorten(part: Part) -> Part:
-            options = replace(part.request.options, max_tokens=min(part.request.options.max_tokens, most_tokens))
-            return part._replace(request=replace(part.request, options=options))
+        def shorten(task: Task) -> Task:
+            options = replace(task.spec.options, max_tokens=min(task.spec.options.max_tokens, most_tokens))
+            return task._replace(spec=replace(task.spec, options=options))
 
-        return replace(self, parts={index: shorten(part) for index, part in self.parts.items()}, may_shorten=False)
+        return replace(self, tasks={index: shorten(task) for index, task in self.tasks.items()}, may_shorten=False)
 
 
 class Accepted(NamedTuple):
@@ -65,13 +75,13 @@ class Accepted(NamedTuple):
 
 
 class Update(NamedTuple):
-    """New text of one part, and the state from which it would go on."""
+    """New text of one task, and the state from which it would go on."""
 
-    part: int
+    task: int
     deltas: list[Delta]
     state: State
     cached_tokens: int
-    prompt_scores: list[PromptScore] | None = None  # in the part's first update, if they were asked for
+    prompt_scores: list[PromptScore] | None = None  # in the task's first update, if they were asked for
 
     @property
     def is_last(self) -> bool:
@@ -103,3 +113,33 @@ class Failed(NamedTuple):
 
 
 Item = Accepted | Progress | Refused | Declined | Failed
+
+
+class Step(NamedTuple):
+    """The model's output for one position of a task."""
+
+    logits: Sequence[Scores | Shortlist]  # one for each row
+    assumed_token: int | None = None  # what the model was fed to compute the task's next step, if there is one
+
+
+class TaskSteps(NamedTuple):
+    """The sampler decides the steps in order, and stops at the first whose token is not the assumed one."""
+
+    spec: TaskSpec
+    state: State
+    steps: Sequence[Step]
+
+
+class Call(NamedTuple):
+    tasks: list[TaskSteps]
+    operator_digest: str
+    lists: tuple[Blocklist, ...] = ()  # only those that a `Resend` asked for; the others are named by their digests
+
+
+class Resend(NamedTuple):
+    """Asks for this task again, in a call of its own, with whole rows of logits and with these lists."""
+
+    digests: tuple[str, ...] = ()
+
+
+Outcome = Decision | Resend | Failed

@@ -5,9 +5,9 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, PositiveInt
 
-from deployments.blocklist.options import ReadOptions
-from model.architecture import Architecture
+from decoding.lists.options import ReadOptions
 from model.errors import ModelError
+from model.networks.architecture import Architecture
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -8,8 +8,8 @@ from typing import Any
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
 
-from model.architecture import Architecture, read_architecture
 from model.errors import ModelError
+from model.networks.architecture import Architecture, read_architecture
 
 SMALL_FILES = [
     "config.json",

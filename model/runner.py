@@ -10,13 +10,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from model.batch import Batch, pages_for
 from model.checkpoint import Checkpoint
 from model.cores import usable_cores
 from model.errors import ModelError
 from model.kernels.machine import find_library
 from model.kernels.stepper import NativeStepper
-from model.stepper import TorchStepper
+from model.scheduling.batch import Batch, pages_for
+from model.torch_backend.stepper import TorchStepper
 
 PRECISIONS = ("auto", "float32", "float16", "bfloat16", "int8")
 MIB = 2**20

@@ -1,7 +1,18 @@
+from functools import partial
+
 import pytest
 
-from deployments import outbox
+from decoding import shortlist
+from deployments.model import outbox
 from tests.scripted import Stage, write_vocabulary
+
+
+@pytest.fixture(params=["inline", "hops"])
+def either_stage(request, stage, monkeypatch):
+    """Runs a test with the sampler inline, and again through shortlists and pickling, as the default graph does."""
+    # The scripted vocabulary is small, so with the real margin no row would be shortened.
+    monkeypatch.setattr(shortlist, "SPARE", 5)
+    return partial(stage, hops=request.param == "hops")
 
 
 @pytest.fixture
@@ -20,7 +31,7 @@ def stage(tmp_path_factory, monkeypatch):
         return made[-1]
 
     yield make
-    ended_well = [each.is_idle and not each.engine.task.done() for each in made]
+    ended_well = [each.is_idle and not each.model.task.done() for each in made]
     for each in made:
         each.loop.close()
     assert all(ended_well)

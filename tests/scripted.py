@@ -2,25 +2,30 @@
 
 import asyncio
 import json
+import pickle
 import zlib
+from contextlib import aclosing
+from functools import partial
 from types import SimpleNamespace
 
 import httpx
 import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from decoding import shortlist
 from decoding.blocklist import EMPTY_BLOCKLIST
-from deployments.engine import Engine
-from deployments.http.app import build_app
-from deployments.http.backend import Backend
-from deployments.http.jobs import Translator
-from deployments.local_sampler import LocalSampler
-from deployments.relay import Relay
+from deployments.fingerprint import seal, unseal
+from deployments.model.service import ModelService
+from deployments.sampler.local import LocalSampler
 from deployments.settings import Settings
-from model.batch import PAGE_SIZE
+from deployments.tokenizer.http.app import build_app
+from deployments.tokenizer.http.backend import Backend
+from deployments.tokenizer.jobs import Translator
+from deployments.tokenizer.relay import Relay
 from model.checkpoint import Checkpoint
-from model.pages import PagePool
-from model.scheduler import Scheduler
+from model.scheduling.batch import PAGE_SIZE
+from model.scheduling.pages import PagePool
+from model.scheduling.scheduler import Scheduler
 from model.vocabulary import _byte_level_table
 
 WORDS = [
@@ -137,39 +142,49 @@ class Recorder:
 
 
 class Stage:
-    """The whole server but Ray, on an event loop of its own. With no script, the folder's weights run."""
+    """The whole server but Ray, on an event loop of its own. With no script, the folder's weights run.
 
-    def __init__(
-        self, folder, script=None, operator=EMPTY_BLOCKLIST, pages=256, api_key=None, shorten=None, **settings
-    ):
+    With `hops`, logits travel as shortlists and every message is pickled, as in the default graph.
+    """
+
+    def __init__(self, folder, script=None, operator=EMPTY_BLOCKLIST, pages=256, api_key=None, hops=False, **settings):
         self.settings = Settings(model=str(folder), served_model_name="scripted", **settings)
         self.translator = Translator(self.settings, Checkpoint(str(folder)))
-        self.shorten = shorten
+        self.hops = hops
         self.loop = asyncio.Runner()
         self.run = self.loop.run
-        self.route = lambda job: self.engine.generate(job)
+        self.route = self._pickled_route if hops else lambda job: self.model.generate(job)
         self.recorder = Recorder()
         self.relay = Relay(lambda job: self.route(job), self.recorder, self.settings.request_timeout)
         app = build_app(Backend(self.translator, self.relay, lambda: asyncio.sleep(0, (None, []))), api_key)
         self.client = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://stage")
-        self.engine = self.start_engine(script, operator, pages)
+        self.model = self.start_model(script, operator, pages)
 
-    def start_engine(self, script, operator=EMPTY_BLOCKLIST, pages=256):
+    def start_model(self, script, operator=EMPTY_BLOCKLIST, pages=256):
         vocabulary = self.translator.vocabulary
         if script is None:
-            from deployments.loading import load_engine
+            from deployments.model.loading import load_model
 
-            engine = load_engine(self.settings, Checkpoint(self.settings.model), vocabulary, operator, has_gpu=True)
+            model = load_model(self.settings, Checkpoint(self.settings.model), vocabulary, operator, has_gpu=True)
         else:
             self.runner, self.sampler = ScriptedRunner(script), LocalSampler(vocabulary, self.settings.match_accents)
-            self.sample = self.sampler
+            self.sample = self._pickled_sample if self.hops else self.sampler
+            shorten = partial(shortlist.shorten, end_tokens=len(vocabulary.end_token_ids)) if self.hops else None
             window = self.translator.context_length if self.translator.slides else None
             scheduler = Scheduler(PagePool(pages), self.settings.max_batch_size, 24, window, costly_depth=64)
-            engine = Engine(
-                self.runner, scheduler, lambda call: self.sample(call), self.sampler.mask, operator, self.shorten
+            model = ModelService(
+                self.runner, scheduler, lambda call: self.sample(call), self.sampler.mask, operator, shorten
             )
-        engine.task = self.loop.get_loop().create_task(engine.run())
-        return engine
+        model.task = self.loop.get_loop().create_task(model.engine.run())
+        return model
+
+    async def _pickled_route(self, job):
+        async with aclosing(self.model.generate(unseal(pickled(seal(job, "")), ""))) as items:
+            async for item in items:
+                yield pickled(item)
+
+    async def _pickled_sample(self, call):
+        return pickled(await self.sampler(unseal(pickled(seal(call, "")), "")))
 
     def post(self, path="/generate", **fields):
         return self.run(self.client.post(path, json=fields))
@@ -200,8 +215,12 @@ class Stage:
 
     @property
     def is_idle(self):
-        scheduler = self.engine.scheduler
+        scheduler = self.model.scheduler
         return scheduler.pool.free == scheduler.pool.size and not scheduler.running and not scheduler.waiting
+
+
+def pickled(message):
+    return pickle.loads(pickle.dumps(message))
 
 
 def read_events(text):

@@ -7,10 +7,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from decoding.blocklist import Blocklist, parse_entry
-from decoding.folding import fold
-from decoding.phrases import occurs_in
-from deployments.blocklist.options import ReadOptions
-from deployments.blocklist.reader import ListFile, read_blocklist
+from decoding.lists.options import ReadOptions
+from decoding.lists.reader import ListFile, read_blocklist
+from decoding.matching.folding import fold
+from decoding.matching.phrases import occurs_in
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -5,7 +5,7 @@ import shlex
 from pathlib import Path
 
 from deployments.cli.errors import CommandError
-from model.architecture import ACTIVATIONS
+from model.networks.architecture import ACTIVATIONS
 from model.training.description import model_files
 from model.training.folder import open_folder
 from model.training.nanogpt import read_characters, read_nanogpt

@@ -10,9 +10,9 @@ from typing import Any, Literal, get_args, get_origin
 
 from pydantic import ValidationError
 
-from deployments.blocklist.operator import OperatorList
 from deployments.cli.errors import CommandError
 from deployments.cli.private_ray import private_ray, serve_graph
+from deployments.model.operator_list import OperatorList
 from deployments.settings import Settings
 from model.checkpoint import Checkpoint
 from model.vocabulary import Vocabulary

@@ -11,16 +11,18 @@ import torch
 from tqdm import tqdm
 
 from decoding import safe_nucleus_sample
+from decoding.lists.encoding import EncodingError, decode_text
 from deployments.cli.errors import CommandError
-from model.attention import attend_causally
 from model.checkpoint import Checkpoint
-from model.training.corpus import read_corpus
+from model.errors import ModelError
+from model.networks.weights import load_network
+from model.torch_backend.attention import attend_causally
+from model.training.corpus import Corpus, corpus_of
 from model.training.description import WEIGHTS
 from model.training.folder import PLOT, STATE, open_folder
 from model.training.recipe import Recipe, flag_of
 from model.training.run import SMALLER, Outcome, TrainingRun, require_trainable
 from model.training.state import SavedState, read_state
-from model.weights import load_network
 
 SAMPLE_CHARACTERS = 200
 SAMPLE_TOP_P = 0.9
@@ -62,8 +64,6 @@ def run(arguments: argparse.Namespace) -> int:
     recipe = saved.recipe if saved else Recipe(**given)
     corpus = read_corpus(arguments.corpus, arguments.encoding)
     require_trainable(corpus, recipe, device)  # before the folder is made
-    if corpus.guessed_windows_1252:
-        _note(f"{corpus.name} is not UTF-8 and was read as Windows-1252; if that is wrong, pass --encoding")
 
     with open_folder(out) as folder:
         if saved is None:
@@ -77,6 +77,20 @@ def run(arguments: argparse.Namespace) -> int:
             raise CommandError(f"the GPU ran out of memory; free some, or {SMALLER}") from None
         _report(training.outcome(), _sample(out, training), out)
     return 0
+
+
+def read_corpus(path: Path, encoding: str | None = None) -> Corpus:
+    if path.is_dir():
+        raise ModelError(f"{path} is a folder; join its texts into one file and give that")
+    try:
+        text, guessed_windows_1252 = decode_text(path.read_bytes(), encoding)
+    except OSError as error:
+        raise ModelError(f"{path} cannot be read: {error.strerror}") from None
+    except EncodingError as error:
+        raise ModelError(f"{path}: {error}") from None
+    if guessed_windows_1252:
+        _note(f"{path} is not UTF-8 and was read as Windows-1252; if that is wrong, pass --encoding")
+    return corpus_of(text, str(path))
 
 
 def _device(name: str) -> torch.device:

@@ -8,17 +8,17 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from model.batch import PAGE_SIZE, Batch, pages_for
 from model.checkpoint import Checkpoint
 from model.cores import one_torch_thread
-from model.gpt2 import Gpt2
 from model.kernels import layout
 from model.kernels.machine import Machine
 from model.kernels.matrix import PackedMatrix
 from model.kernels.memory import Arena, reserve
-from model.linear import weight_dtype
-from model.llama import Llama
-from model.weights import read_network
+from model.networks.gpt2 import Gpt2
+from model.networks.linear import weight_dtype
+from model.networks.llama import Llama
+from model.networks.weights import read_network
+from model.scheduling.batch import PAGE_SIZE, Batch, pages_for
 
 NO_WINDOW = 2**31 - 1
 CACHE_SLACK = 256  # bytes: attention reads values in whole tiles

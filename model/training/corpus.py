@@ -1,4 +1,4 @@
-"""A text file as a vocabulary and token ids, split for training and validation."""
+"""A text as a vocabulary and token ids, split for training and validation."""
 
 import hashlib
 import re
@@ -6,12 +6,10 @@ import sys
 import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from model.encoding import EncodingError, decode_text
 from model.errors import ModelError
 
 Tokens = NDArray[np.unsignedinteger]
@@ -27,7 +25,6 @@ class Corpus:
     characters: str  # a token's id is its place here
     tokens: Tokens  # in the narrowest type that holds them: for most texts, one byte each
     digest: str  # of the text, however the file encodes it
-    guessed_windows_1252: bool
 
     @property
     def training(self) -> Tokens:
@@ -48,8 +45,7 @@ class Corpus:
         )
 
 
-def read_corpus(path: Path, encoding: str | None = None) -> Corpus:
-    text, guessed = _read_text(path, encoding)
+def corpus_of(text: str, name: str) -> Corpus:
     present = np.zeros(sys.maxunicode + 1, bool)
     digest, length = hashlib.sha256(), 0
     for code_points in _pieces(text):
@@ -58,7 +54,7 @@ def read_corpus(path: Path, encoding: str | None = None) -> Corpus:
         length += len(code_points)
     characters = "".join(map(chr, np.flatnonzero(present)))
     if not characters.strip():
-        raise ModelError(f"{path} is empty{' but for white space' if characters else ''}")
+        raise ModelError(f"{name} is empty{' but for white space' if characters else ''}")
 
     token_of: Tokens = np.zeros(len(present), np.min_scalar_type(len(characters) - 1))
     token_of[present] = np.arange(len(characters))
@@ -67,18 +63,7 @@ def read_corpus(path: Path, encoding: str | None = None) -> Corpus:
     for code_points in _pieces(text):
         tokens[filled : filled + len(code_points)] = token_of[code_points]
         filled += len(code_points)
-    return Corpus(str(path), characters, tokens, digest.hexdigest(), guessed)
-
-
-def _read_text(path: Path, encoding: str | None) -> tuple[str, bool]:
-    if path.is_dir():
-        raise ModelError(f"{path} is a folder; join its texts into one file and give that")
-    try:
-        return decode_text(path.read_bytes(), encoding)
-    except OSError as error:
-        raise ModelError(f"{path} cannot be read: {error.strerror}") from None
-    except EncodingError as error:
-        raise ModelError(f"{path}: {error}") from None
+    return Corpus(name, characters, tokens, digest.hexdigest())
 
 
 def _pieces(text: str) -> Iterator[NDArray[np.uint32]]:

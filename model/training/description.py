@@ -7,10 +7,10 @@ from typing import Any
 import safetensors.torch
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
-from model.architecture import FORMAT_VERSION
-from model.network import Network
+from model.networks.architecture import FORMAT_VERSION
+from model.networks.network import Network
+from model.networks.weights import checkpoint_tensors
 from model.training.recipe import Recipe
-from model.weights import checkpoint_tensors
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"

@@ -6,12 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from model.architecture import Architecture
-from model.attention import attend_causally
-from model.network import Network
+from model.networks.architecture import Architecture
+from model.networks.network import Network
+from model.networks.weights import build_network
+from model.torch_backend.attention import attend_causally
 from model.training.muon import Muon
 from model.training.recipe import Recipe
-from model.weights import build_network
 
 EMBEDDING_RATE = 0.01  # the norms' too
 HEAD_RATE = 0.004

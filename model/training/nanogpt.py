@@ -10,11 +10,11 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from model.architecture import read_architecture
 from model.errors import ModelError
-from model.network import Network
+from model.networks.architecture import read_architecture
+from model.networks.network import Network
+from model.networks.weights import DERIVED_TENSORS, build_network
 from model.training.description import CHARACTER_MODEL_SETTINGS
-from model.weights import DERIVED_TENSORS, build_network
 
 # Added by torch.compile, by DistributedDataParallel and by nanoGPT itself.
 NAME_PREFIXES = ("_orig_mod", "module", "transformer")

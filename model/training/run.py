@@ -9,9 +9,10 @@ from statistics import fmean
 import psutil
 import torch
 
-from model.architecture import read_architecture
 from model.checkpoint import Checkpoint
 from model.errors import ModelError
+from model.networks.architecture import read_architecture
+from model.networks.weights import load_network
 from model.training.batches import TrainingBatches, validation_windows
 from model.training.corpus import Corpus
 from model.training.description import model_files, trained_config
@@ -20,7 +21,6 @@ from model.training.learner import Learner, measure_loss
 from model.training.plot import plot_losses
 from model.training.recipe import Recipe
 from model.training.state import Check, SavedState, best_of
-from model.weights import load_network
 
 # Of validation text. Reading all of it at every check would take longer than the training.
 CHARACTERS_PER_CHECK = 16_384

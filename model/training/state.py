@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from model.architecture import FORMAT_VERSION
 from model.errors import ModelError
+from model.networks.architecture import FORMAT_VERSION
 from model.training.recipe import Recipe
 
 

@@ -12,12 +12,12 @@ from pathlib import Path
 import httpx
 import pytest
 
-from benchmarks.cluster import HEAD, WORKER, two_nodes
-from benchmarks.servers import wait_for
 from decoding.blocklist import Blocklist
 from tests import rule
 from tests.checkpoints import write_checkpoint
+from tests.cluster.nodes import HEAD, WORKER, two_nodes
 from tests.scripted import deltas_of, read_events
+from tests.servers import wait_for
 
 pytestmark = pytest.mark.timeout(420)
 

@@ -13,6 +13,7 @@ MODES = {
     "greedy": {},
     "mask": {"on_block": "mask"},
     "sampling": {"temperature": 1.5, "top_p": 0.9},
+    "top-k": {"temperature": 1.5, "top_k": 5},
     "choices": {"temperature": 1, "n": 4},
     "beams": {"num_beams": 4, "n": 2},
 }
@@ -41,8 +42,11 @@ def texts_as_they_grow(served, path, fields):
 
 @pytest.mark.parametrize("path", ROUTES)
 @pytest.mark.parametrize("mode", MODES)
-def test_a_model_that_insists_never_says_it(stage, mode, path):
-    served, fields = stage(insists_on("sunflower")), {"max_tokens": 12, "seed": 1, "temperature": 0} | MODES[mode]
+def test_a_model_that_insists_never_says_it(either_stage, mode, path):
+    served, fields = (
+        either_stage(insists_on("sunflower")),
+        {"max_tokens": 12, "seed": 1, "temperature": 0} | MODES[mode],
+    )
     assert any(rule.is_blocked(text, ["*sunflower*"]) for text in texts_as_they_grow(served, path, fields))
     for entry in ("sunflower", "*sunflower*"):
         texts = texts_as_they_grow(served, path, fields | {"blocked_phrases": [entry]})
@@ -61,45 +65,45 @@ def test_a_model_that_insists_never_says_it(stage, mode, path):
         (says(" 北京"), ["北京"], ">"),
     ],
 )
-def test_phrases_inside_tokens_overlapping_or_begun_in_the_prompt(stage, script, entries, prompt, mode):
-    served, fields = stage(script), {"max_tokens": 8} | MODES[mode]
+def test_phrases_inside_tokens_overlapping_or_begun_in_the_prompt(either_stage, script, entries, prompt, mode):
+    served, fields = either_stage(script), {"max_tokens": 8} | MODES[mode]
     assert rule.is_blocked(served.generate(prompt, **fields)["text"], entries, prompt)
     reply = served.generate(prompt, blocked_phrases=entries, **fields)
     assert not any(rule.is_blocked(choice["text"], entries, prompt) for choice in reply["choices"])
     assert reply["blocklist"]["interventions"] > 0
 
 
-def test_a_chats_messages_cannot_begin_a_phrase(stage):
-    served = stage(lambda _: only({id_of(" moon"): 9}), config={"template": "{{ messages[0].content }}"})
+def test_a_chats_messages_cannot_begin_a_phrase(either_stage):
+    served = either_stage(lambda _: only({id_of(" moon"): 9}), config={"template": "{{ messages[0].content }}"})
     fields = {"max_tokens": 1, "temperature": 0, "blocked_phrases": ["blue moon"]}
     assert served.post(messages=[{"role": "user", "content": "blue"}], **fields).json()["text"] == " moon"
     assert served.post(prompt="blue", **fields).json()["text"] != " moon"
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_a_textless_token_or_the_last_allowed_one_does_not_help(stage, mode):
+def test_a_textless_token_or_the_last_allowed_one_does_not_help(either_stage, mode):
     wanted = [id_of("sun"), TEXTLESS, id_of("flower")]
-    served = stage(lambda tokens: only({wanted[len(tokens) - 1]: 30, id_of(" dog"): 0}))
+    served = either_stage(lambda tokens: only({wanted[len(tokens) - 1]: 30, id_of(" dog"): 0}))
     assert served.generate(max_tokens=3, **MODES[mode])["text"] == "sunflower"
     reply = served.generate(max_tokens=3, blocked_phrases=["sunflower"], **MODES[mode])
     assert not any(rule.is_blocked(choice["text"], ["sunflower"]) for choice in reply["choices"])
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_a_stop_string_cannot_cut_a_phrase_out_of_a_word(stage, mode):
+def test_a_stop_string_cannot_cut_a_phrase_out_of_a_word(either_stage, mode):
     fields = {"stop": "alog", "blocked_phrases": ["cat"], "max_tokens": 4} | MODES[mode]
-    events = stage(says(" dog catalog")).stream(**fields)
+    events = either_stage(says(" dog catalog")).stream(**fields)
     assert "".join(deltas_of(events)) == events[-1]["text"] == " dog"
 
 
-def test_a_longer_word_is_still_said(stage):
-    reply = stage(says(" catalog")).generate(blocked_phrases=["cat"])
+def test_a_longer_word_is_still_said(either_stage):
+    reply = either_stage(says(" catalog")).generate(blocked_phrases=["cat"])
     assert (reply["text"], reply["blocklist"]["interventions"]) == (" catalog", 0)
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_masked_tokens_are_not_among_the_alternatives(stage, mode):
-    served = stage(lambda _: only({id_of(" cat"): 9, id_of(" dog"): 8, id_of(" moon"): 7, id_of(" sun"): 6}))
+def test_masked_tokens_are_not_among_the_alternatives(either_stage, mode):
+    served = either_stage(lambda _: only({id_of(" cat"): 9, id_of(" dog"): 8, id_of(" moon"): 7, id_of(" sun"): 6}))
     blocks = {"blocked_phrases": ["cat"], "blocked_token_ids": [id_of(" moon")]}
     (token,) = served.generate(max_tokens=1, logprobs=2, **blocks, **MODES[mode])["choices"][0]["tokens"]
     assert [alternative["text"] for alternative in token["alternatives"]] == [" dog", " sun"]
@@ -109,10 +113,10 @@ def test_masked_tokens_are_not_among_the_alternatives(stage, mode):
 
 @pytest.mark.parametrize("lists", [{}, {"blocked_token_ids": [], "blocked_phrases": []}, {"blocked_token_ids": None}])
 @pytest.mark.parametrize("mode", MODES)
-def test_request_cannot_lift_operator_block(stage, lists, mode):
+def test_request_cannot_lift_operator_block(either_stage, lists, mode):
     cat, moon = id_of(" cat"), id_of(" moon")
     operator = Blocklist.of(["moon"], [cat])
-    reply = stage(rambles(), operator=operator).generate(
+    reply = either_stage(rambles(), operator=operator).generate(
         max_tokens=5, logit_bias={cat: 100, moon: 100}, **lists, **MODES[mode]
     )
     assert not {cat, moon} & {token for choice in reply["choices"] for token in choice["token_ids"]}
@@ -120,9 +124,9 @@ def test_request_cannot_lift_operator_block(stage, lists, mode):
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_with_no_token_left_only_that_request_ends(stage, mode):
+def test_with_no_token_left_only_that_request_ends(either_stage, mode):
     all_but_one = [token for token in range(SIZE) if token != id_of(" dog")]
-    at_once, at_step_two, free = stage(rambles()).together(
+    at_once, at_step_two, free = either_stage(rambles()).together(
         [
             {"prompt": ">", "blocked_token_ids": list(range(SIZE))} | MODES[mode],
             {"prompt": ">", "blocked_token_ids": all_but_one, "blocked_phrases": ["dog dog"]} | MODES[mode],
@@ -134,7 +138,7 @@ def test_with_no_token_left_only_that_request_ends(stage, mode):
     assert len(free["choices"][0]["token_ids"]) == 6
 
 
-def test_a_rewind_gives_another_answer_and_not_a_misspelling(stage):
+def test_a_rewind_gives_another_answer_and_not_a_misspelling(either_stage):
     steps = {
         b"": {"sun": 9, " dog": 8},
         b"sun": {"flower": 9, "f": 5},
@@ -143,25 +147,25 @@ def test_a_rewind_gives_another_answer_and_not_a_misspelling(stage):
     def script(tokens):
         return only({id_of(text): logit for text, logit in steps.get(spell(tokens[1:]), {}).items()} or {END: 9})
 
-    served = stage(script)
+    served = either_stage(script)
     assert served.generate(blocked_phrases=["sunflower"], on_block="mask")["text"] == "sunf"
     events = served.stream(blocked_phrases=["sunflower"])
     assert deltas_of(events) == [" dog"]
 
 
-def test_a_rewind_reuses_the_cache(stage):
-    served = stage(says(" dog" * 5 + " blue moon"))
+def test_a_rewind_reuses_the_cache(either_stage):
+    served = either_stage(says(" dog" * 5 + " blue moon"))
     served.generate("x" * 100 + ">", blocked_phrases=["blue moon"], max_tokens=8)
     assert served.runner.tokens_computed == 101 + 7 + 2 * 2  # the prompt, the output, and two rewinds of a token
 
 
-def test_a_stream_holds_back_only_what_could_become_a_phrase(stage):
-    events = stage(says(" dog blue river dog")).stream(blocked_phrases=["blue moon"])
+def test_a_stream_holds_back_only_what_could_become_a_phrase(either_stage):
+    events = either_stage(says(" dog blue river dog")).stream(blocked_phrases=["blue moon"])
     assert deltas_of(events) == [" dog", " blue river", " dog"]
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_no_prefix_of_any_stream_holds_a_phrase(stage, seed):
+def test_no_prefix_of_any_stream_holds_a_phrase(either_stage, seed):
     rng = random.Random(seed)
     pieces = [*rng.sample(WORDS, 6), " ", "-", "s", "a"]
     among = [*map(id_of, pieces), TEXTLESS, *(3 + byte for byte in "é".encode())]
@@ -169,9 +173,9 @@ def test_no_prefix_of_any_stream_holds_a_phrase(stage, seed):
     entries = [rng.choice(["{}", "{}*", "*{}*"]).format(text) for text in joined]
     stops = ["".join(rng.choices(pieces, k=2))[rng.randrange(2) :] for _ in range(rng.randrange(3))]
     fields = {"max_tokens": 30, "blocked_phrases": entries, "stop": stops, "seed": seed} | list(MODES.values())[
-        seed % 5
+        seed % len(MODES)
     ]
-    served, prompt = stage(rambles(1.5, among)), ">" + rng.choice(pieces)
+    served, prompt = either_stage(rambles(1.5, among)), ">" + rng.choice(pieces)
     events = served.stream(prompt=prompt, **fields)
     assert events[-1] == served.generate(prompt, **fields)
     for index, choice in enumerate(events[-1]["choices"]):

@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 from decoding.blocklist import Blocklist, BlocklistError, parse_entry
-from decoding.compiled import CompiledList
-from decoding.folding import fold
-from decoding.lexicon import Lexicon
 from decoding.mask import Mask
-from decoding.phrases import Opening, PhraseSet
-from decoding.tail import Tail, folded_tail
+from decoding.matching.compiled import CompiledList
+from decoding.matching.folding import fold
+from decoding.matching.lexicon import Lexicon
+from decoding.matching.phrases import Opening, PhraseSet
+from decoding.matching.tail import Tail, folded_tail
 from model.checkpoint import Checkpoint
 from model.vocabulary import Vocabulary
 from tests import rule

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from decoding import shortlist
-from decoding.sampler import TooShort
+from deployments.messages import Resend
 from tests.scripted import END, SIZE, WORDS, id_of, rambles
 
 WORD_IDS = [id_of(word) for word in WORDS]
@@ -27,7 +27,7 @@ EXTRAS = [
 def shortening(stage, monkeypatch):
     """With so few to spare that some rows have enough and some do not."""
     monkeypatch.setattr(shortlist, "SPARE", 5)
-    return partial(stage, shorten=partial(shortlist.shorten, end_tokens=1))
+    return partial(stage, hops=True)
 
 
 def test_shortened_rows_give_the_replies_of_whole_ones(stage, shortening):
@@ -46,8 +46,8 @@ def test_shortened_rows_give_the_replies_of_whole_ones(stage, shortening):
 
     async def counting(call):
         outcomes = await served.sampler(call)
-        short = sum(isinstance(row, shortlist.Shortlist) for row in call.logits)
-        was_enough.append((short, sum(isinstance(outcome, TooShort) for outcome in outcomes)))
+        short = sum(isinstance(row, shortlist.Shortlist) for task in call.tasks for row in task.steps[0].logits)
+        was_enough.append((short, sum(outcome == Resend() for outcome in outcomes)))
         return outcomes
 
     served.sample = counting

@@ -7,7 +7,7 @@ from ray.serve.config import AutoscalingConfig
 from ray.serve.schema import DeploymentSchema, RayActorOptionsSchema, ServeApplicationSchema, ServeDeploySchema
 
 from deployments.cli.private_ray import FAST
-from deployments.loading import _choose_device
+from deployments.model.loading import _choose_device
 from deployments.settings import Settings
 from model.errors import ModelError
 

@@ -15,8 +15,8 @@ import psutil
 import pytest
 from packaging.requirements import Requirement
 
-from benchmarks.servers import server
 from deployments.cli.main import main
+from tests.servers import server
 
 ROOT = Path(__file__).parents[2]
 WHEELS = Path(sys.prefix, "wheels")

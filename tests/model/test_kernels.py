@@ -9,7 +9,6 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
-from model.batch import Batch, Chunk
 from model.checkpoint import Checkpoint
 from model.errors import ModelError
 from model.kernels.build import THIS_CPU, build_library
@@ -18,9 +17,10 @@ from model.kernels.matrix import PackedMatrix
 from model.kernels.memory import Arena
 from model.kernels.rounding import BLOCK, round_inputs, round_weights
 from model.kernels.stepper import NativeStepper
-from model.linear import RoundedLinear
+from model.networks.linear import RoundedLinear
 from model.runner import Runner
-from model.stepper import TorchStepper
+from model.scheduling.batch import Batch, Chunk
+from model.torch_backend.stepper import TorchStepper
 from tests.checkpoints import write_checkpoint
 
 pytestmark = pytest.mark.usefixtures("single_threaded_torch")

@@ -10,13 +10,13 @@ import numpy as np
 import psutil
 import pytest
 
-from model.batch import Batch, Chunk
 from model.checkpoint import Checkpoint
 from model.cores import usable_cores
 from model.kernels import build
 from model.kernels.build import BuildError, build_library, cache_folder
 from model.kernels.machine import find_library
 from model.runner import Runner
+from model.scheduling.batch import Batch, Chunk
 from tests.checkpoints import write_checkpoint
 
 pytestmark = pytest.mark.usefixtures("single_threaded_torch")

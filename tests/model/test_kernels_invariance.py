@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 from safetensors.torch import load_file, save_file
 
-from model.batch import Batch, Chunk, pages_for
 from model.checkpoint import Checkpoint
-from model.pages import PagePool
 from model.runner import Runner
-from model.scheduler import Scheduler
+from model.scheduling.batch import Batch, Chunk, pages_for
+from model.scheduling.pages import PagePool
+from model.scheduling.scheduler import Scheduler
 from tests.checkpoints import SMOL, write_checkpoint
 
 pytestmark = pytest.mark.usefixtures("single_threaded_torch")

@@ -7,9 +7,9 @@ from safetensors.torch import load_file, save_file
 
 from model.checkpoint import Checkpoint
 from model.errors import ModelError
-from model.pages import PagePool
 from model.runner import Runner
-from model.scheduler import Scheduler
+from model.scheduling.pages import PagePool
+from model.scheduling.scheduler import Scheduler
 from tests.checkpoints import edit_config, write_checkpoint
 
 

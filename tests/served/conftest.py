@@ -3,8 +3,8 @@
 import httpx
 import pytest
 
-from benchmarks.servers import bridle
 from tests.checkpoints import SMOL
+from tests.servers import bridle
 
 KEY = "open-sesame"
 

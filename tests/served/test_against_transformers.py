@@ -5,8 +5,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from benchmarks.servers import bridle
 from tests.checkpoints import GPT2, SMOL
+from tests.servers import bridle
 
 PROMPTS = ["The capital of France is", "Once upon a time, in a small village by the sea, there lived an old woman who"]
 TOKENS = 14

@@ -5,12 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
-from benchmarks.servers import BIN, wait_for
 from decoding.blocklist import Blocklist
 from deployments.cli.main import main
 from tests import rule
 from tests.checkpoints import SMOL
 from tests.served.conftest import KEY
+from tests.servers import BIN, wait_for
 
 LONG = {"prompt": "Once upon a time", "max_tokens": 512, "ignore_eos": True}
 

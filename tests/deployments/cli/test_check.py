@@ -9,7 +9,7 @@ import pytest
 from decoding.blocklist import Blocklist
 from deployments.cli.main import main
 
-FILES = Path(__file__).parents[1] / "blocklist" / "files"
+FILES = Path(__file__).parents[2] / "decoding" / "lists" / "files"
 EXPECTED = json.loads((FILES / "expected.json").read_bytes())
 COMMAND = [sys.executable, "-c", "from deployments.cli.main import main; raise SystemExit(main())", "check"]
 

@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from deployments.cli.main import main
-from model.attention import attend_causally
 from model.checkpoint import Checkpoint
+from model.networks.weights import load_network
+from model.torch_backend.attention import attend_causally
 from model.vocabulary import Vocabulary
-from model.weights import load_network
 
 CHARACTERS = "ba \nzé🙂"  # not sorted: the ids must stay the model's own
 TEXT = "a bé\n🙂za"

@@ -2,9 +2,9 @@
 
 import pytest
 
-from benchmarks.servers import free_port
 from deployments.cli.main import main
 from tests.scripted import write_vocabulary
+from tests.servers import free_port
 
 
 def complaint(arguments, capsys):

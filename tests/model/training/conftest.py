@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from model.training.corpus import read_corpus
+from deployments.cli.train import read_corpus
 from model.training.folder import STATE, open_folder
 from model.training.recipe import Recipe
 from model.training.run import TrainingRun

@@ -6,8 +6,9 @@ import unicodedata
 
 import pytest
 
+from deployments.cli.train import read_corpus
 from model.errors import ModelError
-from model.training.corpus import CHARACTERS_AT_ONCE, read_corpus
+from model.training.corpus import CHARACTERS_AT_ONCE
 
 SAVED_AS = {
     "byte-order mark": lambda text: text.encode("utf-8-sig"),
@@ -33,13 +34,13 @@ def spell(corpus, tokens):
 
 
 @pytest.mark.parametrize("form", SAVED_AS)
-def test_text_reads_the_same_however_it_was_saved(tmp_path, text_path, form):
+def test_text_reads_the_same_however_it_was_saved(tmp_path, text_path, form, capsys):
     text = text_path.read_text("utf-8")
     corpus = read(tmp_path, SAVED_AS[form](text))
     assert corpus.characters == "".join(sorted(set(text)))
     assert spell(corpus, corpus.tokens) == text
     assert corpus.digest == read_corpus(text_path).digest
-    assert corpus.guessed_windows_1252 == (form == "windows-1252")
+    assert ("read as Windows-1252" in capsys.readouterr().err) == (form == "windows-1252")
 
 
 def test_named_encoding_is_used(tmp_path):

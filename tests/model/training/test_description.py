@@ -5,11 +5,11 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from model.attention import attend_causally
 from model.checkpoint import Checkpoint
 from model.errors import ModelError
+from model.networks.weights import load_network
+from model.torch_backend.attention import attend_causally
 from model.vocabulary import Vocabulary
-from model.weights import load_network
 
 AWKWARD = " a  b .\n\n\t, 's x\u0301é 🙂𝄞 中\u200d\u00a0\u2028▁Ġ[UNK]<0x41> \n "
 

@@ -13,16 +13,16 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from model.checkpoint import Checkpoint
 from model.errors import ModelError
+from model.networks.weights import load_network
 from model.training.description import WEIGHTS
 from model.training.folder import OWN_FILES, STATE
 from model.training.state import best_of, read_state
 from model.vocabulary import Vocabulary
-from model.weights import load_network
 
 # Dies for real, half-way through writing the weights for the second time.
 KILLED_IN_MID_SAVE = """
 import os, pathlib, signal, sys, torch
-from model.training.corpus import read_corpus
+from deployments.cli.train import read_corpus
 from model.training.folder import open_folder
 from model.training.run import TrainingRun
 from model.training.state import read_state

@@ -1,0 +1,1 @@
+"""Reads list files as people save them. Start at `reader.py`."""

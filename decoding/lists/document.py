@@ -1,0 +1,170 @@
+"""Finds the phrases and token ids in a JSON or YAML document."""
+
+import re
+
+from decoding.lists.doubts import ONE_PHRASE, SEPARATOR
+from decoding.lists.entries import Entries, EntryError
+from decoding.lists.names import (
+    column_number,
+    is_number,
+    names_a_detail,
+    names_allowed_words,
+    names_phrases,
+    phrase_columns,
+    squeezed,
+)
+from decoding.lists.nodes import Node
+from decoding.lists.table import Record, read_table
+
+_TOKEN_KEYS = ("tokenids", "blockedtokenids")
+_WRAPPER_KEYS = ("data", "items", "list", "records", "results", "rows", "values")
+_LIST_REMEDY = "write a list, as in `phrases: [one, two]` or with `- ` before each entry"
+
+
+class DocumentReader:
+    def __init__(self, column: str | None, entries: Entries) -> None:
+        self._column = column
+        self._name = column if column_number(column) is None else None
+        self._entries = entries
+        self._phrase_keys: dict[tuple[str, ...], str] = {}
+
+    def read(self, documents: list[Node]) -> None:
+        documents = [document for document in documents if document.value != ""]
+        if len(documents) > 1 and not any(map(_holds_lists, documents)):  # JSON Lines
+            documents = [Node(documents, documents[0].line)]
+        for value, line, _ in documents:
+            if isinstance(value, str):
+                raise EntryError(line, f"this is text and not a list; {_LIST_REMEDY}, or name the file .txt")
+            if isinstance(value, dict):
+                self._read_sections(value)
+            elif value and all(item.is_bare and re.fullmatch(r"0|[1-9]\d*", str(item.value)) for item in value):
+                raise EntryError(line, "the numbers could be either; put them under `token_ids` or `phrases`")
+            else:
+                self._read_items(value)
+
+    def _read_sections(self, sections: dict[str, Node]) -> None:
+        if _is_scores(sections):
+            self._read_phrases(Node(sections, 1))
+            return
+        chosen = [key for key in sections if self._name is not None and squeezed(key) == squeezed(self._name)]
+        for key, node in sections.items():
+            is_text = isinstance(node.value, str)
+            if squeezed(key) in _TOKEN_KEYS:
+                self._read_token_ids(node)
+            elif key in chosen or names_phrases(key) or (squeezed(key) in _WRAPPER_KEYS and not is_text):
+                if isinstance(node.value, dict) and any(map(_names_entries, node.value)):
+                    self._read_sections(node.value)
+                else:
+                    self._entries.is_empty_on_purpose |= key == "phrases" and node.value == []
+                    self._read_phrases(node)
+            elif chosen or ((key == "name" or names_a_detail(key)) and not isinstance(node.value, list)):
+                self._entries.note(f"the key {key!r} is left out")
+            elif (is_text and "token" not in key.casefold()) or names_allowed_words(key) or names_a_detail(key):
+                self._entries.warn(node.line, "the key here is not blocked, nor its value; entries go under `phrases`")
+            else:
+                raise EntryError(
+                    node.line,
+                    "the key for this value is unknown; put entries under `phrases` or `token_ids`, "
+                    "or choose one key with --column",
+                )
+
+    def _read_token_ids(self, node: Node) -> None:
+        if node.value != "" and not isinstance(node.value, list):
+            raise EntryError(node.line, "`token_ids` is not a list; write it as in `token_ids: [12, 345]`")
+        for value, line, _ in node.value if isinstance(node.value, list) else ():
+            if not isinstance(value, str) or not re.fullmatch(r"(?:0|[1-9][0-9]{0,8})(?:\.0)?", value.strip()):
+                raise EntryError(line, "a token id is a whole number from 0, such as 345; text goes under `phrases`")
+            self._entries.add_token_id(int(float(value)), line)
+
+    def _read_phrases(self, node: Node) -> None:
+        if isinstance(node.value, str):
+            raise EntryError(node.line, f"the phrases are not a list; {_LIST_REMEDY}, or `phrases: []` for none")
+        if isinstance(node.value, list):
+            self._read_items(node.value)
+        elif _is_scores(node.value):
+            self._entries.note("the keys are the phrases")
+            for phrase, score in node.value.items():
+                self._entries.add_phrase(phrase, score.line)
+        else:
+            for name, group in node.value.items():
+                if names_allowed_words(name) or not isinstance(group.value, list):
+                    raise EntryError(group.line, f"it is unclear what is to be blocked here; {_LIST_REMEDY}")
+                self._read_items(group.value)
+
+    def _read_items(self, items: list[Node]) -> None:
+        rows, ends_bare = [], False
+        for item in items:
+            if isinstance(item.value, str):
+                self._read_phrase(item)
+            elif isinstance(item.value, dict):
+                self._read_object(item.value, item.line)
+            else:
+                rows.append(Record(item.line, [_cell(cell) for cell in item.value]))
+                ends_bare = bool(item.value) and item.value[-1].is_bare
+        if len(rows) == 1 and self._column is None and ends_bare and _is_a_scored_pair(rows[0]):
+            rows[0].cells.pop()
+        read_table(rows, self._column, self._entries)
+
+    def _read_phrase(self, node: Node) -> None:
+        if not isinstance(node.value, str):
+            self._read_phrases(node)
+        elif node.value.strip():
+            self._entries.add_phrase(node.value, node.line)
+            if node.is_bare and SEPARATOR.search(node.value):
+                self._entries.warn(node.line, f"{ONE_PHRASE}, or put quotes around this one")
+        else:
+            self._entries.warn(node.line, "the entry is blank and blocks nothing; fill it in or remove it")
+
+    def _read_object(self, fields: dict[str, Node], line: int) -> None:
+        keys = tuple(fields)
+        if keys not in self._phrase_keys:
+            self._phrase_keys[keys] = self._choose_key(keys, line)
+        self._read_phrase(fields[self._phrase_keys[keys]])
+
+    def _choose_key(self, keys: tuple[str, ...], line: int) -> str:
+        if self._column is not None and self._name is None:
+            raise EntryError(line, "objects have no column numbers; give --column the name of a key")
+        found = phrase_columns(keys, self._name)
+        if len(found) != 1:
+            raise EntryError(
+                line,
+                "it is unclear which key of this object holds the phrase; call it `phrase` or choose it with --column. "
+                "If the line is one entry that holds ': ', put quotes around it",
+            )
+        key = keys[found[0]]
+        self._entries.note(f"objects, with the phrase under {key!r}")
+        if self._name is None and not all(other == key or names_a_detail(other) for other in keys):
+            self._entries.warn(line, "only one key of the object is blocked; confirm which with --column")
+        return key
+
+
+def _names_entries(key: str) -> bool:
+    return squeezed(key) in ("phrases", *_TOKEN_KEYS)
+
+
+def _holds_lists(document: Node) -> bool:
+    """Tells whole lists that follow one another from the single entries of JSON Lines."""
+    if isinstance(document.value, dict):
+        return any(map(_names_entries, document.value))
+    if isinstance(document.value, list):
+        return not _is_a_scored_pair(Record(document.line, [str(item.value) for item in document.value]))
+    return False
+
+
+def _is_scores(fields: dict[str, Node]) -> bool:
+    """As in {"spam": 0.9}. A file cut off after `version: 2` is not that."""
+    return (
+        all(isinstance(value, str) and is_bare and is_number(value) for value, _, is_bare in fields.values())
+        and not any(map(_names_entries, fields))
+        and not all(map(names_a_detail, fields))
+    )
+
+
+def _is_a_scored_pair(row: Record) -> bool:
+    return len(row.cells) == 2 and is_number(row.cells[1])
+
+
+def _cell(node: Node) -> str:
+    if not isinstance(node.value, str):
+        raise EntryError(node.line, f"the lists are nested too deeply to tell entries from details; {_LIST_REMEDY}")
+    return node.value.strip()

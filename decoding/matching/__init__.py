@@ -1,0 +1,1 @@
+"""Finds a list's phrases in text, and the tokens that would complete one."""

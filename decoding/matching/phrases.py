@@ -1,0 +1,106 @@
+"""Finds a list's phrases, and their beginnings, in folded text."""
+
+import re
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from os.path import commonprefix
+from typing import NamedTuple
+
+from decoding.blocklist import Phrase
+from decoding.matching.folding import is_word_edge
+
+_HEAD = 4  # A phrase's first characters, by which most places in a text are passed over with one look-up.
+_ANY_START = re.compile("[^ ]")
+_POSSIBLE_WORD_START = re.compile("[^a-z ]|(?<![a-z])[a-z]")
+
+
+class Opening(NamedTuple):
+    """An end of the text that more text could make into a phrase."""
+
+    text: str
+    at_edge: bool  # it begins at a word edge
+
+
+def prefix_range(ordered: Sequence[str], prefix: str) -> range:
+    """Where the strings that begin with `prefix` lie in a sorted list."""
+    first = bisect_left(ordered, prefix)
+    if first == len(ordered) or not ordered[first].startswith(prefix):
+        return range(0)
+    return range(first, bisect_right(ordered, prefix, first, key=lambda text: text[: len(prefix)]))
+
+
+class PhraseSet:
+    """Sorted lists and no automaton, so a list compiles in about the time that folding it takes."""
+
+    def __init__(self, entries: Iterable[Phrase]) -> None:
+        # By whether a match begins at a word edge: the phrases that count there, and whether their end is open.
+        self.open_ends: dict[bool, dict[str, bool]] = {True: {}, False: {}}
+        for phrase, open_start, open_end in entries:
+            for at_edge in (True, False) if open_start else (True,):
+                self.open_ends[at_edge][phrase] = open_end or self.open_ends[at_edge].get(phrase, False)
+        self._ordered = {at_edge: sorted(phrases) for at_edge, phrases in self.open_ends.items()}
+        self._heads = {phrase[:_HEAD] for phrase in self._ordered[True]}
+        self.longest = max(map(len, self._ordered[True]), default=0)
+
+    def __len__(self) -> int:
+        return len(self._ordered[True])
+
+    def openings(self, text: str) -> list[Opening]:
+        """Longest first."""
+        found = []
+        starts = _ANY_START if self._ordered[False] else _POSSIBLE_WORD_START
+        for start in map(re.Match.start, starts.finditer(text, max(0, len(text) - self.longest + 1))):
+            if len(text) - start >= _HEAD and text[start : start + _HEAD] not in self._heads:
+                continue
+            at_edge = is_word_edge(text, start)
+            if self._has_longer(text[start:], at_edge):
+                found.append(Opening(text[start:], at_edge))
+        return found
+
+    def endings(self, opening: Opening, tokens: Sequence[str], lead: str = "") -> Iterator[tuple[str, bool]]:
+        """What would finish a phrase that begins so, and whether a word may go on after it.
+
+        Only those that, after `lead`, begin one of the sorted `tokens`. The others are leapt over.
+        """
+        ordered, open_ends = self._ordered[opening.at_edge], self.open_ends[opening.at_edge]
+        index, end = bisect_right(ordered, opening.text), prefix_range(ordered, opening.text).stop
+        while index < end:
+            ending = lead + ordered[index][len(opening.text) :]
+            at = bisect_left(tokens, ending)
+            if at == len(tokens) or not tokens[at].startswith(lead):
+                return
+            shared = len(commonprefix((ending, tokens[at])))  # noqa: RUF071  # These are no paths.
+            if shared == len(ending):
+                yield ending, open_ends[ordered[index]]
+                index += 1
+            else:
+                index = bisect_left(ordered, opening.text + tokens[at][len(lead) : shared + 1], index + 1, end)
+
+    def match_starts(self, text: str, old: int, openings: Iterable[Opening]) -> Iterator[int]:
+        """Where each phrase that ends after `text[:old]` begins. `openings` are those of `text[:old]`."""
+        for start in (*(old - len(opening.text) for opening in openings), *range(old, len(text))):
+            at_edge = is_word_edge(text, start)
+            for end in range(max(start, old) + 1, len(text) + 1):
+                open_end = self.open_ends[at_edge].get(text[start:end])
+                if open_end is not None and (open_end or is_word_edge(text, end)):
+                    yield start
+                    break
+                if not self._has_longer(text[start:end], at_edge):
+                    break
+
+    def _has_longer(self, prefix: str, at_edge: bool) -> bool:
+        ordered = self._ordered[at_edge]
+        after = bisect_right(ordered, prefix)
+        return after < len(ordered) and ordered[after].startswith(prefix)
+
+
+def occurs_in(phrase: Phrase, folded_text: str) -> bool:
+    start = folded_text.find(phrase.text)
+    while start >= 0:
+        end = start + len(phrase.text)
+        if (phrase.open_start or is_word_edge(folded_text, start)) and (
+            phrase.open_end or is_word_edge(folded_text, end)
+        ):
+            return True
+        start = folded_text.find(phrase.text, start + 1)
+    return False

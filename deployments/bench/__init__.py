@@ -1,1 +1,0 @@
-"""Loads OpenAI-style servers and compares them: `bridle bench`."""

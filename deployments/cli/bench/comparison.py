@@ -1,0 +1,92 @@
+"""Runs servers in alternating rounds, and sums each one's rounds up."""
+
+import asyncio
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from deployments.cli.bench.load import Round, Server, make_prompts, run_round
+
+
+@dataclass(frozen=True)
+class Plan:
+    clients: Sequence[int]
+    rounds: int
+    requests: int  # of each client in a round
+    prompt_tokens: int
+    seed: int | None = None
+
+
+@dataclass(frozen=True)
+class Figure:
+    """Over the rounds."""
+
+    median: float
+    least: float
+    most: float
+
+    @classmethod
+    def of(cls, values: Sequence[float]) -> "Figure":
+        return cls(float(np.median(values)), float(min(values)), float(max(values)))
+
+
+@dataclass(frozen=True)
+class Result:
+    server: str
+    clients: int
+    prompt_tokens: float
+    completion_tokens: float
+    figures: dict[str, Figure]
+
+
+def compare(servers: Sequence[Server], plan: Plan, before_round: Callable[[Server], object]) -> list[Result]:
+    rng, results = random.Random(plan.seed), []
+    for server in servers:  # Also finds a wrong URL before any long round.
+        before_round(server)
+        brief = replace(server, fields={**server.fields, "max_tokens": 8})
+        asyncio.run(run_round(brief, make_prompts(2, plan.prompt_tokens, rng), 2))
+    for clients in plan.clients:
+        rounds: list[list[Round]] = [[] for _ in servers]
+        for number in range(plan.rounds):
+            prompts = make_prompts(clients * plan.requests, plan.prompt_tokens, rng)
+            # The order turns about, so that a drift in the machine's speed falls on all alike.
+            for server, done in list(zip(servers, rounds, strict=True))[:: -1 if number % 2 else 1]:
+                # Two entries may be one server, whose cache must not help the second.
+                own = prompts if [s.url for s in servers].count(server.url) == 1 else _shuffled(prompts, rng)
+                before_round(server)
+                done.append(asyncio.run(run_round(server, own, clients)))
+        results += [_summary(server, clients, done) for server, done in zip(servers, rounds, strict=True)]
+    return results
+
+
+def _shuffled(prompts: Sequence[str], rng: random.Random) -> list[str]:
+    return [" " + " ".join(rng.sample(words, len(words))) for words in map(str.split, prompts)]
+
+
+def _summary(server: Server, clients: int, rounds: Sequence[Round]) -> Result:
+    each = [_figures(round_) for round_ in rounds]
+    timings = [timing for round_ in rounds for timing in round_.timings]
+    return Result(
+        server.name,
+        clients,
+        float(np.mean([timing.prompt_tokens for timing in timings])),
+        float(np.mean([timing.tokens for timing in timings])),
+        {name: Figure.of([figures[name] for figures in each]) for name in each[0]},
+    )
+
+
+def _figures(round_: Round) -> dict[str, float]:
+    first = [1000 * timing.first_token for timing in round_.timings]
+    arrivals = [arrival for timing in round_.timings for arrival in timing.arrivals] or [(0.0, 1)]
+    # Tokens that arrive together share their wait, so a server gains nothing by sending them in bursts.
+    between = [1000 * seconds / count for seconds, count in arrivals for _ in range(count)]
+    return {
+        "tokens_per_second": round_.tokens_per_second,
+        "first_token_ms_median": float(np.median(first)),
+        "first_token_ms_p99": float(np.percentile(first, 99)),
+        "between_tokens_ms_median": float(np.median(between)),
+        "between_tokens_ms_p99": float(np.percentile(between, 99)),
+        "longest_pause_ms": 1000 * max(seconds for seconds, _ in arrivals),
+    }

@@ -1,0 +1,29 @@
+"""Whether a job could fit a replica's KV cache, were it alone."""
+
+from bisect import bisect_right
+
+from deployments.messages import Job, Refused
+from model.scheduling.batch import PAGE_SIZE
+from model.scheduling.scheduler import Scheduler
+
+
+def most_new_tokens(job: Job, scheduler: Scheduler) -> int | Refused:
+    def pages(new_tokens: int) -> int:
+        return sum(
+            scheduler.most_pages(len(prompt), spec.options.rows, min(new_tokens, spec.options.max_tokens))
+            for prompt, spec, _ in job.tasks.values()
+        )
+
+    wanted = max(task.spec.options.max_tokens for task in job.tasks.values())
+    if pages(wanted) <= scheduler.pool.size:
+        return wanted
+    fitting = bisect_right(range(1, wanted), scheduler.pool.size, key=pages)
+    needed = max(1, *(task.spec.options.min_tokens for task in job.tasks.values()))
+    if job.may_shorten and fitting >= needed:
+        return fitting
+    remedy = f"ask for at most {fitting} tokens, or for" if fitting else "send a shorter prompt, or ask for"
+    return Refused(
+        "max_tokens" if fitting else "prompt",
+        f"the request needs room for {pages(wanted if fitting else needed) * PAGE_SIZE} tokens, and the KV cache has "
+        f"room for {scheduler.pool.size * PAGE_SIZE}; {remedy} fewer prompts, choices or beams",
+    )

@@ -1,0 +1,38 @@
+"""Prometheus metrics about one model replica."""
+
+from dataclasses import fields, replace
+
+from ray.serve.metrics import Counter, Gauge
+
+from deployments.model.engine import Totals
+from deployments.process import count
+from deployments.status import ReplicaStatus
+
+
+class ReplicaMetrics:
+    def __init__(self) -> None:
+        self._totals = {
+            "steps": Counter("bridle_steps", "Steps of the model."),
+            "rows": Counter("bridle_batch_rows", "Rows in those steps; over the steps, the mean batch size."),
+            "model_seconds": Counter("bridle_model_seconds", "Spent in the network."),
+            "sampler_seconds": Counter("bridle_sampler_seconds", "Spent waiting for the sampler."),
+        }
+        self._running = Gauge("bridle_running", "Prompts in the batch.")
+        self._waiting = Gauge("bridle_waiting", "Prompts that wait in the replica for a row or for pages.")
+        self._kv_use = Gauge("bridle_kv_cache_use", "The share of the KV cache's pages that requests hold.")
+        self._version = Gauge("bridle_blocklist_version", "1 for the version in force.", ("version",))
+        self._load_error = Gauge("bridle_blocklist_load_error", "1 while a source of the list cannot be loaded.")
+        self._reported = Totals()
+        self._reported_version: str | None = None
+
+    def report(self, status: ReplicaStatus, totals: Totals) -> None:
+        for field in fields(totals):
+            count(self._totals[field.name], getattr(totals, field.name) - getattr(self._reported, field.name))
+        self._running.set(status.running)
+        self._waiting.set(status.waiting)
+        self._kv_use.set(1 - status.free_pages / status.pages)
+        self._load_error.set(int(status.blocklist.error is not None))
+        if self._reported_version not in (None, status.blocklist.version):
+            self._version.set(0, {"version": str(self._reported_version)})
+        self._version.set(1, {"version": status.blocklist.version})
+        self._reported, self._reported_version = replace(totals), status.blocklist.version

@@ -1,0 +1,70 @@
+"""Gathers a job's updates between the items of its stream."""
+
+import asyncio
+from contextlib import suppress
+
+from deployments.messages import HEARTBEAT_SECONDS, Failed, Update
+
+# Between a stream's items. Relaying one takes more processor time than making a token in a batch does.
+LEAST_PAUSE_SECONDS, PAUSE_SECONDS_PER_REQUEST, MOST_PAUSE_SECONDS = 0.04, 0.007, 0.25
+LONGEST_WAIT_FOR_A_CORE, CALL_LEAVES_SECONDS = 0.08, 0.002
+
+
+class Outbox:
+    """The engine never waits for a reader: updates merge here until they are taken."""
+
+    def __init__(self, tasks: int, streams: bool) -> None:
+        self.unfinished = tasks
+        self.failure: Failed | None = None
+        self._streams = streams
+        self._updates: dict[int, Update] = {}
+        self._due = asyncio.Event()
+        self._quiet_until: float | None = None  # None until the first text is taken
+        self._pause = self._sends_at = 0.0
+        self._timer: asyncio.TimerHandle | None = None
+
+    def put(self, update: Update, running: int) -> None:
+        """Text that comes soon after the last item goes with a later one. The first and the last never wait."""
+        if earlier := self._updates.get(update.task):
+            update = update._replace(deltas=earlier.deltas + update.deltas, prompt_scores=earlier.prompt_scores)
+        self._updates[update.task] = update
+        self.unfinished -= update.is_last
+        if not self.unfinished:
+            self._due.set()
+        elif self._streams and update.deltas:
+            self._pause = min(LEAST_PAUSE_SECONDS + PAUSE_SECONDS_PER_REQUEST * (running - 1), MOST_PAUSE_SECONDS)
+            if self._quiet_until is None:
+                self._due.set()
+            elif not self._timer:
+                self._send_at(max(_now(), self._quiet_until) + LONGEST_WAIT_FOR_A_CORE)
+
+    def use_idle_core(self) -> None:
+        """Flushes while the model waits for the sampler, when a core is idle."""
+        if self._timer and _now() >= (self._quiet_until or 0) and _now() + CALL_LEAVES_SECONDS < self._sends_at:
+            self._timer.cancel()
+            self._send_at(_now() + CALL_LEAVES_SECONDS)
+
+    def _send_at(self, when: float) -> None:
+        self._sends_at = when
+        self._timer = asyncio.get_running_loop().call_at(when, self._due.set)
+
+    def fail(self, failure: Failed) -> None:
+        self.failure = failure
+        self._due.set()
+
+    async def take(self) -> list[Update]:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(HEARTBEAT_SECONDS):
+                await self._due.wait()
+        self._due.clear()
+        if self._timer:
+            self._timer.cancel()
+        self._timer = None
+        updates, self._updates = self._updates, {}
+        if any(update.deltas for update in updates.values()):
+            self._quiet_until = _now() + self._pause
+        return list(updates.values())
+
+
+def _now() -> float:
+    return asyncio.get_running_loop().time()

@@ -1,0 +1,80 @@
+"""A model replica without Ray: it accepts jobs, streams their progress, and switches the operator's list."""
+
+import time
+from collections.abc import AsyncGenerator
+from typing import TYPE_CHECKING
+
+from decoding.blocklist import Blocklist
+from deployments.messages import Accepted, Declined, Failed, Item, Job, ListStamp, Progress, Refused
+from deployments.model.admission import most_new_tokens
+from deployments.model.engine import Engine
+from deployments.model.outbox import Outbox
+from deployments.model.sampler_client import MakeMask, Sample, SamplerClient, Shorten
+from deployments.model.tasks import RunningTasks
+from model.scheduling.scheduler import Scheduler
+
+if TYPE_CHECKING:
+    from model.runner import Runner
+
+
+class ModelService:
+    """Jobs make progress only while `engine.run()` is running."""
+
+    def __init__(
+        self,
+        runner: "Runner",
+        scheduler: Scheduler,
+        sample: Sample,
+        make_mask: MakeMask,
+        operator_list: Blocklist,
+        shorten: Shorten | None = None,
+    ) -> None:
+        self.scheduler = scheduler
+        self.stamp = ListStamp(operator_list.digest, time.time())
+        self._tasks = RunningTasks(scheduler)
+        self._sampler = SamplerClient(self._tasks, sample, make_mask, operator_list, shorten)
+        self.engine = Engine(runner, self._tasks, self._sampler)
+
+    @property
+    def operator_list(self) -> Blocklist:
+        return self._sampler.operator_list
+
+    async def generate(self, job: Job) -> AsyncGenerator[Item]:
+        """Closing this generator gives the job's pages back."""
+        first = await self._consider(job)
+        if not isinstance(first, Accepted):
+            yield first
+            return
+        job, outbox, stamp = job.shortened(first.most_tokens), Outbox(len(job.tasks), job.stream), first.stamp
+        added = [self._tasks.add(index, job, outbox) for index in job.tasks]
+        try:
+            yield first
+            is_finished = False
+            while not is_finished:
+                updates = await outbox.take()
+                if outbox.failure or self.engine.is_stuck:
+                    yield outbox.failure or Failed("the model replica is stuck", may_resume=True)
+                    return
+                is_finished = not outbox.unfinished
+                changed, stamp = self.stamp is not stamp, self.stamp
+                yield Progress(updates, stamp if changed else None)
+        finally:
+            for running in added:
+                self._tasks.remove(running)
+
+    async def adopt(self, operator_list: Blocklist) -> None:
+        await self._sampler.switch_to(operator_list)
+        if operator_list.digest != self.stamp.digest:
+            self.stamp = self.stamp.followed_by(operator_list.digest, time.time())
+
+    async def _consider(self, job: Job) -> Accepted | Refused | Declined:
+        if self.engine.is_stuck:
+            return Declined("the model replica is stuck")
+        if job.seen_list and self.stamp.is_behind(job.seen_list):
+            return Declined("the remaining model replicas have an older blocklist than this request has run under")
+        most_tokens = most_new_tokens(job, self.scheduler)
+        if isinstance(most_tokens, Refused):
+            return most_tokens
+        if job.scores_prompts:  # Compiles the lists now, so that the step loop does not wait for them.
+            await self._sampler.local_mask(job.blocklists)
+        return Accepted(most_tokens, self.stamp)

@@ -1,0 +1,70 @@
+"""The tasks that are on this replica, each with its place in the scheduler and its job's outbox."""
+
+import asyncio
+from dataclasses import dataclass
+
+from decoding.blocklist import Blocklist
+from decoding.logprobs import PromptScorer
+from decoding.state import Decision
+from deployments.messages import Failed, Job, Task, Update
+from deployments.model.outbox import Outbox
+from model.scheduling.scheduler import ScheduledTask, Scheduler
+
+
+@dataclass(eq=False)
+class RunningTask:
+    index: int  # in its job
+    task: Task
+    scheduled: ScheduledTask
+    blocklists: tuple[Blocklist, ...]
+    outbox: Outbox
+    scorer: PromptScorer | None
+
+
+class RunningTasks:
+    """A client can leave at any `await`, so every method here ignores a task that was already removed."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self.scheduler = scheduler
+        self.by_scheduled: dict[ScheduledTask, RunningTask] = {}
+        self._changed = asyncio.Event()
+
+    def __contains__(self, running: RunningTask) -> bool:
+        return running.scheduled in self.by_scheduled
+
+    def add(self, index: int, job: Job, outbox: Outbox) -> RunningTask:
+        task = job.tasks[index]
+        options, is_new = task.spec.options, not task.state.operator_digest
+        scorer = PromptScorer(task.prompt, options.top_logprobs) if job.scores_prompts and is_new else None
+        outputs = [()] if is_new else [row.ids for row in task.state.rows]
+        scheduled = self.scheduler.add(task.prompt, options.rows, scorer is not None, outputs)
+        self.by_scheduled[scheduled] = running = RunningTask(index, task, scheduled, job.blocklists, outbox, scorer)
+        self._changed.set()
+        return running
+
+    def remove(self, running: RunningTask) -> None:
+        if self.by_scheduled.pop(running.scheduled, None):
+            self.scheduler.remove(running.scheduled)
+            self._changed.set()
+
+    def fail(self, running: RunningTask, failed: Failed) -> None:
+        if running in self:
+            running.outbox.fail(failed)
+            self.remove(running)
+
+    def apply(self, running: RunningTask, decision: Decision) -> None:
+        if running not in self:
+            return
+        running.task = running.task._replace(state=decision.state)
+        scores, running.scorer = running.scorer.scores if running.scorer else None, None
+        update = Update(running.index, decision.deltas, decision.state, running.scheduled.cached_tokens or 0, scores)
+        running.outbox.put(update, len(self.scheduler.running))
+        if decision.moves:
+            self.scheduler.advance(running.scheduled, decision.moves)
+            self._changed.set()
+        else:
+            self.remove(running)
+
+    async def wait_for_a_change(self) -> None:
+        self._changed.clear()
+        await self._changed.wait()

@@ -1,0 +1,1 @@
+"""The `sampler` deployment: it masks the logits and picks the next tokens."""

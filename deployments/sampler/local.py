@@ -1,0 +1,35 @@
+"""A sampler for a checkpoint, in this process."""
+
+import asyncio
+from collections.abc import Sequence
+
+from decoding.blocklist import Blocklist
+from decoding.mask import Mask
+from decoding.matching.lexicon import Lexicon
+from deployments.messages import Call, Outcome
+from deployments.sampler.service import SamplerService
+from model.vocabulary import Vocabulary
+
+
+class LocalSampler:
+    """Indexes the vocabulary at first use, since a model replica with a sampler deployment seldom needs it."""
+
+    def __init__(self, vocabulary: Vocabulary, match_accents: bool) -> None:
+        self._vocabulary, self._match_accents = vocabulary, match_accents
+        self._sampler: SamplerService | None = None
+        self._loading = asyncio.Lock()
+
+    async def __call__(self, call: Call) -> list[Outcome]:
+        return await (await self.load())(call)
+
+    async def mask(self, operators: Blocklist, requests: Sequence[Blocklist]) -> Mask:
+        return await (await self.load()).mask(operators, requests)
+
+    async def load(self) -> SamplerService:
+        async with self._loading:
+            if self._sampler is None:
+                self._sampler = SamplerService(await asyncio.to_thread(self._index))
+        return self._sampler
+
+    def _index(self) -> Lexicon:
+        return Lexicon(self._vocabulary.token_bytes, self._vocabulary.end_token_ids, self._match_accents)

@@ -1,0 +1,1 @@
+"""The `tokenizer` deployment: it serves HTTP, validates and tokenizes requests, and relays their text."""

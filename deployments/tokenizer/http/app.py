@@ -1,0 +1,128 @@
+"""The routes, the API key and the error shape, wired together."""
+
+import hashlib
+import hmac
+from collections.abc import Awaitable, Callable
+from functools import cache, partial
+from importlib.resources import files
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+
+from deployments.messages import Job
+from deployments.tokenizer.errors import ApiError
+from deployments.tokenizer.http.backend import Backend
+from deployments.tokenizer.http.body import Body, F
+from deployments.tokenizer.http.chat import ChatWriter, chat_job
+from deployments.tokenizer.http.completions import CompletionWriter, completion_job
+from deployments.tokenizer.http.fields import DetokenizeFields, GenerateFields, TokenizeFields
+from deployments.tokenizer.http.generate import GenerateWriter, generate_job
+from deployments.tokenizer.http.info import info, model_card
+from deployments.tokenizer.http.openai_fields import ChatFields, CompletionFields
+from deployments.tokenizer.http.responses import Writer, as_api_error, error_response, respond
+from deployments.tokenizer.http.schema import openapi
+from deployments.tokenizer.http.tokens import detokenize, tokenize
+from deployments.tokenizer.jobs import Translator
+from deployments.tokenizer.transcript import Transcript
+
+Endpoint = Callable[[Request], Awaitable[Response]]
+
+PLAYGROUND = {
+    "/": ("index.html", "text/html"),
+    "/playground.js": ("playground.js", "text/javascript"),
+    "/playground.css": ("playground.css", "text/css"),
+}
+PLAYGROUND_HEADERS = {"Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'"}
+
+
+def build_app(backend: Backend, api_key: str | None) -> Starlette:
+    translator, schema = backend.translator, cache(openapi)
+
+    def generating(
+        kind: type[F], build_job: Callable[[Translator, F], Job], writer: Callable[[Translator, F, Transcript], Writer]
+    ) -> Endpoint:
+        async def endpoint(request: Request) -> Response:
+            fields = await (body := await Body.of(request)).parse(kind)
+            transcript = Transcript(await body.run(build_job, translator, fields))
+            deltas = backend.relay.follow(transcript)
+            return await respond(writer(translator, fields, transcript), deltas)
+
+        return endpoint
+
+    def answering(kind: type[F], answer: Callable[[Translator, F], object]) -> Endpoint:
+        async def endpoint(request: Request) -> Response:
+            fields = await (body := await Body.of(request)).parse(kind)
+            return await body.run(lambda: JSONResponse(answer(translator, fields)))
+
+        return endpoint
+
+    async def describe(_: Request) -> Response:
+        return JSONResponse((await info(backend)).model_dump())
+
+    async def one_model(request: Request) -> Response:
+        translator.check_model(request.path_params["name"])
+        return JSONResponse(model_card(translator))
+
+    guarded = {
+        ("POST", "/generate"): generating(GenerateFields, generate_job, GenerateWriter),
+        ("POST", "/v1/completions"): generating(CompletionFields, completion_job, CompletionWriter),
+        ("POST", "/v1/chat/completions"): generating(ChatFields, chat_job, ChatWriter),
+        ("POST", "/tokenize"): answering(TokenizeFields, tokenize),
+        ("POST", "/detokenize"): answering(DetokenizeFields, detokenize),
+        ("GET", "/v1/models"): _fixed(lambda: JSONResponse({"object": "list", "data": [model_card(translator)]})),
+        ("GET", "/v1/models/{name:path}"): one_model,
+        ("GET", "/info"): describe,
+        ("GET", "/openapi.json"): _fixed(lambda: JSONResponse(schema())),
+    }
+    routes = [Route(path, _guard(endpoint, api_key), methods=[method]) for (method, path), endpoint in guarded.items()]
+    routes.append(Route("/health", _fixed(lambda: JSONResponse({"status": "ok"}))))
+    routes += [Route(path, _fixed(partial(_playground_file, *file))) for path, file in PLAYGROUND.items()]
+    return Starlette(routes=routes, exception_handlers={ApiError: _on_error, HTTPException: _on_error})
+
+
+def _guard(endpoint: Endpoint, api_key: str | None) -> Endpoint:
+    if api_key is not None and not api_key.strip():
+        raise ValueError("BRIDLE_API_KEY is set and empty; give it a key, or unset it to serve without one")
+
+    async def guarded(request: Request) -> Response:
+        if api_key is not None and not _holds_key(request.headers.get("authorization", ""), api_key):
+            raise ApiError(401, "send this server's API key as `Authorization: Bearer KEY`", code="invalid_api_key")
+        try:
+            return await endpoint(request)
+        except ClientDisconnect:
+            raise ApiError(400, "the client left before its body had arrived") from None
+        except Exception as error:
+            raise as_api_error(error) from None
+
+    return guarded
+
+
+def _holds_key(authorization: str, api_key: str) -> bool:
+    scheme, _, given = authorization.partition(" ")
+    # Digests have one length, so the comparison's time tells nothing of the key's.
+    digests = (hashlib.sha256(key.strip()).digest() for key in (given.encode("latin-1"), api_key.encode()))
+    return hmac.compare_digest(*digests) and scheme.lower() == "bearer"
+
+
+def _fixed(make: Callable[[], Response]) -> Endpoint:
+    async def endpoint(_: Request) -> Response:
+        return make()
+
+    return endpoint
+
+
+def _playground_file(name: str, media_type: str) -> Response:
+    content = files("deployments.tokenizer.http").joinpath("playground", name).read_bytes()
+    return Response(content, headers=PLAYGROUND_HEADERS, media_type=media_type)
+
+
+async def _on_error(request: Request, error: Exception) -> Response:
+    if not isinstance(error, HTTPException):
+        return error_response(as_api_error(error))
+    problem = f"{request.method} {request.url.path:.200} is not a route; /openapi.json lists them"
+    response = error_response(ApiError(error.status_code, problem, code="unknown_route"))
+    response.headers.update(error.headers or {})
+    return response

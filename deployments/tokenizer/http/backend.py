@@ -1,0 +1,15 @@
+"""What the routes need of the server behind them."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+from deployments.status import BlocklistStatus, ReplicaStatus
+from deployments.tokenizer.jobs import Translator
+from deployments.tokenizer.relay import Relay
+
+
+@dataclass(frozen=True)
+class Backend:
+    translator: Translator
+    relay: Relay
+    read_status: Callable[[], Awaitable[tuple[BlocklistStatus | None, list[ReplicaStatus]]]]

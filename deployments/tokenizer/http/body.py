@@ -1,0 +1,120 @@
+"""From a request's bytes to validated fields, or to an error that names the field."""
+
+import asyncio
+import json
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from difflib import get_close_matches
+from typing import TypeVar, TypeVarTuple
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+from starlette.requests import Request
+
+from deployments.tokenizer.errors import ApiError, bad_field
+from deployments.tokenizer.http.fields import Fields
+
+LARGEST_BODY = 4 * 2**20
+LARGEST_BODY_READ_INLINE = 8 * 2**10
+LARGEST_ORDINARY_BODY = 256 * 2**10
+MOST_WAITING_BYTES = 8 * LARGEST_BODY
+OTHER_SERVERS_FIELDS = {
+    "bad_words_ids": "blocked_token_ids",
+    "banned_tokens": "blocked_token_ids",
+    "custom_token_bans": "blocked_token_ids",
+    "suppress_tokens": "blocked_token_ids",
+    "n_predict": "max_tokens",
+    "repeat_penalty": "repetition_penalty",
+}
+
+F = TypeVar("F", bound=Fields)
+T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
+
+
+class Lane:
+    """A thread for bodies that would stall the event loop, with a bounded queue."""
+
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1, "bodies")
+        self._waiting_bytes = 0
+
+    async def run(self, size: int, work: Callable[[], T]) -> T:
+        if self._waiting_bytes + size > MOST_WAITING_BYTES:
+            raise ApiError(429, "too many large requests are being read; try again shortly", code="queue_full")
+        self._waiting_bytes += size
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._thread, work)
+        finally:
+            self._waiting_bytes -= size
+
+
+# Tokenizing megabytes takes seconds, which an ordinary long chat should not wait for.
+_ordinary, _large = Lane(), Lane()
+
+
+class Body:
+    """A request's bytes. Work on a body that is large enough to stall streams runs on a thread."""
+
+    def __init__(self, data: bytearray) -> None:
+        self._data = data
+
+    @classmethod
+    async def of(cls, request: Request) -> "Body":
+        data = bytearray()
+        _check_size(request.headers.get("content-length", ""))
+        async for chunk in request.stream():
+            data += chunk
+            _check_size(str(len(data)))
+        return cls(data)
+
+    async def parse(self, kind: type[F]) -> F:
+        return await self.run(validate, self._data, kind)
+
+    async def run(self, work: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
+        size = len(self._data)
+        if size <= LARGEST_BODY_READ_INLINE:
+            return work(*arguments)
+        return await (_ordinary if size <= LARGEST_ORDINARY_BODY else _large).run(size, lambda: work(*arguments))
+
+
+def validate(body: bytes | bytearray, kind: type[F]) -> F:
+    try:
+        given = json.loads(body, object_pairs_hook=_without_repeats)
+    except RecursionError:
+        raise ApiError(400, "the body is nested too deeply", code="invalid_json") from None
+    except ValueError as error:
+        raise ApiError(400, f"the body is not valid JSON: {error}", code="invalid_json") from None
+    if not isinstance(given, dict):
+        raise ApiError(400, "the body must be a JSON object of fields", code="invalid_json")
+    try:
+        return kind.model_validate(given)
+    except ValidationError as error:
+        raise _explain(error.errors(include_url=False, include_input=False)[0], kind) from None
+
+
+def _check_size(size: str) -> None:
+    if size.isdecimal() and int(size) > LARGEST_BODY:
+        raise ApiError(413, f"the body is over {LARGEST_BODY // 2**20} MiB", code="body_too_large")
+
+
+def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    """JSON readers keep the last of two keys, which would drop a blocklist unnoticed."""
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        raise bad_field(
+            Counter(name for name, _ in pairs).most_common(1)[0][0][:100], "it is given twice; send it once"
+        )
+    return fields
+
+
+def _explain(error: ErrorDetails, kind: type[Fields]) -> ApiError:
+    path = error["loc"]
+    is_unknown = error["type"] == "extra_forbidden"
+    steps = [*path[:1], *(step for step in path[1:] if not str(step).startswith("("))]  # without unions' tags
+    place = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:100]}" for step in steps)[1:] or "the body"
+    if not is_unknown:
+        return bad_field(place, error["msg"][0].lower() + error["msg"][1:])
+    meant = get_close_matches(OTHER_SERVERS_FIELDS.get(place, place), kind.model_fields, 1) if len(path) == 1 else []
+    return bad_field(place, "no such field; " + (f"did you mean {meant[0]}?" if meant else "/openapi.json lists them"))

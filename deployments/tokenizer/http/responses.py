@@ -1,0 +1,100 @@
+"""Sends a job's reply, whole or as server-sent events."""
+
+import asyncio
+import json
+import logging
+import traceback
+from collections.abc import AsyncGenerator, Callable, Iterable
+from contextlib import aclosing
+from functools import partial
+from typing import Protocol
+
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from decoding.state import Delta
+from deployments.tokenizer.errors import ApiError
+from deployments.tokenizer.relay import Deltas
+from deployments.tokenizer.transcript import Transcript
+
+logger = logging.getLogger("ray.serve")
+
+ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "5"}}
+STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+FRAME = "data: {}\n\n"
+PLAIN_JSON = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+STREAM_JSON = json.JSONEncoder(allow_nan=False, separators=(",", ":"))  # ASCII: some clients end a line at U+2028.
+MOST_ENTRIES_ENCODED_INLINE = 4096
+
+
+class Writer(Protocol):
+    """One route's shapes."""
+
+    transcript: Transcript
+
+    def whole(self) -> object: ...
+    def events(self, index: int, delta: Delta) -> Iterable[object]: ...
+    def last_events(self) -> Iterable[object]: ...
+
+
+async def respond(writer: Writer, stream: AsyncGenerator[Deltas]) -> Response:
+    if writer.transcript.job.stream:
+        return EventStream(writer, stream)
+    async with aclosing(stream):
+        async for _ in stream:
+            pass
+    body = await _encode(writer, lambda: [writer.whole()], "{}", PLAIN_JSON)
+    return Response(body, media_type="application/json")
+
+
+class EventStream(Response):
+    """Ray cancels this when the client leaves, which closes the job."""
+
+    def __init__(self, writer: Writer, stream: AsyncGenerator[Deltas]) -> None:
+        self._writer, self._stream = writer, stream
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with aclosing(self._stream) as stream:
+            await anext(stream)  # A refusal is raised here, while it can still have its own status.
+            await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
+            try:
+                async for deltas in stream:
+                    if body := await self._frames(partial(self._events, deltas)):
+                        await send({"type": "http.response.body", "body": body, "more_body": True})
+                last = await self._frames(self._writer.last_events)
+            except Exception as error:
+                last = FRAME.format(STREAM_JSON.encode(as_api_error(error).body)).encode()
+        await send({"type": "http.response.body", "body": last + b"data: [DONE]\n\n"})
+
+    def _events(self, deltas: Deltas) -> Iterable[object]:
+        return (event for index, delta in deltas for event in self._writer.events(index, delta))
+
+    async def _frames(self, make: Callable[[], Iterable[object]]) -> bytes:
+        return await _encode(self._writer, make, FRAME, STREAM_JSON)
+
+
+def error_response(error: ApiError) -> Response:
+    # Escaped, since a message may quote a field's name that is not valid Unicode.
+    return Response(json.dumps(error.body), error.status, ERROR_HEADERS.get(error.status), "application/json")
+
+
+def as_api_error(error: Exception) -> ApiError:
+    if isinstance(error, ApiError):
+        return error
+    # Without the exception's own text, which could quote a prompt.
+    logger.error(
+        "A request failed with %s\n%s", type(error).__name__, "".join(traceback.format_tb(error.__traceback__))
+    )
+    return ApiError(500, "the server failed on this request; its log has the cause", code="internal_error")
+
+
+async def _encode(writer: Writer, make: Callable[[], Iterable[object]], frame: str, encoder: json.JSONEncoder) -> bytes:
+    if writer.transcript.job.reply_entries <= MOST_ENTRIES_ENCODED_INLINE:
+        return "".join(frame.format(encoder.encode(item)) for item in make()).encode()
+    # Piece by piece, since `encode` would keep the interpreter's lock, and every other stream, waiting.
+    pieces = await asyncio.to_thread(lambda: [frame.format("".join(encoder.iterencode(item))) for item in make()])
+    return "".join(pieces).encode()

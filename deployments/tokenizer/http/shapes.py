@@ -1,0 +1,166 @@
+"""The shapes of the replies, which the type checker holds the routes to and `/openapi.json` publishes."""
+
+from typing import Literal, NotRequired
+
+from typing_extensions import TypedDict
+
+from decoding.state import FinishReason
+from deployments.tokenizer.transcript import Transcript
+
+
+class Usage(TypedDict):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+
+
+class BlocklistUse(TypedDict):
+    version: str
+    interventions: int
+
+
+def usage_of(transcript: Transcript) -> Usage:
+    prompt, completion = transcript.prompt_tokens, transcript.completion_tokens
+    return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+
+
+def blocklist_use_of(transcript: Transcript) -> BlocklistUse:
+    return {"version": transcript.list_version, "interventions": transcript.interventions}
+
+
+class Alternative(TypedDict):
+    id: int
+    text: str
+    logprob: float
+
+
+class TokenDetail(Alternative):
+    intervened: bool
+    alternatives: list[Alternative]
+
+
+class GenerateChoice(TypedDict):
+    text: str
+    token_ids: list[int]
+    finish_reason: FinishReason | None
+    logprob: float
+    score: NotRequired[float]
+    tokens: NotRequired[list[TokenDetail]]
+
+
+class GenerateReply(TypedDict):
+    text: str
+    choices: list[GenerateChoice]
+    seed: int
+    usage: Usage
+    blocklist: BlocklistUse
+
+
+class PromptDetails(TypedDict):
+    cached_tokens: int
+
+
+class OpenAiUsage(Usage):
+    prompt_tokens_details: PromptDetails
+
+
+class OpenAiHead(TypedDict):
+    id: str
+    created: int
+    model: str
+
+
+class OpenAiFoot(TypedDict):
+    usage: OpenAiUsage
+    seed: int
+    blocklist: BlocklistUse
+
+
+class CompletionLogprobs(TypedDict):
+    tokens: list[str]
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float] | None]
+    text_offset: list[int]
+
+
+class CompletionChoice(TypedDict):
+    index: int
+    text: str
+    logprobs: CompletionLogprobs | None
+    finish_reason: FinishReason | None
+
+
+class Completion(OpenAiHead, OpenAiFoot):
+    object: Literal["text_completion"]
+    choices: list[CompletionChoice]
+
+
+class ChatAlternative(TypedDict):
+    token: str
+    logprob: float
+    bytes: list[int]
+
+
+class ChatToken(ChatAlternative):
+    top_logprobs: list[ChatAlternative]
+
+
+class ChatLogprobs(TypedDict):
+    content: list[ChatToken]
+
+
+class ChatMessage(TypedDict):
+    role: Literal["assistant"]
+    content: str
+
+
+class ChatChoice(TypedDict):
+    index: int
+    message: ChatMessage
+    logprobs: ChatLogprobs | None
+    finish_reason: FinishReason | None
+
+
+class ChatCompletion(OpenAiHead, OpenAiFoot):
+    object: Literal["chat.completion"]
+    choices: list[ChatChoice]
+
+
+class ModelCard(TypedDict):
+    id: str
+    object: Literal["model"]
+    created: int
+    owned_by: str
+    max_model_len: int
+
+
+class ModelList(TypedDict):
+    object: Literal["list"]
+    data: list[ModelCard]
+
+
+class Tokenized(TypedDict):
+    tokens: list[int]
+    pieces: list[str]
+    count: int
+    max_model_len: int
+
+
+class Detokenized(TypedDict):
+    prompt: str
+    content: str
+
+
+class Health(TypedDict):
+    status: Literal["ok"]
+
+
+class ErrorDetail(TypedDict):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class Error(TypedDict):
+    error: ErrorDetail

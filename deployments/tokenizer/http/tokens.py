@@ -1,0 +1,26 @@
+"""`POST /tokenize` and `POST /detokenize`, for finding the ids to block."""
+
+from deployments.tokenizer.errors import bad_field
+from deployments.tokenizer.http.fields import DetokenizeFields, TokenizeFields
+from deployments.tokenizer.http.shapes import Detokenized, Tokenized
+from deployments.tokenizer.jobs import Translator
+
+
+def tokenize(translator: Translator, fields: TokenizeFields) -> Tokenized:
+    translator.check_model(fields.model)
+    if sum(given is not None for given in (fields.prompt, fields.content, fields.messages)) != 1:
+        raise bad_field("prompt", "send either a prompt or a chat's messages")
+    if fields.messages:
+        ids = translator.chat_prompt(fields.messages).ids
+    else:
+        ids = translator.prompt(fields.prompt or fields.content or "", add_special_tokens=fields.add_special_tokens).ids
+    vocabulary = translator.vocabulary
+    pieces = [vocabulary.decode([token]) or str(vocabulary.tokenizer.id_to_token(token)) for token in ids]
+    return {"tokens": ids, "pieces": pieces, "count": len(ids), "max_model_len": translator.context_length}
+
+
+def detokenize(translator: Translator, fields: DetokenizeFields) -> Detokenized:
+    translator.check_model(fields.model)
+    translator.check_ids("tokens", fields.tokens)
+    text = translator.vocabulary.decode(fields.tokens)
+    return {"prompt": text, "content": text}  # under vLLM's name and under llama.cpp's

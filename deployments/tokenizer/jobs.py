@@ -1,0 +1,183 @@
+"""Turns validated fields into a job for this model: tokenizes, and checks what depends on the model."""
+
+import secrets
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from decoding.blocklist import Blocklist, BlocklistError, parse_entry
+from decoding.spec import Options, TaskSpec
+from decoding.state import State
+from deployments.messages import Job, Task
+from deployments.settings import Settings
+from deployments.tokenizer.errors import ApiError, bad_field
+from deployments.tokenizer.http.fields import MOST_PHRASES, MOST_ROWS, Decoding, Message
+from model.chat import ChatTemplate
+from model.checkpoint import Checkpoint
+from model.errors import PromptError
+from model.vocabulary import Vocabulary
+
+MOST_REPLY_ENTRIES = 2**19
+"""Tokens and their alternatives in one reply. This bounds what waits in memory for a slow reader."""
+
+
+class Prompt(NamedTuple):
+    place: str  # in the request
+    ids: list[int]
+    text: str | None  # None for a chat, in which the prompt cannot begin a phrase
+
+
+class Translator:
+    def __init__(self, settings: Settings, checkpoint: Checkpoint) -> None:
+        self.settings = settings
+        self.vocabulary = Vocabulary(checkpoint)
+        self.chat = ChatTemplate(checkpoint, self.vocabulary)
+        self.context_length = settings.context_length(checkpoint.architecture)
+        self.slides = checkpoint.architecture.slides
+        self.token_bytes = [spelling or b"" for spelling in self.vocabulary.token_bytes]
+
+    def check_model(self, name: str | None) -> None:
+        if name not in (None, self.settings.name, self.settings.model):
+            message = f"this server has the model {self.settings.name!r}, and not {name!r:.200}"
+            raise ApiError(404, message, "model", "model_not_found")
+
+    def check_ids(self, place: str, ids: Iterable[int]) -> None:
+        for index, token in enumerate(ids):
+            if not self.vocabulary.has_token(token):
+                raise bad_field(f"{place}[{index}]", self._no_such_token(token))
+
+    def prompt(self, given: str | list[int], place: str = "prompt", add_special_tokens: bool = True) -> Prompt:
+        if isinstance(given, str):
+            return Prompt(place, _encoded(place, lambda: self.vocabulary.encode(given, add_special_tokens)), given)
+        self.check_ids(place, given)
+        return Prompt(place, given, self.vocabulary.decode(given))
+
+    def chat_prompt(self, messages: Sequence[Message], switches: Mapping[str, bool] | None = None) -> Prompt:
+        plain = [message.for_template() for message in messages]
+        return Prompt("messages", _encoded("messages", lambda: self.chat.encode(plain, switches)), None)
+
+    def fitted(self, prompt: Prompt, fields: Decoding) -> Prompt:
+        """As the model will read it."""
+        if fields.truncate_prompt_tokens is not None and len(prompt.ids) > fields.truncate_prompt_tokens:
+            ids = prompt.ids[-fields.truncate_prompt_tokens :]
+            return Prompt(prompt.place, ids, None if prompt.text is None else self.vocabulary.decode(ids))
+        if not prompt.ids and not self.vocabulary.start_token_ids:
+            raise bad_field(prompt.place, "it is empty, and this model has no start token; send at least one token")
+        return prompt._replace(ids=prompt.ids or list(self.vocabulary.start_token_ids))
+
+    def job(
+        self,
+        fields: Decoding,
+        prompts: Sequence[Prompt],
+        default_tokens: int,
+        alternatives: int | None,
+        echo: bool = False,
+    ) -> Job:
+        """`prompts` are already fitted. `alternatives` is None for a reply without log-probabilities."""
+        options = self._options(fields, alternatives)
+        if len(prompts) * options.rows > MOST_ROWS:
+            rows = f"{len(prompts)} prompts of {options.rows} rows each"
+            raise bad_field("prompt", f"{rows} are more than the {MOST_ROWS} rows that a request may have")
+        blocklists = tuple(filter(None, [self._blocklist(fields)]))
+        digests = tuple(blocklist.digest for blocklist in blocklists)
+        scores_prompts = echo and alternatives is not None
+        tasks, entries = {}, 0
+        for index, prompt in enumerate(prompts):
+            if scores_prompts and len(prompt.ids) > self.context_length:
+                raise self._too_long(prompt, 0)
+            own = replace(options, max_tokens=self._max_tokens(fields, prompt, default_tokens, echo))
+            spec = TaskSpec.of(own, digests, prompt.ids, prompt.text or "", self.settings.match_accents)
+            tasks[index] = Task(tuple(prompt.ids), spec, State.start(own))
+            entries += own.n * (own.max_tokens + echo * len(prompt.ids)) * (1 + (alternatives or 0))
+        if entries > MOST_REPLY_ENTRIES:
+            size = f"the reply could hold {entries:,} tokens and alternatives, and the most is {MOST_REPLY_ENTRIES:,}"
+            raise bad_field("max_tokens", f"{size}; ask for fewer tokens, choices or log-probabilities")
+        echoes = tuple(prompt.text or "" for prompt in prompts if echo)
+        return Job(
+            tasks,
+            blocklists,
+            fields.stream,
+            scores_prompts,
+            may_shorten=not fields.lengths,
+            echoes=echoes,
+            reply_entries=entries,
+        )
+
+    def _max_tokens(self, fields: Decoding, prompt: Prompt, default: int, echo: bool) -> int:
+        most = self.settings.max_tokens
+        room = most if self.slides else self.context_length - len(prompt.ids)
+        name, wanted = next(iter(fields.lengths.items()), ("max_tokens", max(min(default, room), 1)))
+        if not fields.lengths:
+            wanted = min(max(wanted, fields.min_tokens), most)
+        if wanted > most:
+            raise bad_field(name, f"it is {wanted}, and this server allows at most {most}")
+        if wanted == 0 and not echo:
+            raise bad_field(name, "it must be at least 1, unless /v1/completions echoes the prompt")
+        if wanted > room:
+            raise self._too_long(prompt, wanted, name if room > 0 and fields.lengths else None)
+        if fields.min_tokens > wanted:
+            raise bad_field("min_tokens", f"it is {fields.min_tokens}, and {name} is {wanted}")
+        return wanted
+
+    def _too_long(self, prompt: Prompt, new_tokens: int, param: str | None = None) -> ApiError:
+        message = (
+            f"{param or prompt.place}: the prompt has {len(prompt.ids)} tokens and {new_tokens} more are asked for, "
+            f"but the context holds {self.context_length}; send fewer, or set truncate_prompt_tokens"
+        )
+        return ApiError(400, message, param or prompt.place.partition("[")[0], "context_length_exceeded")
+
+    def _options(self, fields: Decoding, alternatives: int | None) -> Options:
+        self.check_ids("stop_token_ids", fields.stop_token_ids)
+        return Options(
+            max_tokens=0,
+            seed=secrets.randbits(31) if fields.seed == -1 else fields.seed,
+            temperature=fields.temperature,
+            top_k=max(fields.top_k, 0),
+            top_p=fields.top_p,
+            min_p=fields.min_p,
+            repetition_penalty=fields.repetition_penalty,
+            presence_penalty=fields.presence_penalty,
+            frequency_penalty=fields.frequency_penalty,
+            logit_bias=tuple((self._biased_id(key), bias) for key, bias in fields.logit_bias.items()),
+            min_tokens=fields.min_tokens,
+            stop_token_ids=tuple(fields.stop_token_ids),
+            stop=fields.stops,
+            ignore_eos=fields.ignore_eos,
+            n=fields.n,
+            num_beams=fields.num_beams,
+            length_penalty=fields.length_penalty,
+            rewinds=fields.on_block == "rewind",
+            top_logprobs=alternatives,
+        )
+
+    def _biased_id(self, key: str) -> int:
+        if not (key.isdecimal() and len(key) < 10 and key == str(int(key))):
+            raise bad_field("logit_bias", f"the key {key!r:.100} is not a token id; /tokenize gives a text's ids")
+        if not self.vocabulary.has_token(int(key)):
+            raise bad_field(f"logit_bias.{key}", self._no_such_token(int(key)))
+        return int(key)
+
+    def _blocklist(self, fields: Decoding) -> Blocklist:
+        self.check_ids("blocked_token_ids", fields.blocked_token_ids)
+        phrases: list[str] = []
+        for name in ("blocked_phrases", "bad_words", "banned_strings"):
+            for index, entry in enumerate(getattr(fields, name)):
+                try:
+                    parse_entry(entry, self.settings.match_accents)
+                except BlocklistError as error:
+                    raise bad_field(f"{name}[{index}]", str(error)) from None
+                phrases.append(entry)
+        blocklist = Blocklist.of(phrases, fields.blocked_token_ids)
+        if len(blocklist.phrases) > MOST_PHRASES:
+            raise bad_field("blocked_phrases", f"with its other names it has more than {MOST_PHRASES:,} entries")
+        return blocklist
+
+    def _no_such_token(self, token: int) -> str:
+        return f"{token} is not a token of this model, whose ids are below {self.vocabulary.size}"
+
+
+def _encoded(place: str, encode: Callable[[], list[int]]) -> list[int]:
+    try:
+        return encode()
+    except PromptError as error:
+        raise bad_field(place, str(error)) from None

@@ -1,0 +1,37 @@
+"""Prometheus metrics about requests."""
+
+from ray.serve.metrics import Counter, Histogram
+
+from deployments.process import count
+from deployments.tokenizer.transcript import Transcript
+
+SECONDS = [0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 60]
+
+
+class RequestMetrics:
+    def __init__(self) -> None:
+        self._first_token = Histogram("bridle_time_to_first_token_seconds", "Of streams.", SECONDS)
+        self._between_tokens = Histogram("bridle_time_between_tokens_seconds", "Of streams.", SECONDS)
+        self._requests = Counter("bridle_requests", "By how they ended.", ("outcome",))
+        self._tokens = Counter("bridle_tokens", "Of prompts, of prompts found cached, and of completions.", ("kind",))
+        self._interventions = Counter("bridle_interventions", "Steps at which the likeliest token was masked.")
+        self._rewinds = Counter("bridle_rewinds", "Returns to where a blocked phrase began.")
+        self._resumes = Counter("bridle_resumes", "Requests moved to another replica.")
+
+    def first_token(self, seconds: float) -> None:
+        self._first_token.observe(seconds)
+
+    def later_tokens(self, seconds_each: float) -> None:
+        self._between_tokens.observe(seconds_each)
+
+    def resumed(self) -> None:
+        self._resumes.inc()
+
+    def ended(self, transcript: Transcript, outcome: str) -> None:
+        self._requests.inc(1, {"outcome": outcome})
+        if transcript.choices:
+            count(self._tokens, transcript.prompt_tokens, kind="prompt")
+            count(self._tokens, transcript.cached_tokens, kind="cached")
+            count(self._tokens, transcript.completion_tokens, kind="completion")
+            count(self._interventions, transcript.interventions)
+            count(self._rewinds, transcript.rewinds)

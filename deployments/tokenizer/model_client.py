@@ -1,0 +1,36 @@
+"""Sends a job to a model replica, and turns Ray's errors into Bridle's own messages."""
+
+from collections.abc import AsyncGenerator
+from typing import cast
+
+from ray.exceptions import RayError
+from ray.serve.exceptions import BackPressureError, RayServeException
+from ray.serve.handle import DeploymentResponseGenerator
+
+from deployments.fingerprint import seal
+from deployments.messages import Declined, Failed, Item, Job
+from deployments.process import PLAIN_PICKLE, Handle, cancel
+from deployments.tokenizer.relay import QueueFullError
+
+MISMATCH = Declined("an update is under way, and no model replica yet has this vocabulary and these settings")
+
+
+class ModelClient:
+    def __init__(self, handle: Handle, fingerprint: str) -> None:
+        self._fingerprint = fingerprint
+        self._generate = handle.options(method_name="generate", stream=True, **PLAIN_PICKLE)
+
+    async def __call__(self, job: Job) -> AsyncGenerator[Item]:
+        items = cast(DeploymentResponseGenerator[Item | None], self._generate.remote(seal(job, self._fingerprint)))
+        has_ended = False
+        try:
+            async for item in items:
+                yield MISMATCH if item is None else item
+            has_ended = True
+        except BackPressureError:
+            raise QueueFullError from None
+        except (RayError, RayServeException):
+            yield Failed("the model replica was lost", may_resume=True)
+        finally:
+            if not has_ended:  # Leaving the loop does not stop the work.
+                cancel(items)

@@ -1,0 +1,75 @@
+"""All that a request has been given so far, whichever replicas it came from."""
+
+from dataclasses import dataclass, field, replace
+
+from decoding.blocklist import version_of
+from decoding.logprobs import PromptScore
+from decoding.state import Delta, FinishReason, State, Token
+from deployments.messages import Job, Update
+
+
+@dataclass
+class Choice:
+    task: int
+    tokens: list[Token] = field(default_factory=list)
+    text: str = ""
+    finish_reason: FinishReason | None = None
+    score: float | None = None
+
+
+class Transcript:
+    def __init__(self, job: Job) -> None:
+        self.job = job  # as it would be resumed
+        self.prompts = [task.prompt for task in job.tasks.values()]
+        self.options = job.tasks[0].spec.options
+        self.prompt_scores: dict[int, list[PromptScore]] = {}
+        self.list_version = ""
+        self._choices: dict[int, Choice] = {}
+        self._states: dict[int, State] = {}
+        self._cached_tokens: dict[int, int] = {}
+
+    def record(self, updates: list[Update]) -> list[tuple[int, Delta]]:
+        """Returns the new deltas, each with its choice's index in the reply."""
+        tasks, deltas = dict(self.job.tasks), []
+        for update in updates:
+            tasks[update.task] = tasks[update.task]._replace(state=update.state)
+            if update.is_last:
+                del tasks[update.task]
+            self._states[update.task] = update.state
+            self._cached_tokens.setdefault(update.task, min(update.cached_tokens, len(self.prompts[update.task])))
+            self.list_version = version_of(update.state.operator_digest)
+            if update.prompt_scores is not None:
+                self.prompt_scores[update.task] = update.prompt_scores
+            for delta in update.deltas:
+                index = update.task * self.options.n + delta.choice
+                choice = self._choices.setdefault(index, Choice(update.task))
+                choice.tokens += delta.tokens
+                choice.text += delta.text
+                choice.finish_reason, choice.score = delta.finish_reason, delta.score
+                deltas.append((index, delta))
+        self.job = replace(self.job, tasks=tasks)
+        return deltas
+
+    @property
+    def choices(self) -> dict[int, Choice]:
+        return dict(sorted(self._choices.items()))
+
+    @property
+    def prompt_tokens(self) -> int:
+        return sum(map(len, self.prompts))
+
+    @property
+    def completion_tokens(self) -> int:
+        return sum(len(choice.tokens) for choice in self._choices.values())
+
+    @property
+    def cached_tokens(self) -> int:
+        return sum(self._cached_tokens.values())
+
+    @property
+    def interventions(self) -> int:
+        return sum(state.interventions for state in self._states.values())
+
+    @property
+    def rewinds(self) -> int:
+        return sum(state.rewinds for state in self._states.values())

@@ -1,0 +1,1 @@
+"""The supported architectures as torch modules, and the loading of their weights."""

@@ -1,0 +1,139 @@
+"""Requests outlive their replicas, here engines whose streams are cut."""
+
+import asyncio
+import random
+from contextlib import aclosing
+
+import pytest
+
+from decoding.blocklist import Blocklist
+from deployments.messages import Failed, ListStamp
+from deployments.tokenizer import relay
+from deployments.tokenizer.relay import QueueFullError
+from tests.scripted import WORDS, deltas_of, id_of, rambles, read_events
+
+SCRIPT = rambles(1.5, [id_of(word) for word in WORDS])
+LOST = Failed("the model replica was lost", may_resume=True)
+
+
+def cut_streams(served, lengths, then=LOST, **engine):
+    """Each of the first attempts gives that many items, and each later one goes to a fresh engine."""
+    lengths = list(lengths)
+
+    async def route(job):
+        left = lengths.pop(0) if lengths else None
+        async with aclosing(served.model.generate(job)) as items:
+            while left != 0 and (item := await anext(items, None)):
+                yield item
+                left = left and left - 1
+        if left == 0:
+            served.retired = [*getattr(served, "retired", []), served.model]
+            served.model = served.start_model(SCRIPT, **engine)
+            yield then or await asyncio.Event().wait()
+
+    served.route = route
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_a_resumed_stream_equals_an_undisturbed_one(stage, seed):
+    rng = random.Random(seed)
+    mode = [{"temperature": 1}, {"temperature": 1, "n": 3}, {"num_beams": 3, "n": 2}][seed % 3]
+    fields = {"max_tokens": 60, "seed": seed, "blocked_phrases": ["blue b*", "*sun s*"], "stop": "dog dog d", **mode}
+    fields |= {"logprobs": 2, "frequency_penalty": 0.2}
+    served = stage(SCRIPT)
+    undisturbed = served.stream(**fields)
+    cut_streams(served, [rng.randrange(3), rng.randint(2, 6)])
+    events = served.stream(**fields)
+    assert served.recorder.resumes >= 1
+    assert events[-1] == undisturbed[-1]
+    assert all("".join(deltas_of(events, i)) == choice["text"] for i, choice in enumerate(events[-1]["choices"]))
+
+
+def test_echoed_prompts_resume_each_from_its_own_place(stage):
+    served, fields = stage(SCRIPT), {"prompt": ["ab", "c" * 90], "echo": True, "logprobs": 1, "max_tokens": 9}
+
+    def by_choice():
+        choices = [event["choices"][0] for event in served.stream("/v1/completions", **fields)]
+        return sorted(choices, key=lambda choice: choice["index"])
+
+    undisturbed = by_choice()
+    cut_streams(served, [2, 3])
+    assert by_choice() == undisturbed
+    assert served.recorder.resumes == 2
+
+
+def test_a_silent_replica_is_left(stage, monkeypatch):
+    monkeypatch.setattr(relay, "LONGEST_SILENCE_SECONDS", 0.5)
+    served = stage(SCRIPT)
+    undisturbed = served.stream(max_tokens=20)
+    cut_streams(served, [4], then=None)
+    assert served.stream(max_tokens=20) == undisturbed
+    assert served.recorder.resumes >= 1
+
+
+def test_a_poisonous_request_is_tried_three_times(stage):
+    served = stage(SCRIPT)
+    cut_streams(served, [2] * 9)
+    *_, last = served.stream(max_tokens=50)
+    assert last["error"]["message"] == "the model replica was lost, and the request was tried 3 times"
+    assert len(served.retired) == 3
+    cut_streams(served, [0] * 9)
+    assert served.post(prompt=">", stream=True).status_code == 503
+
+
+def test_a_request_never_returns_to_an_older_list(stage):
+    old, new = Blocklist.of(["cat"]), Blocklist.of(["cat", "dog"])
+    served = stage(SCRIPT, operator=old, request_timeout=1.5)
+    served.run(served.model.adopt(new))
+    cut_streams(served, [3], operator=old)
+    *deltas, last = served.stream(max_tokens=50, logit_bias={id_of(" dog"): 100})
+    assert "older blocklist" in last["error"]["message"]
+    assert "dog" not in "".join(deltas_of(deltas))
+
+
+def test_which_replica_is_behind():
+    first, fresh_second = ListStamp("1", 10), ListStamp("2", 25)
+    second = first.followed_by("2", 20)
+    assert first.is_behind(second)
+    assert first.is_behind(fresh_second)
+    assert ListStamp("1", 30).is_behind(second)  # started late, on a node that the change has not reached
+    assert not second.is_behind(ListStamp("1", 30))
+    assert not second.is_behind(fresh_second)
+    assert not second.followed_by("1", 40).is_behind(second)  # the operator went back
+    assert second.is_behind(second.followed_by("1", 40))
+
+
+def test_a_full_queue_refuses_a_new_request_and_not_an_accepted_one(stage):
+    served = stage(SCRIPT)
+    undisturbed = served.stream(max_tokens=20)
+    cut_streams(served, [3])
+    route, is_full = served.route, [True, True, False, True, False]
+
+    async def crowded(job):
+        if is_full.pop(0):
+            raise QueueFullError
+        async with aclosing(route(job)) as items:
+            async for item in items:
+                yield item
+
+    served.route = crowded
+    for stream in (False, True):
+        refused = served.post(prompt=">", stream=stream)
+        assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
+        assert refused.json()["error"]["code"] == "queue_full"
+    assert served.stream(max_tokens=20) == undisturbed
+
+
+def test_a_request_that_never_leaves_the_queue_times_out(stage):
+    served = stage(SCRIPT, request_timeout=0.05)
+    cut_streams(served, [0], then=None)
+    response = served.post(prompt=">")
+    assert (response.status_code, response.json()["error"]["code"]) == (503, "timeout")
+
+
+def test_a_failure_in_mid_stream_is_an_error_event_on_openai_routes(stage):
+    served = stage(SCRIPT)
+    cut_streams(served, [3], then=Failed("it broke"))
+    events = read_events(served.post("/v1/completions", prompt=">", stream=True).text)
+    assert events[0]["choices"][0]["text"]
+    assert events[-1] == {"error": {"message": "it broke", "type": "server_error", "param": None, "code": "failed"}}
