@@ -7,13 +7,42 @@ from decoding.lists.encoding import EncodingError, decode_text
 
 TEXTS = ["Acme Corp\ncafé\n", "привет\nмир\n", "一个\n上海市中心\n", "привет", "a", "rocket 🚀\n"]
 WIDE = ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
+TOO_SHORT_TO_TELL = [("a", codec) for codec in WIDE] + [("привет", "utf-16-le"), ("привет", "utf-16-be")]
+UNMARKED = [(text, codec) for text in TEXTS for codec in ["utf-8", *WIDE]]
 
 
-@pytest.mark.parametrize("text", TEXTS)
-@pytest.mark.parametrize("codec", ["utf-8", *WIDE])
-@pytest.mark.parametrize("mark", ["", "\ufeff"])
-def test_unicode_is_read_with_or_without_a_mark(text, codec, mark):
-    assert decode_text((mark + text).encode(codec)) == (text, False)
+@pytest.mark.parametrize(("text", "codec"), UNMARKED)
+def test_unicode_with_a_mark_is_read(text, codec):
+    assert decode_text(f"\ufeff{text}".encode(codec)) == (text, False)
+
+
+@pytest.mark.parametrize(("text", "codec"), [case for case in UNMARKED if case not in TOO_SHORT_TO_TELL])
+def test_unicode_with_no_mark_is_read(text, codec):
+    assert decode_text(text.encode(codec)) == (text, False)
+
+
+@pytest.mark.parametrize(("text", "codec"), [*TOO_SHORT_TO_TELL, ("я", "utf-16-le"), ("ab\n", "utf-16-be")])
+def test_short_wide_text_with_no_mark_is_refused_with_the_flag_to_give(text, codec):
+    with pytest.raises(EncodingError, match=r"no byte-order mark.*--encoding"):
+        decode_text(text.encode(codec))
+
+
+@pytest.mark.parametrize(("text", "codec"), [*UNMARKED, ("上海市中心", "utf-16-le"), ("ab\n", "utf-16-be")])
+def test_unicode_with_no_mark_is_read_when_its_encoding_is_named(text, codec):
+    assert decode_text(text.encode(codec), codec) == (text, False)
+
+
+@pytest.mark.parametrize("first", ["BMW", "OTTO", "MZ", "ID3", "PAR1", "dex"])
+@pytest.mark.parametrize("codec", ["utf-8", "cp1252"])
+def test_a_first_word_that_spells_a_file_signature_is_text(first, codec):
+    text = f"{first}\nCitroën\n"
+    assert decode_text(text.encode(codec)) == (text, codec == "cp1252")
+
+
+@pytest.mark.parametrize("codec", ["utf-8", "cp1252"])
+def test_an_accent_far_into_a_file_decides_its_encoding(codec):
+    text = "plain line\n" * 100_000 + "café\n"
+    assert decode_text(text.encode(codec)) == (text, codec == "cp1252")
 
 
 def test_every_line_end_becomes_a_line_feed():
@@ -43,7 +72,13 @@ def test_utf_8_far_into_a_windows_1252_file_is_noticed():
 
 @pytest.mark.parametrize(
     ("text", "codec", "name"),
-    [("привет", "cp1251", "windows-1251"), ("東京", "shift-jis", "Shift_JIS"), ("ab\n", "utf-16-be", "utf-16")],
+    [
+        ("привет", "cp1251", "windows-1251"),
+        ("東京", "shift-jis", "Shift_JIS"),
+        ("ab\ncd\n", "utf-16-be", "utf-16"),
+        ("a\n" * 200_000 + "café", "cp1252", "cp1252"),
+    ],
+    ids=["cyrillic", "japanese", "either byte order", "accent in the last byte"],
 )
 def test_a_named_encoding_is_used(text, codec, name):
     assert decode_text(text.encode(codec), name) == (text, False)
@@ -61,7 +96,13 @@ def test_a_mark_outranks_the_named_encoding():
         (b"a\ncaf\xe9", "utf-8", "line 2 is not valid utf-8"),
         ("café".encode(), "latin-1", "is in utf-8"),
         (b"one\ntwo\n", "utf-16", "is in utf-8"),
-        ("one\n".encode("utf-16-le"), "utf-16-be", "is in utf-16-le"),
+        (b"one\ntwo\n", "utf-16-le", "is in utf-8"),
+        ("東京".encode(), "utf-16-le", "is in utf-8"),
+        ("one\n".encode("utf-16-le"), "utf-16-be", "not in utf-16-be; give --encoding the other byte order"),
+        ("мир".encode("utf-16-le"), "utf-16-be", "other byte order"),
+        ("rocket 🚀".encode("utf-16-le"), "utf-16-be", "is in utf-16-le"),
+        ("ab\n".encode("utf-16-be"), "utf-16", "--encoding utf-16-le or --encoding utf-16-be"),
+        ("one\ntwo\n".encode("utf-16-le"), "cp1251", "UTF-16"),
     ],
 )
 def test_an_unknown_or_wrong_encoding_is_refused(data, name, message):
