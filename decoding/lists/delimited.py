@@ -22,6 +22,8 @@ _SEPARATORS = "\t;,|"  # in a tie the earlier wins, as it is less likely to be i
 _EXCEL_HINT = re.compile(r'"?sep=([^\w"\n])"?[,;\t ]*$', re.IGNORECASE | re.MULTILINE)
 _COMMENT = re.compile(r"\s*#+(?:$| +[^,;|\s])")  # a lone # can head a column of row numbers
 _MARKDOWN_RULER = re.compile(r"[|+][-=:|+ ]+")
+# Many programs write TSV with no quoting, so a cell such as `"b" word` means just what it shows.
+_TSV_CELL_WITH_QUOTES = re.compile(r'(?<![^\t]) *("[^"\t]+" *[^"\s][^\t]*|"[^"\t]+" +"[^\t]*)')
 _EXCEL_TEXT = re.compile(r'="(.*)"')
 
 
@@ -121,6 +123,8 @@ def _table_lines(text: str, separator: str, entries: Entries | None) -> Iterator
                 entries.warn(number, "the row is read as a comment; if it is an entry, put double quotes around it")
             yield "\n"
         else:
+            if separator == "\t" and '"' in line:
+                line = _TSV_CELL_WITH_QUOTES.sub(lambda cell: '"' + cell[1].replace('"', '""') + '"', line)
             yield (padding.sub('"', line) if '" ' in line else line) + "\n"
 
 

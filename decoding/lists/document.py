@@ -2,11 +2,12 @@
 
 import re
 
-from decoding.lists.doubts import ONE_PHRASE, SEPARATOR
+from decoding.lists.doubts import ONE_PHRASE, SEPARATOR, STILL_BLOCKED, is_marked_as_allowed
 from decoding.lists.entries import Entries, EntryError
 from decoding.lists.names import (
     column_number,
     is_number,
+    is_often_a_label,
     names_a_detail,
     names_allowed_words,
     names_phrases,
@@ -18,7 +19,13 @@ from decoding.lists.table import Record, read_table
 
 _TOKEN_KEYS = ("tokenids", "blockedtokenids")
 _WRAPPER_KEYS = ("data", "items", "list", "records", "results", "rows", "values")
+_REPLY_KEY = re.compile("success|ok|errors?|errno|(?:error|err|http)?(?:status)?(?:code)?|retry(?:after)?")
+_FAILED_DOWNLOAD = "this is a web server's reply and not the list; download it again, or list entries under `phrases`"
 _LIST_REMEDY = "write a list, as in `phrases: [one, two]` or with `- ` before each entry"
+_UNCLEAR_KEY = (
+    "it is unclear which key of this object holds the phrase; call it `phrase` or choose it with --column. "
+    "If the line is one entry that holds ': ', put quotes around it"
+)
 
 
 class DocumentReader:
@@ -27,6 +34,7 @@ class DocumentReader:
         self._name = column if column_number(column) is None else None
         self._entries = entries
         self._phrase_keys: dict[tuple[str, ...], str] = {}
+        self._name_chose_a_section = False
 
     def read(self, documents: list[Node]) -> None:
         documents = [document for document in documents if document.value != ""]
@@ -46,27 +54,73 @@ class DocumentReader:
         if _is_scores(sections):
             self._read_phrases(Node(sections, 1))
             return
-        chosen = [key for key in sections if self._name is not None and squeezed(key) == squeezed(self._name)]
+        _refuse_reported_failure(sections)
+        chosen = [key for key in sections if self._is_named(key)]
+        self._name_chose_a_section |= bool(chosen)
+        leading = [] if chosen else self._keys_leading_to_name(sections)
         for key, node in sections.items():
             is_text = isinstance(node.value, str)
             if squeezed(key) in _TOKEN_KEYS:
                 self._read_token_ids(node)
-            elif key in chosen or names_phrases(key) or (squeezed(key) in _WRAPPER_KEYS and not is_text):
-                if isinstance(node.value, dict) and any(map(_names_entries, node.value)):
+            elif key in chosen or _is_a_known_section(key, node):
+                if isinstance(node.value, dict) and self._has_sections(key, node.value):
                     self._read_sections(node.value)
                 else:
                     self._entries.is_empty_on_purpose |= key == "phrases" and node.value == []
                     self._read_phrases(node)
+            elif key in leading:
+                if len(leading) > 1:
+                    self._entries.warn(node.line, "--column is found under several keys, and all of them are blocked")
+                self._read_nested(node)
             elif chosen or ((key == "name" or names_a_detail(key)) and not isinstance(node.value, list)):
                 self._entries.note(f"the key {key!r} is left out")
-            elif (is_text and "token" not in key.casefold()) or names_allowed_words(key) or names_a_detail(key):
+            elif (
+                ((is_text or leading) and "token" not in key.casefold())
+                or names_allowed_words(key)
+                or names_a_detail(key)
+            ):
                 self._entries.warn(node.line, "the key here is not blocked, nor its value; entries go under `phrases`")
+            elif self._name is not None:
+                raise EntryError(
+                    node.line, "no key in this value has the name given with --column; check it, or remove the value"
+                )
             else:
                 raise EntryError(
                     node.line,
                     "the key for this value is unknown; put entries under `phrases` or `token_ids`, "
                     "or choose one key with --column",
                 )
+
+    def _is_named(self, key: str) -> bool:
+        return self._name is not None and squeezed(key) == squeezed(self._name)
+
+    def _holds_name(self, node: Node) -> bool:
+        if self._name is None or isinstance(node.value, str):
+            return False
+        if isinstance(node.value, list):
+            return any(map(self._holds_name, node.value))
+        return any(self._is_named(key) or self._holds_name(child) for key, child in node.value.items())
+
+    def _keys_leading_to_name(self, fields: dict[str, Node]) -> list[str]:
+        """Returns the unknown keys under which the key that `--column` names is found, at any depth."""
+        keys = [key for key, node in fields.items() if not names_allowed_words(key) and self._holds_name(node)]
+        keys = [key for key in keys if not names_a_detail(key)] or keys
+        return [key for key in keys if not _is_a_known_section(key, fields[key])]
+
+    def _has_sections(self, key: str, fields: dict[str, Node]) -> bool:
+        """Tells a document within the document from groups of phrases or a map of scores."""
+        if any(map(_names_entries, fields)):
+            return True
+        is_groups = all(isinstance(node.value, list) for node in fields.values())
+        if is_groups:
+            return not names_phrases(key) and any(map(self._is_named, fields))
+        return self._holds_name(Node(fields, 1))
+
+    def _read_nested(self, node: Node) -> None:
+        if isinstance(node.value, dict):
+            self._read_sections(node.value)
+        else:
+            self._read_phrases(node)
 
     def _read_token_ids(self, node: Node) -> None:
         if node.value != "" and not isinstance(node.value, list):
@@ -82,6 +136,7 @@ class DocumentReader:
         if isinstance(node.value, list):
             self._read_items(node.value)
         elif _is_scores(node.value):
+            _refuse_doubtful_scores(node.value)
             self._entries.note("the keys are the phrases")
             for phrase, score in node.value.items():
                 self._entries.add_phrase(phrase, score.line)
@@ -118,28 +173,71 @@ class DocumentReader:
     def _read_object(self, fields: dict[str, Node], line: int) -> None:
         keys = tuple(fields)
         if keys not in self._phrase_keys:
+            holders = [] if any(map(self._is_named, keys)) else [key for key in keys if self._holds_name(fields[key])]
+            if len(holders) == 1 and not names_allowed_words(holders[0]):
+                inner = fields[holders[0]]
+                self._read_items(inner.value if isinstance(inner.value, list) else [inner])
+                return
             self._phrase_keys[keys] = self._choose_key(keys, line)
-        self._read_phrase(fields[self._phrase_keys[keys]])
+        chosen = self._phrase_keys[keys]
+        if self._name is None and is_often_a_label(chosen) and _is_a_truth_value(fields[chosen]):
+            raise EntryError(line, _UNCLEAR_KEY)
+        for key, (value, _, _) in fields.items():
+            if key != chosen and isinstance(value, str) and is_marked_as_allowed(squeezed(key), value):
+                self._entries.warn(line, STILL_BLOCKED)
+        self._read_phrase(fields[chosen])
 
     def _choose_key(self, keys: tuple[str, ...], line: int) -> str:
         if self._column is not None and self._name is None:
             raise EntryError(line, "objects have no column numbers; give --column the name of a key")
-        found = phrase_columns(keys, self._name)
+        # When `--column` has named the list itself, its objects are read by their usual keys.
+        name = None if self._name_chose_a_section and not phrase_columns(keys, self._name) else self._name
+        found = phrase_columns(keys, name)
         if len(found) != 1:
-            raise EntryError(
-                line,
-                "it is unclear which key of this object holds the phrase; call it `phrase` or choose it with --column. "
-                "If the line is one entry that holds ': ', put quotes around it",
-            )
+            raise EntryError(line, _UNCLEAR_KEY)
         key = keys[found[0]]
         self._entries.note(f"objects, with the phrase under {key!r}")
-        if self._name is None and not all(other == key or names_a_detail(other) for other in keys):
+        if name is None and not all(other == key or names_a_detail(other) for other in keys):
+            if is_often_a_label(key):
+                raise EntryError(line, _UNCLEAR_KEY)
             self._entries.warn(line, "only one key of the object is blocked; confirm which with --column")
         return key
 
 
 def _names_entries(key: str) -> bool:
     return squeezed(key) in ("phrases", *_TOKEN_KEYS)
+
+
+def _is_a_known_section(key: str, node: Node) -> bool:
+    return names_phrases(key) or (squeezed(key) in _WRAPPER_KEYS and not isinstance(node.value, str))
+
+
+def _is_a_truth_value(node: Node) -> bool:
+    return isinstance(node.value, str) and node.value.casefold() in ("true", "false", "yes", "no", "0", "1")
+
+
+def _refuse_reported_failure(fields: dict[str, Node]) -> None:
+    """A reply such as `{"status": 500, "phrases": []}` must not replace a good list."""
+    for key, (value, line, _) in fields.items():
+        name, text = squeezed(key), value.casefold() if isinstance(value, str) else ""
+        has_failed = name in ("success", "ok") and text == "false"
+        has_bad_status = name in ("status", "statuscode", "code") and re.fullmatch(r"[45]\d\d|error|fail\w*", text)
+        if has_failed or has_bad_status or (name == "error" and text not in ("", "false", "0", "null", "none")):
+            raise EntryError(line, _FAILED_DOWNLOAD)
+
+
+def _refuse_doubtful_scores(scores: dict[str, Node]) -> None:
+    """The keys are phrases only if the values are all true or all numbers."""
+    if scores and all(key.isascii() and squeezed(key) and _REPLY_KEY.fullmatch(squeezed(key)) for key in scores):
+        raise EntryError(next(iter(scores.values())).line, _FAILED_DOWNLOAD)
+    truths = [score for score in scores.values() if str(score.value).casefold() in ("true", "false")]
+    for value, line, _ in truths:
+        if str(value).casefold() == "false" or len(truths) < len(scores):
+            raise EntryError(
+                line,
+                "the values are neither all true nor all numbers, so this may be a failed download or settings; "
+                "list only what is to be blocked, under `phrases`",
+            )
 
 
 def _holds_lists(document: Node) -> bool:

@@ -5,10 +5,17 @@ from collections import defaultdict
 from collections.abc import Callable
 
 from decoding.blocklist import Blocklist, BlocklistError, parse_entry
-from decoding.lists.doubts import doubt_about
+from decoding.lists.doubts import (
+    ACCENTS_IGNORED,
+    ONLY_PUNCTUATION,
+    comes_down_to_punctuation,
+    doubt_about,
+    looks_vietnamese_or_turkish,
+)
 
 MOST_PHRASES = 200_000
 _MOST_PLACES_NAMED = 5
+_SHARE_THAT_SHOWS_A_LANGUAGE = 0.1  # One foreign name in a long list does not.
 _TOKEN_ID = re.compile("[1-9][0-9]{0,5}|0")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -42,12 +49,14 @@ class Entries:
         if _SURROGATE.search(phrase):
             raise EntryError(place, "the entry holds half of an escaped character; write the character itself")
         try:
-            parse_entry(phrase, self._match_accents)
+            parsed = parse_entry(phrase, self._match_accents)
         except BlocklistError as error:
             raise EntryError(place, f"{error}; mend or remove the entry") from None
         if len(self._phrases) == MOST_PHRASES:
             raise EntryError(place, f"the list passes the limit of {MOST_PHRASES:,} phrases here; shorten it")
-        if doubt := doubt_about(phrase):
+        if comes_down_to_punctuation(phrase, parsed):
+            self.warn(place, ONLY_PUNCTUATION)
+        elif doubt := doubt_about(phrase):
             self.warn(place, doubt)
         self._phrases[phrase] = place
 
@@ -76,6 +85,10 @@ class Entries:
                 next(iter(self._phrases.values())),
                 "every entry is a number, and is blocked as text; token ids go under `token_ids` in JSON or YAML",
             )
+        if not self._match_accents:
+            accented = [place for phrase, place in self._phrases.items() if looks_vietnamese_or_turkish(phrase)]
+            if accented and len(accented) >= _SHARE_THAT_SHOWS_A_LANGUAGE * len(self._phrases):
+                self.warn(accented[0], ACCENTS_IGNORED)
         return tuple(
             f"{source}, {_name_places(list(places), unit)}: {warning}"
             for warning, places in self._warned_places.items()

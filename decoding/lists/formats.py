@@ -1,6 +1,7 @@
 """Picks a file's format. Its content outranks its name, since lists are often saved under the wrong one."""
 
 import re
+from http import HTTPStatus
 
 from decoding.lists.delimited import is_plainly_a_table, read_delimited
 from decoding.lists.document import DocumentReader
@@ -16,11 +17,15 @@ _YAML_SUFFIXES = (".yaml", ".yml")
 _TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".psv")
 _MARKUP_SUFFIXES = (".htm", ".html", ".mht", ".rtf", ".xml", ".plist")
 _CODE_SUFFIXES = (".env", ".ini", ".js", ".php", ".properties", ".py", ".sql", ".toml")
-# What a failed download leaves in place of the list.
+_HTTP_FAILURES = "|".join(re.escape(status.phrase) for status in HTTPStatus if status >= 400)
+# A failed download leaves one of these in place of the list.
 _SERVER_ERROR = re.compile(
     r"(?:error:? )?(?:[45]\d\d:? )?(?:(?:page |file |entry )?not found|forbidden|unauthorized|access denied"
     r"|too many requests|bad gateway|internal server error|service unavailable|gateway time-?out)\.?\s*"
-    r'|\{\s*"(?:error|status|code)"\s*:\s*\w+\s*\}\s*',
+    rf"|(?:http(?:/[\d.]+)? |error:? )*[45]\d\d\W+(?:{_HTTP_FAILURES}|invalid request)\.?\s*"
+    r"|(?:error(?: code)?:|curl: \(\d+\)|upstream connect error) .*\s*"
+    r"|(?:bad request|(?:api )?rate limit exceeded|no healthy upstream|null|undefined|\[object object\])\.?\s*"
+    r'|\{\s*"?(?:error|status|code|success|ok)"?\s*:\s*\w+\s*\}\s*',
     flags=re.IGNORECASE,
 )
 _MARKUP = re.compile(

@@ -23,6 +23,7 @@ _NUMBERED = re.compile(r"^\d[\d.]*[ .):]\s*[^\d\s]|\S\s+\d[\d.]*$")
 _FEWEST_LINES_FOR_A_SHAPE = 3
 _MOST_SEPARATORS_IN_A_SENTENCE = 3
 _SAMPLE_LINES = 200
+_TRAILING_SEPARATORS = ",;，、；"
 _SPLIT_REMEDY = (
     "put one entry on each line, name the file .csv if it is a table or a row of entries, "
     "or put double quotes around a line that is one phrase"
@@ -57,7 +58,7 @@ def read_lines(text: str, entries: Entries, after_line: int = 0) -> None:
 
     sample = [line for _, line in islice(body(), _SAMPLE_LINES)]
     is_marked = sum(bool(_LIST_MARK.match(line)) for line in sample) > max(1, len(sample) / 2)
-    count, separated = 0, []
+    count, separated, cut_short = 0, [], []
     unquoted_sample: dict[int, str] = {}
     for number, line in body():
         count += 1
@@ -69,7 +70,10 @@ def read_lines(text: str, entries: Entries, after_line: int = 0) -> None:
             entries.add_phrase(_inside_quotes(quoted), number)
             continue
         _refuse_code(line, number)
-        phrase = _without_trailers(line, number, entries)
+        line = _without_comment(line, number, entries)
+        phrase = line.rstrip(_TRAILING_SEPARATORS + " \t") or line
+        if phrase != line:
+            cut_short.append(number)
         if count <= _SAMPLE_LINES:
             unquoted_sample[number] = phrase
         if _holds_separators(phrase, number):
@@ -79,6 +83,12 @@ def read_lines(text: str, entries: Entries, after_line: int = 0) -> None:
         raise EntryError(separated[0], f"commas or semicolons may be dividing entries or columns; {_SPLIT_REMEDY}")
     for number in separated:
         entries.warn(number, f"the line holds a comma or semicolon and is read as one phrase; {_SPLIT_REMEDY}")
+    # A list pasted from code has a comma on every line but the last. On a few lines, it may belong to the entry.
+    if len(cut_short) <= count / 2 and not (count == 2 and cut_short == [next(body())[0]]):
+        for number in cut_short:
+            entries.warn(
+                number, "the comma or semicolon at the end is dropped; remove it, or put double quotes around the entry"
+            )
     _check_for_columns(unquoted_sample, len(sample), entries)
 
 
@@ -114,7 +124,7 @@ def _inside_quotes(match: re.Match[str]) -> str:
     return next(filter(None, match.groups())).replace('""', '"')
 
 
-def _without_trailers(line: str, number: int, entries: Entries) -> str:
+def _without_comment(line: str, number: int, entries: Entries) -> str:
     """Cutting an entry short blocks more, never less, so it is the safe reading."""
     if comment := _TRAILING_COMMENT.search(line):
         entries.warn(number, "the text from # on is read as a comment; put double quotes around the entry to settle it")
@@ -123,7 +133,7 @@ def _without_trailers(line: str, number: int, entries: Entries) -> str:
         entries.warn(number, "the text from # on is part of the entry; put a space after # if it is a comment")
     if line.count('"') % 2 and '"' in (line[0], line[-1]):
         entries.warn(number, "the lone quote is part of the entry; close it or remove it")
-    return line.rstrip(",;，、； \t") or line
+    return line.rstrip()
 
 
 def _holds_separators(phrase: str, number: int) -> bool:

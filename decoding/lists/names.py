@@ -12,12 +12,17 @@ _PHRASES = re.compile(
     f"{_QUALIFIER}?(?:text|entry|entries|strings?|expressions?|match|patterns?)|(?:block|black|deny|ban)list"
     "|blocked|banned|profanity|profanities|lemma|wort|wörter|begriffe?|mots?|termes?|palabras?|palavras?|parola|frases?"
 )
+# These name a column of phrases, but are also what people write beside a phrase, as its category or its verdict.
+_LABEL = re.compile("blocked|banned|profanity|profanities|match|(?:block|black|deny|ban)list")
 _MAYBE_PHRASES = re.compile("(?:name|value|item|token|brand|competitor|company)s?")
 _DETAIL = re.compile(
     r"(?:id|no|nr|number|index|row|rank|reason|note|comment|remark|description|owner|author|by|source|category"
     r"|categories|tag|type|kind|class|label|group|severity|score|weight|level|rating|priority|count|frequency|lang"
     r"|language|locale|date|time|timestamp|added|created|updated|modified|status|action|active|enabled|replacement"
     r"|version|title|license|url|meta|metadata|schema|exception|unnamed|at|on|last)s?"
+)
+_SCORE = re.compile(
+    "(?:log)?prob(?:ability)?|freq|p|n|pct|percent(?:age)?|ratio|share|total|hits|occurrences|confidence|bias|toxicity"
 )
 _ALLOWED = re.compile("allow|white|permit|except|exclu|ignore|safe|good")
 _NUMBER = re.compile(r"[-+(]?[$€£]?[\d.,:/' \xa0-]*\d(?:[eE][-+]?\d+)?[ \xa0]?[%€)]?|(?i:true|false)")
@@ -41,6 +46,26 @@ def names_a_detail(name: str) -> bool:
     """Something about an entry or the list, which nobody expects to be blocked."""
     words = re.findall(r"[^\W\d_]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).casefold())
     return name == "#" or (bool(words) and all(_DETAIL.fullmatch(word) for word in words))
+
+
+def names_a_score(name: str) -> bool:
+    return _SCORE.fullmatch(squeezed(name)) is not None
+
+
+def is_a_known_name(name: str) -> bool:
+    is_maybe_phrases = _MAYBE_PHRASES.fullmatch(squeezed(name)) is not None
+    return is_maybe_phrases or names_phrases(name) or names_a_detail(name) or names_a_score(name)
+
+
+def is_often_a_label(name: str) -> bool:
+    return _LABEL.fullmatch(squeezed(name)) is not None
+
+
+def could_be_a_category(name: str) -> bool:
+    """`profanity`, `swear word` and `pattern` could each be a category in a row of data. A bare `word` seldom is."""
+    return (
+        is_often_a_label(name) or re.match(f"{_QUALIFIER}|text|string|expression|pattern", squeezed(name)) is not None
+    )
 
 
 def names_allowed_words(name: str) -> bool:

@@ -4,12 +4,25 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import NamedTuple
 
+from decoding.lists.doubts import NO, STILL_BLOCKED, YES, is_marked_as_allowed
 from decoding.lists.entries import Entries, EntryError
-from decoding.lists.names import column_number, is_number, names_a_detail, phrase_columns
+from decoding.lists.names import (
+    column_number,
+    could_be_a_category,
+    is_a_known_name,
+    is_number,
+    is_often_a_label,
+    names_a_detail,
+    names_a_score,
+    names_phrases,
+    phrase_columns,
+    squeezed,
+)
 
 HEAD_ROWS = 50
 _WIDEST_LONE_HEADER = 12
 _SUM_LABELS = ("Total", "TOTAL", "Grand Total", "Sum")
+_MISSING_VALUES = ("", "na", "nan", "none", "null", "unknown", "tbd")
 _CHOOSE = "choose one with --column NAME or --column NUMBER, or head it Phrase"
 
 
@@ -29,7 +42,7 @@ def read_table(rows: Iterable[Record], column: str | None, entries: Entries) -> 
         return
     number = column_number(column)
     name = column if number is None else None
-    header_at = find_header(head, name)
+    header_at = find_header(head, name) if number is None else _header_for_number(head, number - 1, entries)
     if header_at is not None:
         header = head[header_at]
         if column is None:
@@ -71,6 +84,61 @@ def find_header(head: Sequence[Record], name: str | None) -> int | None:
     return lone_header_at
 
 
+def _header_for_number(head: Sequence[Record], chosen: int, entries: Entries) -> int | None:
+    """Finds the header when `--column` gives a number. A row that may be data is kept, so that no entry is lost."""
+    at = find_header(head, None)
+    if at is None:
+        others = _other_cells(head[0], chosen)
+        is_scored = len(head) > 1 and all(map(is_number, _other_cells(head[1], chosen)))
+        return 0 if others and is_scored and all(map(_names_no_words, others)) else None
+    header = head[at]
+    if chosen >= len(header.cells) or not header.cells[chosen] or is_a_known_name(header.cells[chosen]):
+        return at
+    if _may_be_data(head, at):
+        return None
+    entries.warn(header.line, "the row is read as a header; give --column its name, or add a header above an entry")
+    return at
+
+
+def _other_cells(row: Record, chosen: int) -> list[str]:
+    return [cell for at, cell in enumerate(row.cells) if cell and at != chosen]
+
+
+def _names_no_words(name: str) -> bool:
+    return names_a_detail(name) or names_a_score(name)
+
+
+def _column(rows: Iterable[Record], at: int) -> list[str]:
+    return [row.cells[at] for row in rows if at < len(row.cells) and row.cells[at]]
+
+
+def _repeats_like_categories(cells: Sequence[str]) -> bool:
+    return len(cells) > 1 and 3 * len(set(cells)) <= 2 * len(cells)
+
+
+def _may_be_data(head: Sequence[Record], at: int) -> bool:
+    """Tells whether a supposed header may be a row such as `damn,profanity`, or may head a column of yes and no."""
+    header = head[at]
+    chosen = phrase_columns(header.cells, None)[0]
+    name, body = header.cells[chosen], [row for row in head[at + 1 :] if row.cells != header.cells]
+    cells = _column(body, chosen)
+    worded = [
+        other for other in range(len(header.cells)) if other != chosen and not all(map(is_number, _column(body, other)))
+    ]
+    if not worded or not cells:
+        return False
+    if len(cells) > 1 and (all(map(names_phrases, cells)) or {cell.casefold() for cell in cells} <= YES | NO):
+        return True
+    is_amid_rows = at > 0 and len(head[at - 1].filled) >= len(header.filled)
+    if is_amid_rows and any(header.cells[other] in _column(body, other) for other in worded):
+        return True
+    unknown = [other for other in worded if header.cells[other] and not _names_no_words(header.cells[other])]
+    if is_often_a_label(name) and (unknown or name in cells):
+        return True
+    is_after_unknown = bool(unknown) and unknown[0] < chosen
+    return is_after_unknown and (could_be_a_category(name) or name in cells or _repeats_like_categories(cells))
+
+
 def _is_plainly_a_header(row: Record) -> bool:
     return any(map(names_a_detail, row.cells))
 
@@ -78,6 +146,8 @@ def _is_plainly_a_header(row: Record) -> bool:
 def _refuse_doubtful_header(head: Sequence[Record], at: int) -> None:
     """An entry such as `stop word` can make its row pass for a header."""
     header = head[at]
+    if len(phrase_columns(header.cells, None)) == 1 and _may_be_data(head, at):
+        raise EntryError(header.line, f"it is unclear which column holds phrases and which their categories; {_CHOOSE}")
     if _is_plainly_a_header(header):
         return
     if len(head) == 1:
@@ -106,7 +176,7 @@ def _report_what_is_left_out(
         entries.note(f"line {title.line} is a title, not an entry: {' '.join(title.filled)!r}")
         if not _is_plainly_a_header(header):
             entries.warn(title.line, "the row is above the header and is not blocked; move it down if it is an entry")
-    unknown = [at + 1 for at, name in enumerate(header.cells) if name and at != chosen and not names_a_detail(name)]
+    unknown = [at + 1 for at, name in enumerate(header.cells) if name and at != chosen and not _names_no_words(name)]
     if unknown and not was_asked:
         entries.warn(
             header.line,
@@ -117,6 +187,7 @@ def _report_what_is_left_out(
 
 def _read_column(rows: Iterable[Record], header: Record | None, chosen: int, entries: Entries) -> None:
     width = None
+    names = [squeezed(name) for name in header.cells] if header else []
     for line, cells in rows:
         if header is not None:
             if cells == header.cells:  # exports that were joined
@@ -137,6 +208,11 @@ def _read_column(rows: Iterable[Record], header: Record | None, chosen: int, ent
             entries.warn(line, "the row has one cell and is read as one phrase; use the same separator as the header")
         if cells[chosen] in _SUM_LABELS:
             entries.warn(line, "the row looks like a sum, and its label is blocked; remove it unless it is an entry")
+        if any(
+            at != chosen and is_marked_as_allowed(names[at] if at < len(names) else "", cell)
+            for at, cell in enumerate(cells)
+        ):
+            entries.warn(line, STILL_BLOCKED)
         entries.add_phrase(cells[chosen], line)
 
 
@@ -155,16 +231,29 @@ def _read_only_column_of_words(head: list[Record], rest: Iterator[Record], entri
     if len(worded) != 1:
         raise EntryError(first.line, f"it is unclear which column holds the phrases; {_CHOOSE}")
     (chosen,) = worded
-    others = [cell for at, cell in enumerate(first.cells) if cell and at != chosen]
-    if others and all(map(names_a_detail, others)):
+    if any(first.cells[:chosen]) and _repeats_like_categories(_column(head, chosen)):
+        raise EntryError(first.line, f"the words repeat like categories, so the numbers may be the entries; {_CHOOSE}")
+    others = _other_cells(first, chosen)
+    if others and all(map(_names_no_words, others)):
         if all(map(names_a_detail, first.filled)):
             raise EntryError(first.line, f"no column of this header seems to hold phrases; {_CHOOSE}")
         entries.note(f"line {first.line} is a header")
+        head = head[1:]
+    elif _heads_columns_of_numbers(head, chosen):
+        entries.warn(first.line, f"the row is read as a header and is not blocked; head column {chosen + 1} Phrase")
         head = head[1:]
     elif not others and all(len(row.filled) > 1 for row in head[1:]):
         entries.warn(first.line, "the row looks like a title, and is blocked; remove it unless it is an entry")
     entries.note(f"column {chosen + 1}, the only one with words")
     _read_column((_with_words_only_in(chosen, row) for row in chain(head, rest)), None, chosen, entries)
+
+
+def _heads_columns_of_numbers(head: Sequence[Record], chosen: int) -> bool:
+    """Tells whether the first row has a name, and not a gap such as `n/a`, above each column of numbers."""
+    first, *body = head
+    others = _other_cells(first, chosen)
+    are_names = bool(others) and not any(is_number(cell) or squeezed(cell) in _MISSING_VALUES for cell in others)
+    return are_names and len(body) > 1 and all(len(_other_cells(row, chosen)) >= len(others) for row in body[:2])
 
 
 def _with_words_only_in(chosen: int, row: Record) -> Record:
