@@ -63,13 +63,15 @@ spec:
         args:
           model: HuggingFaceTB/SmolLM2-135M-Instruct
           blocklist: [] # absolute paths of list files, present on every node
-          device: auto
+          device: auto # stays on the CPU unless the model's ray_actor_options below have num_gpus: 1
           precision: auto # int8 is the fastest on a CPU
-          sampler: deployment # GPU: inline, so that logits do not travel; then delete the sampler's entry below
-          max_batch_size: 32 # GPU: 128 or more, with the model's three request counts below in proportion
+          sampler: deployment # on a GPU use inline, which sends no logits, and delete the sampler's entry below
+          # On a GPU use 128 or more, and raise the model's max_ongoing_requests, max_queued_requests and
+          # target_ongoing_requests below in proportion.
+          max_batch_size: 32
           request_timeout: 600
 
-        # These make a hop cheaper. docs/performance.md says how.
+        # These speed up calls between deployments. docs/performance.md explains each one.
         runtime_env:
           env_vars:
             RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD: "0"
@@ -79,7 +81,7 @@ spec:
             RAY_SERVE_METRICS_EXPORT_INTERVAL_MS: "2000"
 
         deployments:
-          # Its work is relaying text, so it scales on open requests.
+          # The tokenizer mostly relays text, so it scales on the number of open requests.
           - name: tokenizer
             ray_actor_options: {num_cpus: 0.1}
             max_ongoing_requests: 4096 # far above the model's queue, so that /health and 429s always get through
@@ -88,14 +90,14 @@ spec:
             autoscaling_config: {min_replicas: 1, max_replicas: 4, target_ongoing_requests: 256, downscale_delay_s: 600}
             health_check_period_s: 5
             health_check_timeout_s: 20
-            graceful_shutdown_timeout_s: 600 # as request_timeout: its streams cannot move
+            graceful_shutdown_timeout_s: 600 # equals request_timeout, since a stream cannot change tokenizer replica
             max_surge_percent: 100
 
-          # Scales on requests in the batch and in the queue, before the batch is full.
+          # The model scales on running and queued requests. The target is below the batch size, so it scales up early.
           - name: model
-            # A replica uses all of its node's cores unless `threads` is among the args. GPU: add num_gpus: 1.
+            # A replica uses all of its node's cores unless the args set `threads`. For a GPU, add num_gpus: 1.
             ray_actor_options: {num_cpus: 0.5}
-            max_ongoing_requests: 48 # the batch and half as many again
+            max_ongoing_requests: 48 # a batch of 32, plus 16 that wait in the replica for a free row
             max_queued_requests: 256 # for each tokenizer replica; the next request gets a 429
             autoscaling_config:
               min_replicas: 1 # 0 scales to zero, and the first request then waits for the model to load
@@ -106,14 +108,14 @@ spec:
               downscale_delay_s: 300
             health_check_period_s: 5
             health_check_timeout_s: 20
-            graceful_shutdown_timeout_s: 60 # streams that are still running then go on elsewhere
-            max_surge_percent: 100 # GPU: an update then needs spare GPUs; 0 stops old replicas first
-            # Blocked entries that change with `serve deploy`, without a restart. Quote every phrase.
+            graceful_shutdown_timeout_s: 60 # streams still running after this move to another replica
+            max_surge_percent: 100 # with GPUs, an update needs spare ones; 0 stops the old replicas first
+            # Blocked entries that `serve deploy` can change without a restart. Quote every phrase.
             user_config:
               phrases: []
               token_ids: []
 
-          # Each busy model replica has a call here for part of every step, so this is the sampler's busy share.
+          # A model replica calls the sampler for part of each step, so a target of 0.8 calls means about 80% busy.
           - name: sampler
             ray_actor_options: {num_cpus: 0.1}
             max_ongoing_requests: 64
