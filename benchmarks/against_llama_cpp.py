@@ -20,7 +20,7 @@ PAIRS = [("Bridle int8", "llama.cpp Q8_0"), ("Bridle auto", "llama.cpp F16"), ("
 
 
 def give_the_machine_to(name: str | None, servers: dict[str, Running]) -> None:
-    """An idle Ray still takes some of a core, which would slow the server that is being measured."""
+    """Suspends every server but `name`, because an idle Ray still uses CPU time. None resumes them all."""
     for each, running in servers.items():
         for process in running.processes:
             with suppress(psutil.NoSuchProcess):

@@ -1,4 +1,4 @@
-"""What each precision costs in perplexity, through the runner that serves.
+"""Measures how much each precision changes perplexity, with the same runner that the server uses.
 
 python -m benchmarks.perplexity TEXT_FILE [--model NAME] [--windows 16] [--window 512]
 """
@@ -18,7 +18,7 @@ from model.scheduling.batch import Batch, Chunk, pages_for
 
 
 def cut_windows(tokens: list[int], count: int, length: int) -> list[list[int]]:
-    """Spread evenly over the text, without overlap."""
+    """Returns `count` windows, spread evenly over the text without overlap."""
     spacing = len(tokens) // count
     if spacing < length:
         raise ModelError(f"the text has {len(tokens)} tokens, too few for {count} windows of {length}")
@@ -26,7 +26,7 @@ def cut_windows(tokens: list[int], count: int, length: int) -> list[list[int]]:
 
 
 def mean_loss(runner: Runner, window: list[int]) -> float:
-    """In nats, over every token but the first."""
+    """The mean loss in nats, over every token but the first."""
     pages = list(range(pages_for(len(window))))
     chunk = Chunk(window[:-1], 0, tuple(pages), wants_next=False, wants_all=True)
     (rows,) = runner.run(Batch([chunk], fresh_pages=pages)).all_logits

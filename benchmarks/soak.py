@@ -1,4 +1,4 @@
-"""Mixed requests, disconnects and kills against a two-node cluster. Exits with 1 if anything was lost or leaked."""
+"""Sends mixed requests to a two-node cluster while it drops connections and kills replicas. Exits with 1 on a fault."""
 
 import argparse
 import json
@@ -81,7 +81,7 @@ class Soak:
         return "answered"
 
     def disturb(self) -> None:
-        """Kills only what is on the worker, so that the head's replicas live long enough to show a leak."""
+        """Kills only what is on the worker, so that the head's replicas live long enough to show a memory leak."""
         began = time.monotonic()
         while time.monotonic() - began < self.seconds - SECONDS_BETWEEN_KILLS:
             time.sleep(SECONDS_BETWEEN_KILLS)
@@ -108,7 +108,7 @@ class Soak:
         print(f"{dict(self.counts)}; every page is free")
         for name in ("tokenizer", "model", "sampler"):
             samples = max((each for (kind, _), each in self.memory.items() if kind == name), key=len)
-            # The first half is for the bounded caches to fill.
+            # Compare the end with the middle, because bounded caches are still filling in the first half.
             fifth = len(samples) // 5
             middle, end = median(samples[2 * fifth : 3 * fifth]), median(samples[-fifth:])
             print(f"{name}: {samples[0]:.0f} MiB at first, {middle:.0f} in the middle and {end:.0f} at the end")

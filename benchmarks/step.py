@@ -21,7 +21,7 @@ from model.runner import PRECISIONS, Runner
 from model.scheduling.batch import Batch, Chunk, pages_for
 
 PROMPT = 128
-PAST = 192  # the middle of a request with 128 tokens in and 128 out
+PAST = 192  # tokens already cached when decoding: halfway through a request with 128 tokens in and 128 out
 ROWS = 16
 WEIGHT_BYTES = {"auto": 2, "float16": 2, "bfloat16": 2, "float32": 4, "int8": 34 / 32}
 
@@ -37,7 +37,7 @@ def seconds(work: Callable[[], object], repeats: int) -> list[float]:
 
 
 def measure_limits() -> tuple[float, float]:
-    """Bytes read and float32 operations per second, at torch's best."""
+    """The best that torch reaches here: bytes read per second, and float32 operations per second."""
     memory, square = reserve(2**29).view(torch.float32).fill_(1), torch.rand(1536, 1536)
     rows, weights = memory.view(-1, 1024), torch.ones(1024)
     reading = min(*seconds(memory.sum, 10), *seconds(lambda: rows @ weights, 10))

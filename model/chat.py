@@ -1,4 +1,4 @@
-"""A chat's messages to token ids, through the model's own template. Text in a message stays text."""
+"""Turns a chat into token ids with the model's own template. A message cannot inject control tokens."""
 
 import json
 import re
@@ -13,7 +13,8 @@ from model.checkpoint import Checkpoint
 from model.errors import PromptError
 from model.vocabulary import Vocabulary
 
-# Lone surrogates, which no valid text holds. They fence off a control token's name that a message spells out.
+# These bracket a control token's name in a message, so that it is encoded as plain text.
+# They are lone surrogates, which no valid text contains.
 _OPEN, _CLOSE = "\ud800", "\ud801"
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end|)generation(\s*[-+]?%\})")
 
@@ -34,7 +35,7 @@ class ChatTemplate:
         self._template, self._problem = None, "this model has no chat template"
         if source:
             try:
-                # The tag only marks the assistant's text for training.
+                # Jinja has no {% generation %} tag. It only marks text for training, so a no-op `with` replaces it.
                 self._template = _sandbox().from_string(_GENERATION_TAG.sub(r"\1\2with\3", source))
             except jinja2.TemplateError as error:
                 self._problem = f"this model's chat template cannot be read ({error})"
@@ -75,7 +76,7 @@ class ChatTemplate:
         return self._vocabulary.check_encoded(ids)
 
     def _in_mid_text(self, text: str, encode: Callable[[str], list[int]]) -> list[int]:
-        """Without the space that a SentencePiece-style tokenizer puts at the start of a text."""
+        """Encodes without the space that a SentencePiece-style tokenizer puts at the start of a text."""
         lead, ids = self._encode("\n"), encode("\n" + text)
         return ids[len(lead) :] if ids[: len(lead)] == lead else encode(text)
 
@@ -98,7 +99,7 @@ def _read_source(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> str:
 
 
 def _control_tokens(vocabulary: Vocabulary, declared: Sequence[str] | None, source: str) -> list[str]:
-    """The special tokens, and the other added tokens that mean something to the template."""
+    """The special tokens, and any other added tokens that the template uses."""
     return [
         token.content
         for token in vocabulary.tokenizer.get_added_tokens_decoder().values()

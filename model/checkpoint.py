@@ -40,7 +40,7 @@ class Checkpoint:
         return read_architecture(self.read_json("config.json"))
 
     def special_token_ids(self, setting: str) -> tuple[int, ...]:
-        """`bos_token_id` or `eos_token_id`, either of which may name none, one or several."""
+        """Reads `bos_token_id` or `eos_token_id`. A config may give no id, one id or a list."""
         ids = self.read_json("generation_config.json", required=False).get(setting)
         if ids is None:
             ids = self.read_json("config.json").get(setting)

@@ -1,4 +1,4 @@
-"""How many cores this process may use, and how many torch does."""
+"""Counts the cores that this process may use, and limits torch's threads."""
 
 import math
 import os
@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 CGROUPS = Path("/sys/fs/cgroup")
-# A container's quota and period, in the second and the first version of cgroups.
+# The files that hold a container's CPU quota and period, in cgroups v2 and then v1.
 QUOTA_FILES = (("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"))
 
 
@@ -27,7 +27,7 @@ def usable_cores(cgroups: Path = CGROUPS) -> int:
 
 @contextmanager
 def one_torch_thread() -> Iterator[None]:
-    """For many small operators. On busy cores, torch's threads would spend each one spinning for each other."""
+    """Use around many small operators. On busy cores, torch's threads would mostly spin waiting for each other."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:

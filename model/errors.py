@@ -1,4 +1,4 @@
-"""Faults that a user can mend. Their messages are shown as they are."""
+"""Errors that a user can fix. Their messages are shown to the user unchanged."""
 
 
 class ModelError(ValueError):

@@ -26,12 +26,12 @@ SCORED_ROWS_AT_ONCE = 64
 
 @dataclass(frozen=True)
 class Output:
-    next_logits: NDArray[np.float32]  # [chunks that want them, vocab]
-    all_logits: list[Iterator[NDArray[np.float32]]]  # for each chunk that wants them, a row per token, made as read
+    next_logits: NDArray[np.float32]  # [chunks with `wants_next`, vocab]
+    all_logits: list[Iterator[NDArray[np.float32]]]  # for each chunk with `wants_all`: lazily, one row per token
 
 
 class Stepper(Protocol):
-    """A network with its KV cache. `kept` numbers some of the batch's tokens, in rising order."""
+    """A network with its KV cache. `kept` has the ascending indices of the tokens whose outputs are wanted."""
 
     page_bytes: int
 
@@ -41,7 +41,7 @@ class Stepper(Protocol):
         """Runs the step, and returns [kept, vocab]."""
 
     def hidden_states(self, batch: Batch, kept: list[int]) -> Tensor:
-        """Runs the step, and returns [kept, width], for `logits`."""
+        """Runs the step, and returns hidden states [kept, width] to pass to `logits`."""
 
     def logits(self, hidden: Tensor) -> NDArray[np.float32]: ...
 
@@ -79,14 +79,14 @@ class Runner:
 
     @property
     def prefill_tokens(self) -> int:
-        """Prompt tokens a step: enough to keep the products efficient, and few enough that streams keep moving."""
+        """The most prompt tokens in a step: enough for efficient matrix products, yet too few to stall streams."""
         if self._device.type == "cuda":
             return 2048
         return min(64 * (1 + 2**29 // self._shape.approximate_parameters), 2048)
 
     @property
     def costly_depth(self) -> int:
-        """About how many earlier tokens make a token's attention take as long as its matrix products."""
+        """The approximate context length at which a token's attention costs as much as its matrix products."""
         return self._shape.width * (8 if self._device.type == "cuda" else 1)
 
     def run(self, batch: Batch) -> Output:

@@ -34,7 +34,7 @@ class Vocabulary:
 
     @cached_property
     def token_bytes(self) -> list[bytes | None]:
-        """For each of the model's logits: its text, empty for a special token, or None where there is no token."""
+        """Each token id's bytes. A special token has empty bytes, and an id with no token has None."""
         added = self.tokenizer.get_added_tokens_decoder()
         spelled: list[bytes | None] = []
         for token in range(self.size):
@@ -48,7 +48,7 @@ class Vocabulary:
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         if self._characters is not None and not self._characters.issuperset(text):
             raise PromptError(_describe_unknown_characters(text, self._characters))
-        # The batch call lets other threads run meanwhile.
+        # The batch method releases the GIL, so other threads can run.
         ids: list[int] = self.tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         return self.check_encoded(ids)
 
@@ -66,7 +66,7 @@ class Vocabulary:
 
 
 def _speller(decoder: dict[str, Any]) -> Callable[[str], bytes]:
-    """How a token's name becomes bytes, from the tokenizer's own decoder."""
+    """Returns a function from a token's name to its bytes, following the tokenizer's own decoder."""
     steps = decoder["decoders"] if decoder["type"] == "Sequence" else [decoder]
     kinds = [step["type"] for step in steps]
     if kinds == ["ByteLevel"]:
@@ -79,7 +79,7 @@ def _speller(decoder: dict[str, Any]) -> Callable[[str], bytes]:
             replacements.append((step["replacement"], " "))
         elif step["type"] == "Replace" and "String" in step["pattern"]:
             replacements.append((step["pattern"]["String"], step["content"]))
-        # After Fuse, Strip trims only the start of a whole text, which a continuation is not.
+        # A Strip after Fuse trims only the start of a whole text. We decode continuations, so it can be ignored.
         elif step["type"] not in ("ByteFallback", "Fuse") and not (step["type"] == "Strip" and "Fuse" in kinds):
             raise ModelError(
                 f"tokenizer.json has the decoder {step['type']}, which Bridle does not implement "
@@ -97,7 +97,7 @@ def _speller(decoder: dict[str, Any]) -> Callable[[str], bytes]:
 
 
 def _byte_level_table() -> dict[str, bytes]:
-    """A visible byte is named by its own code point; the others take those from 256 on, in order."""
+    """GPT-2's byte alphabet: a printable byte is its own code point, and the others count up from 256."""
     visible = [byte for byte in range(256) if chr(byte).isprintable() and byte != 0x20]
     others = sorted(set(range(256)).difference(visible))
     return {chr(byte): bytes([byte]) for byte in visible} | {chr(256 + n): bytes([b]) for n, b in enumerate(others)}

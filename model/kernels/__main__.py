@@ -8,5 +8,5 @@ if __name__ == "__main__":
     try:
         print(f"The CPU kernels are ready in {build_library()}")
     except BuildError as error:
-        # Set-up goes on, since the server runs without them.
+        # Only a warning, because the server can run without the kernels.
         print(f"warning: {error.warning}", file=sys.stderr)

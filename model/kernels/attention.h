@@ -1,5 +1,5 @@
 // Attention, read straight from the pages of the KV cache.
-// A hidden key adds an exact zero to each sum, so a query's answer does not depend on which others share its tile.
+// A masked key adds exactly zero to each sum, so a query's result does not depend on the other queries in its tile.
 #pragma once
 #include <math.h>
 
@@ -46,15 +46,15 @@ template <class T> struct Past {
 struct Query {
     const float* head;
     float* answer;
-    int first, end;  // the positions that it sees
+    int first, end;  // it attends to positions from `first` up to, but not including, `end`
 };
 
-// Floats that `attend` needs for a row of this many tokens.
+// How many floats of scratch memory `attend` needs for a row of `length` tokens.
 inline long attention_room(int head_size, int length) {
     return TILE_ROWS * (long(parts(length, PAGE_SIZE) + 3) * PAGE_SIZE + parts(head_size, PANEL) * PANEL);
 }
 
-// Turns scores [length] into weights, zero outside first..end, and returns their sum.
+// Turns scores [length] into unnormalised softmax weights, zero outside first..end, and returns their sum.
 inline float weigh(float* scores, int length, int first, int end) {
     for (int at = 0; at < first; at++) scores[at] = -INFINITY;
     for (int at = end; at < length; at++) scores[at] = -INFINITY;
@@ -74,7 +74,8 @@ template <int ROWS, class T> APART void attend(const Past<T>& past, const Query*
     constexpr int COLUMNS = Tile<ROWS>::COLUMNS;
     int head_size = past.head_size, end = queries[ROWS - 1].end;
     int first_page = queries[0].first / PAGE_SIZE, last_page = (end - 1) / PAGE_SIZE, origin = first_page * PAGE_SIZE;
-    // A tile may write one page too many. An odd count of cache lines keeps the rows in different cache sets.
+    // The stride has a spare page, because a tile may write one page past the end. It is also an odd number of cache
+    // lines, which keeps the rows in different cache sets.
     long length = (last_page + 1) * PAGE_SIZE - origin, stride = (length + PAGE_SIZE) | PAGE_SIZE;
     float *scores = room, *heads = room + ROWS * stride;
 
@@ -85,7 +86,7 @@ template <int ROWS, class T> APART void attend(const Past<T>& past, const Query*
     for (int page = first_page; page <= last_page; page += Tile<ROWS>::PANELS) {
         const T *keys = past.keys(page), *next = past.keys(least(page + 1, last_page));
         Tile<ROWS> tile;
-        // The values that go with these keys, and keys further on, are fetched at the pace of the arithmetic.
+        // While multiplying these keys, prefetch their values and the keys of later pages.
         constexpr int PANELS = Tile<ROWS>::PANELS, RUN_LINES = RUN * PAGE_SIZE * sizeof(T) / CACHE_LINE;
         Prefetcher ahead[2 * PANELS];
         UNROLLED for (int panel = 0; panel < PANELS; panel++) {
@@ -104,7 +105,7 @@ template <int ROWS, class T> APART void attend(const Past<T>& past, const Query*
         totals[row] = weigh(scores + row * stride, length, queries[row].first - origin, queries[row].end - origin);
 
     for (int column = 0; column < head_size; column += COLUMNS) {
-        // Columns past the head's end read their neighbours and are dropped; slots past `end` are never read.
+        // Columns past the head's size read neighbouring data and are discarded. Slots past `end` are never read.
         Tile<ROWS> tile;
         for (int page = first_page; page <= last_page; page++) {
             int at = page * PAGE_SIZE, slots = least(PAGE_SIZE, end - at);

@@ -12,7 +12,7 @@ from pathlib import Path
 
 SOURCES = Path(__file__).parent
 COMPILERS = ("c++", "g++", "clang++")
-# No contraction: where the compiler chose to fuse a product and a sum, bits could differ from one tile to another.
+# -ffp-contract=off keeps batch invariance. The compiler might otherwise fuse a multiply and an add in only some tiles.
 FLAGS = (
     *("-std=c++17", "-O2", "-ffp-contract=off", "-fno-math-errno", "-fno-exceptions", "-fvisibility=hidden"),
     *("-Wno-psabi", "-shared", "-fPIC", "-pthread"),
@@ -22,7 +22,7 @@ CPU_FIELDS = ("vendor_id", "cpu family", "model", "flags", "CPU implementer", "C
 
 
 class BuildError(Exception):
-    """Why the kernels cannot be had."""
+    """The kernels could not be built or loaded. The message says why."""
 
     @property
     def warning(self) -> str:
@@ -83,7 +83,7 @@ def _run(command: list[str]) -> str:
 
 
 def _cpu_identity() -> list[str]:
-    """A home folder or an image may move between machines, where another's instructions would crash."""
+    """Part of the library's name: the cache may move to another CPU, where this one's instructions would crash."""
     try:
         lines = Path("/proc/cpuinfo").read_text().splitlines()
     except OSError:

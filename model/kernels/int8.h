@@ -8,9 +8,9 @@ constexpr float INPUT_NORM = 179, INPUT_LIMIT = 127;
 
 struct InputBlock {
     int8_t values[BLOCK];
-    int32_t offsets;  // two 16-bit sums' starts, which cancel the 128 that each weight carries
+    int32_t offsets;  // starting values of the two 16-bit sums; they cancel the 128 added to each stored weight
     float scale;
-    float shift;  // in a row's first block: what each of its outputs starts from
+    float shift;  // only in a row's first block: the starting value of every output (see Balance in rounding.py)
 };
 
 struct WeightBlock {
@@ -56,7 +56,7 @@ inline void round_row(const Matrix& matrix, const float* row, InputBlock* blocks
             peaks = larger(peaks, larger(magnitude(x[i]), magnitude(x[i] + partner<1>(x[i]))));
         }
         squares = by_sum(squares);
-        // In this order a NaN reaches the scale, and so the outputs.
+        // The order of these arguments lets a NaN reach the scale, and so the outputs, instead of being hidden.
         float scale = most(largest(peaks) * (1 / INPUT_LIMIT), sqrtf(most(squares[0], squares[2])) * (1 / INPUT_NORM));
         float inverse = 1 / most(scale, 1e-30f);
         Ints whole[4];
@@ -78,7 +78,7 @@ APART void int8_tile(const InputBlock* inputs, const WeightBlock* weights, long 
             store(outputs + row * STRIP + i, splat(inputs[row * blocks].shift));
     for (const WeightBlock* end = weights + blocks; weights < end; weights++, inputs++) {
         ahead.advance();
-        asm("" ::: "memory");  // The outputs stay in memory, which leaves the registers to the sums.
+        asm("" ::: "memory");  // Keeps the outputs in memory, so that the registers are free for the sums.
         Words sums[ROWS][2];
         UNROLLED for (int row = 0; row < ROWS; row++)
             sums[row][0] = sums[row][1] = (Words)splat(inputs[row * blocks].offsets);

@@ -29,7 +29,7 @@ def open_library(path: Path) -> ctypes.CDLL:
 
 @cache
 def find_library() -> ctypes.CDLL | None:
-    """The kernels for this machine, or None after one warning."""
+    """Loads the kernels for this machine. If that fails, warns once and returns None."""
     try:
         return open_library(build_library())
     except BuildError as error:
@@ -43,7 +43,7 @@ class Machine:
     def __init__(self, library: ctypes.CDLL, threads: int) -> None:
         self._library, self._lock = library, threading.Lock()
         self._handle = library.bridle_open(threads)
-        # Not at exit, when a daemon thread may still be inside a step.
+        # Do not close it at exit, when a daemon thread may still be inside a step.
         weakref.finalize(self, library.bridle_close, self._handle).atexit = False
 
     def step(self, network: layout.Network, step: layout.Step) -> None:

@@ -11,11 +11,11 @@ from model.kernels.memory import Arena
 from model.kernels.rounding import BLOCK, Balance, find_balance, round_weights
 
 WEIGHT_BLOCK_BYTES = PANEL * (BLOCK + 2)
-PACKED_AT_ONCE = 2**17  # weights, few enough to stay in the CPU's cache
+PACKED_AT_ONCE = 2**17  # a number of weights that fits in the CPU's cache
 
 
 class PackedMatrix(nn.Module):
-    """`weight` is [outputs, inputs]. A gated one holds gates and then values, and gives their products."""
+    """`weight` is [outputs, inputs]. A gated matrix stacks the gate rows on the value rows, and multiplies the two."""
 
     def __init__(
         self, machine: Machine, arena: Arena, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, is_gated: bool
@@ -25,7 +25,7 @@ class PackedMatrix(nn.Module):
         outputs, inputs = len(weight) // (2 if is_gated else 1), weight.shape[1]
         panels = _in_strips(weight, is_gated).unflatten(0, (-1, PANEL))
         balance = find_balance(weight) if dtype == torch.int8 else None
-        # The layout holds bare addresses, which this list keeps alive.
+        # The layout holds raw pointers, so this list keeps their tensors alive.
         self._tensors = [
             _pack_int8(panels, balance, arena) if dtype == torch.int8 else _pack_floats(panels, dtype, arena),
             None if bias is None else _in_strips(bias[:, None].float(), is_gated).contiguous(),
@@ -68,7 +68,7 @@ def _pack_int8(panels: Tensor, balance: Balance | None, arena: Arena) -> Tensor:
 
 
 def _fill_blocks(panels: Tensor, packed: Tensor) -> None:
-    """In the layout of int8.h's WeightBlock."""
+    """Quantises `panels` into `packed`, laid out as `WeightBlock` in int8.h."""
     values, scales = round_weights(panels)  # [panels, PANEL, blocks, BLOCK or 1]
     quads = values.add_(128).to(torch.int32).to(torch.uint8).view(torch.int32)
     packed[..., : PANEL * BLOCK].view(torch.int32).unflatten(-1, (-1, PANEL)).copy_(quads.permute(0, 2, 3, 1))

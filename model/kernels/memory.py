@@ -1,4 +1,4 @@
-"""Memory in huge pages. A step reads every weight once, and small pages would miss the TLB all the way."""
+"""Memory in huge pages. A step reads every weight once, so small pages would cause constant TLB misses."""
 
 import contextlib
 import mmap
@@ -12,7 +12,7 @@ SLAB_BYTES = 64 * 2**20
 
 
 def reserve(size: int) -> Tensor:
-    """Zero bytes that take memory only once they are used."""
+    """Returns `size` zeroed bytes, which take physical memory only once they are used."""
     try:
         region = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     except (OSError, OverflowError):

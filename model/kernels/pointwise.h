@@ -1,4 +1,4 @@
-// What works on one row at a time: embeddings, norms, rotation and activations.
+// Operations on one row at a time: embeddings, norms, rotation and activations.
 #pragma once
 #include <math.h>
 
@@ -37,7 +37,7 @@ inline void normalise(const Norm& norm, const float* row, int width, float* outp
     }
 }
 
-// Half a head of cosines, then as many sines.
+// Fills `turns` with this position's rotary cosines and then its sines, head_size / 2 of each.
 inline void find_turns(const Network& network, int position, float* turns) {
     int pairs = network.head_size / 2;
     for (int i = 0; i < pairs; i++) {
@@ -57,7 +57,7 @@ inline void rotate(float* head, int pairs, const float* turns) {
     }
 }
 
-// In place, on `count` runs of whole vectors that lie `stride` apart.
+// Applies the activation in place to `count` runs of `run` values, `stride` apart. `run` is a multiple of LANES.
 inline void activate(Activation activation, float* values, int count, int run, int stride) {
     auto apply = [&](auto function) {
         for (int first = 0; first < count * stride; first += stride)

@@ -1,4 +1,4 @@
-// Threads that share out numbered tasks. They spin briefly within a step, and sleep between steps.
+// A work-stealing thread pool. Its threads spin briefly within a step, and sleep between steps.
 #pragma once
 #include <pthread.h>
 #include <sched.h>
@@ -38,7 +38,7 @@ public:
         share_out(count);
     }
 
-    // Ends a step: the other threads give their cores up at once.
+    // Call at the end of a step, so that the other threads stop spinning and sleep at once.
     void rest() { is_resting = true; }
 
 private:
@@ -67,7 +67,7 @@ private:
 
         void ring() {
             if (!sleepers) return;
-            // Once the mutex has been free, every counted sleeper is waiting or has seen the change.
+            // Taking the mutex prevents a lost wake-up: each counted sleeper is then waiting or has seen the change.
             pthread_mutex_lock(&mutex);
             pthread_mutex_unlock(&mutex);
             pthread_cond_broadcast(&condition);
@@ -76,7 +76,7 @@ private:
 
     Seat* seats;
     std::atomic<int> size{1};
-    // A thread reads these only while it holds a task, and the job cannot end before that task does.
+    // These need no lock: a thread reads them only while it holds a task, and `run` waits for every task.
     const void* job;
     void (*call)(const void* job, int index, int thread);
     std::atomic<uint32_t> announcements{0};
@@ -138,7 +138,7 @@ private:
             int64_t now = time.tv_sec * 1'000'000'000ll + time.tv_nsec;
             if (!deadline) deadline = now + SPIN_NANOSECONDS;
             if (now > deadline) break;
-            sched_yield();  // The thread that is awaited may be queued on this very core.
+            sched_yield();  // The thread that we are waiting for may be queued on this core.
         }
         bell.sleep_until(is_met);
     }

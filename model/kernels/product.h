@@ -8,7 +8,7 @@
 constexpr int BAND_ROWS = 96;  // rows in one task, few enough that their inputs stay in the second-level cache
 constexpr int PREFETCH_BYTES = 2048;
 
-// Calls body(row) for each row, in tasks that are worth another thread's while.
+// Calls body(row) for each row. A task has several rows, because one is too little work to hand to a thread.
 template <class Body> void for_each_row(Pool& pool, int rows, const Body& body) {
     constexpr int AT_ONCE = 4;
     pool.run(parts(rows, AT_ONCE), [&](int task, int) {
@@ -33,7 +33,7 @@ APART void float_tile(const float* inputs, const T* panels, long depth, float* o
 template <class T> void float_strip(const float* inputs, int rows, const T* strip, long depth, float* sums) {
     constexpr int RUN_LINES = RUN * PANEL * sizeof(T) / CACHE_LINE;
     if (rows <= 2) {
-        Prefetcher none{nullptr, 0};  // One pass straight through memory, which the hardware follows best alone.
+        Prefetcher none{nullptr, 0};  // The read is sequential, so the hardware prefetcher does best unaided.
         return with_constant<2>(rows, [&](auto count) { float_tile<count.value>(inputs, strip, depth, sums, none); });
     }
     int tiles = parts(rows, TILE_ROWS);
@@ -41,7 +41,7 @@ template <class T> void float_strip(const float* inputs, int rows, const T* stri
         const T* panel = strip + column * depth;
         Prefetcher ahead{(const char*)(panel + PANEL * depth), 0};
         for (int tile = 0; tile < tiles; tile++) {
-            // Tiles of about equal height, so that none is left with too few sums.
+            // Tiles of about equal height, because a very short one has too few sums to keep the CPU busy.
             int first = rows * tile / tiles, end = rows * (tile + 1) / tiles;
             ahead.lines = (RUN_LINES + tiles - 1 - tile) / tiles;
             with_constant<TILE_ROWS>(end - first, [&](auto count) {
@@ -74,7 +74,7 @@ struct Product {
     Activation activation = IDENTITY;
     bool adds_to_outputs = false;
 
-    // `normed` has room for the inputs, and `rounded` for their blocks.
+    // `normed` and `rounded` are scratch memory for the normalised inputs and their int8 blocks.
     void run(Pool& pool, float* normed, InputBlock* rounded) const {
         long width = matrix.inputs, blocks = parts(width, BLOCK);
         const float* floats = norm ? normed : inputs;
@@ -110,7 +110,7 @@ private:
         const int run = is_gated ? PANEL : STRIP, stride = matrix.outputs, columns = least(run, stride - strip * run);
         activate(activation, sums, count, run, STRIP);
         for (float* output = band + strip * run; count--; sums += STRIP, output += stride) {
-            // The next strip's outputs: each row is on another line, which the hardware would not fetch ahead.
+            // Prefetch the next strip's outputs. The rows are far apart, so the hardware would not.
             __builtin_prefetch(output + 2 * run - 1 - PANEL, 1), __builtin_prefetch(output + 2 * run - 1, 1);
             UNROLLED for (int i = 0; i < STRIP; i += LANES) {
                 if (i >= columns) break;

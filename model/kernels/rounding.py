@@ -1,12 +1,14 @@
-"""int8's rounding, in torch: the weights' at load time, and the twin of the inputs' in int8.h.
+"""int8 quantisation in torch. It quantises weights at load time, and is the reference for int8.h's input rounding.
 
 Each block of 32 values goes through a Hadamard transform, which spreads an outlier over the block and leaves dot
 products as they were, and then gets its own scale.
 
-The kernel sums a block's products in two 16-bit halves: values 0, 1, 4, 5... and values 2, 3, 6, 7... The scale holds
-each half's Euclidean norm to NORM. Rounding 16 values adds at most 2 to that, so by Cauchy-Schwarz no sum exceeds
-181 * 181 = 32,761. The multiplier also saturates on two neighbouring products, with weights offset to 1..255, so two
-neighbouring inputs may add up to at most 128 once rounded.
+The kernel adds up a block's products in two 16-bit sums, one for values 0, 1, 4, 5... and one for values 2, 3, 6, 7...
+The scale keeps the Euclidean norm of each half at most NORM. Rounding 16 values adds at most 2 to a norm, so by
+Cauchy-Schwarz no sum exceeds 181 * 181 = 32,761, which fits in 16 bits.
+
+The CPU's multiply instruction also adds each two neighbouring products, and saturates at 16 bits. Weights are stored
+as 1..255, so the scale also keeps the sum of two neighbouring rounded inputs within 128.
 """
 
 from functools import cache
@@ -33,9 +35,9 @@ class Balance(NamedTuple):
 
 
 def find_balance(weight: Tensor) -> Balance | None:
-    """For columns that hardly vary, if there are any.
+    """Centres and rescales the columns that hardly vary. Returns None if there are none.
 
-    Networks feed such a column huge inputs, as GPT-2 does in its head, which would magnify its rounding errors.
+    Such a column tends to get huge inputs, as in GPT-2's head, and they would magnify its rounding errors.
     """
     lows, highs = weight.amin(0).float(), weight.amax(0).float()
     spreads = (highs - lows) / (highs - lows).median()
@@ -46,15 +48,15 @@ def find_balance(weight: Tensor) -> Balance | None:
 
 
 def round_weights(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """Whole numbers [outputs, blocks, BLOCK], and their scales [outputs, blocks, 1], which are exact in bfloat16."""
+    """Returns integers [outputs, blocks, BLOCK] and their scales [outputs, blocks, 1], which are exact in bfloat16."""
     blocks = _transform(weight).div_(BLOCK)
-    # Rounded up, so that the bounds still hold.
+    # Round each scale up to a bfloat16 value. Rounding down could let a sum overflow.
     scales = ((_least_scales(blocks).view(torch.int32) + 0xFFFF) & ~0xFFFF).view(torch.float32)
     return blocks.div_(scales).round_(), scales
 
 
 def round_inputs(inputs: Tensor) -> tuple[Tensor, Tensor]:
-    """Whole numbers [..., blocks, BLOCK], and their scales [..., blocks, 1]."""
+    """Returns integers [..., blocks, BLOCK] and their scales [..., blocks, 1]."""
     blocks = _transform(inputs)
     pairs = (blocks[..., ::2] + blocks[..., 1::2]).abs().amax(-1, keepdim=True)
     scales = torch.maximum(_least_scales(blocks), pairs / LIMIT)

@@ -40,7 +40,7 @@ INLINE Floats load(const float* from) { return read<Floats>(from); }
 INLINE Floats load(const Brain* from) { return (Floats)(__builtin_convertvector(read<HalfBits>(from), Bits) << 16); }
 INLINE void store(float* to, Floats x) { memcpy(to, &x, sizeof x); }
 
-// To the nearest whole number, for magnitudes below 2^22: the sum's last bit is worth one.
+// Rounds to the nearest integer, for magnitudes below 2^22. Adding 1.5 * 2^23 leaves that integer in the low bits.
 INLINE Ints nearest(Floats x) { return (Ints)(x + 0x1.8p23f) - (Ints)splat(0x1.8p23f); }
 
 #ifdef HAS_AVX2
@@ -111,7 +111,7 @@ INLINE void relax() {
 #endif
 }
 
-// The end of a row: lanes past `count` read as zero and are not written.
+// A load and a store for the end of a row. Lanes past `count` read as zero and are not written.
 template <class T> INLINE Floats load(const T* from, int count) {
     if (__builtin_expect(count >= LANES, 1)) return load(from);
     T padded[LANES] = {};
@@ -143,13 +143,13 @@ INLINE float largest(Floats x) {
     return most(x[0], x[1]);
 }
 
-// Exactly zero below -87, which masks rely on.
+// exp(x). It returns exactly zero below -87, which attention's masking relies on.
 INLINE Floats exponential(Floats x) {
     Ints vanishes = x < -87.0f;
     x = choose(x > 88.0f, splat(88.0f), larger(splat(-87.0f), x));
     Ints power = nearest(x * 1.44269504f);
     Floats twos = __builtin_convertvector(power, Floats);
-    // ln 2 in two parts, the first so short that its product is exact.
+    // ln 2 is split in two for accuracy. The larger part has so few bits that its product is exact.
     Floats rest = multiply_add(twos, splat(-1.42860682e-6f), multiply_add(twos, splat(-0.693145752f), x));
     constexpr float TAYLOR[] = {1 / 720.0f, 1 / 120.0f, 1 / 24.0f, 1 / 6.0f, 1 / 2.0f, 1, 1};
     Floats series = splat(1 / 5040.0f);

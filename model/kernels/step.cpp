@@ -1,4 +1,4 @@
-// A whole step of either network, and the functions that Python calls.
+// One forward pass of Llama or GPT-2, and the functions that Python calls.
 #include <stdlib.h>
 
 #include "attention.h"
@@ -20,7 +20,7 @@ struct Machine {
         used += (count * sizeof(T) / CACHE_LINE + 1) * CACHE_LINE;
     }
 
-    // Calls `take_all`, and once more if the memory had to grow. False if it could not.
+    // Calls `take_all` to place the buffers, and again if the memory had to grow. Returns false if it could not grow.
     template <class Take> bool lay_out(const Take& take_all) {
         used = 0;
         take_all();
@@ -133,7 +133,7 @@ private:
         });
     }
 
-    // Once the last layer has their keys and values, most of a prompt's tokens have nothing more to give.
+    // Once the last layer has stored its keys and values, only the tokens in `kept` need any more work.
     void drop_unwanted_rows() {
         rows = step.kept_count;
         for (int row = 0; row < rows; row++) {
@@ -145,7 +145,7 @@ private:
         }
     }
 
-    // A task is one key head and a span of one chunk's tokens. All their query heads share each read of the pages.
+    // A pool task is one KV head for a few tokens of one chunk, so that their query heads share each read of a page.
     template <class T> void attend_all(int layer) {
         int spans = 0, group = network.heads / network.kv_heads, window = network.layers[layer].window;
         for (int row = 0; row < rows; row++) {
@@ -182,7 +182,7 @@ EXPORT void* bridle_open(int threads) { return new Machine(threads); }
 
 EXPORT void bridle_close(void* machine) { delete (Machine*)machine; }
 
-// This and the next return false when memory runs out.
+// bridle_step and bridle_multiply return false when memory runs out.
 EXPORT bool bridle_step(void* handle, const Network* network, const Step* step) {
     Machine& machine = *(Machine*)handle;
     Pass pass(machine, *network, *step);

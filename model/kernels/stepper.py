@@ -21,7 +21,7 @@ from model.networks.weights import read_network
 from model.scheduling.batch import PAGE_SIZE, Batch, pages_for
 
 NO_WINDOW = 2**31 - 1
-CACHE_SLACK = 256  # bytes: attention reads values in whole tiles
+CACHE_SLACK = 256  # spare bytes after the last page, because attention reads whole tiles and may overrun it
 
 
 class NativeStepper:
@@ -33,7 +33,7 @@ class NativeStepper:
             dtype = weight_dtype(weight, precision)
             return PackedMatrix(self._machine, arena, weight, bias, dtype, is_gated=name.endswith("gate_up"))
 
-        # The layout holds bare addresses, which these modules keep alive.
+        # The layout holds raw pointers, so these modules keep their tensors alive.
         with one_torch_thread():
             self._network = read_network(checkpoint, torch.float32, torch.device("cpu"), pack)
         self._layout = self._describe()
@@ -75,7 +75,7 @@ class NativeStepper:
         return hidden
 
     def _check(self, batch: Batch) -> None:
-        """Native code checks no bounds."""
+        """Checks every index here, because the C++ code checks none."""
         for chunk in batch.chunks:
             if not 0 <= min(chunk.tokens) <= max(chunk.tokens) < self._shape.vocab_size:
                 raise IndexError(f"a token id is outside the vocabulary of {self._shape.vocab_size}")

@@ -9,14 +9,14 @@ constexpr int RUN = 8;        // terms between one prefetch and the next
 
 template <int N> struct Constant { static constexpr int value = N; };
 
-// Calls body(Constant<rows>).
+// Calls body(Constant<rows>), which turns a run-time row count into a compile-time one.
 template <int MOST, class Body> INLINE void with_constant(int rows, const Body& body) {
     if (rows == MOST) return body(Constant<MOST>{});
     if constexpr (MOST > 1) with_constant<MOST - 1>(rows, body);
 }
 
 template <int ROWS> struct Tile {
-    // Few rows take two panels, or the multipliers would wait on too few sums.
+    // A tile of one or two rows takes two panels, to have enough independent sums to keep the CPU busy.
     static constexpr int PANELS = ROWS <= 2 ? 2 : 1, COLUMNS = PANELS * PANEL, VECTORS = COLUMNS / LANES;
     Floats sums[ROWS][VECTORS];
 

@@ -7,12 +7,12 @@ from typing import Any, Literal
 from model.errors import ModelError
 
 FORMAT_VERSION = 1
-"""Of the folders that Bridle writes, kept in config.json under `bridle.format_version`."""
+"""The format of the folders that Bridle writes. config.json keeps it under `bridle.format_version`."""
 
 LLAMA_TYPES = ("llama", "mistral", "qwen2", "qwen3")
 ACTIVATIONS = ("silu", "swish", "gelu", "gelu_new", "gelu_pytorch_tanh", "relu")
 
-# Settings that change the result, with the only value that is implemented.
+# Settings that would change the result, each with the only value that Bridle implements.
 FIXED_SETTINGS: dict[str, object] = {
     "quantization_config": None,
     "partial_rotary_factor": 1,

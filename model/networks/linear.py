@@ -1,4 +1,4 @@
-"""What each precision means, and its matrix product in torch's own operators."""
+"""Each precision's data types, and its matrix product on torch's operators."""
 
 import torch
 from torch import Tensor, nn
@@ -36,7 +36,7 @@ class PackedFloatLinear(nn.Module):
 
 
 class RoundedLinear(nn.Module):
-    """int8's rounding, in float32 arithmetic: the kernel's twin, with none of its speed."""
+    """Rounds as the int8 kernel does, but computes in float32. It is the kernel's reference, and saves no time."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
@@ -50,7 +50,7 @@ class RoundedLinear(nn.Module):
 
 
 def weight_dtype(weight: Tensor, precision: str) -> torch.dtype:
-    """How the CPU holds a matrix. One that float16 would clip stays in float32."""
+    """The type in which a CPU stores this matrix. One with a weight too large for float16 stays in float32."""
     if precision == "int8":
         return torch.int8
     if precision == "float32" or max(abs(float(bound)) for bound in weight.aminmax()) > FLOAT16_MAX:

@@ -1,4 +1,4 @@
-"""What the two networks have in common."""
+"""What the Llama and GPT-2 networks have in common."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -27,7 +27,7 @@ class Stored(NamedTuple):
     """Where a checkpoint keeps one module's weight and bias."""
 
     names: tuple[str, ...]  # several are fused into one matrix, in this order
-    rows: tuple[int, ...] = ()  # of each part, where there are several
+    rows: tuple[int, ...] = ()  # the number of rows in each part, if there are several
     transposed: bool = False
 
 
@@ -36,7 +36,7 @@ class Network(nn.Module, ABC):
 
     embedding: nn.Embedding
     head: nn.Linear
-    checkpoint_prefix: str  # checkpoints of the bare decoder leave it out
+    checkpoint_prefix: str  # begins most tensor names, except in a checkpoint of the decoder without its head
 
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()

@@ -27,7 +27,7 @@ def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def _scale(frequencies: Tensor, rope: Rope) -> Tensor:
-    # Dynamic scaling begins past max_position_embeddings, where Bridle's context ends.
+    # Dynamic scaling changes nothing until max_position_embeddings, and Bridle's context never goes past that.
     if rope.kind in ("default", "dynamic"):
         return frequencies
     stretched = frequencies / rope.settings["factor"]

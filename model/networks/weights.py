@@ -21,7 +21,7 @@ from model.networks.network import Network, Stored
 DERIVED_TENSORS = (".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq")
 
 BuildMatrix = Callable[[str, Tensor, Tensor | None], nn.Module]
-"""(the module's name, its weight as stored, its bias) to the module that multiplies by it."""
+"""Builds a linear module from its name, its weight as stored, and its bias."""
 
 
 class StoredTensors:
@@ -64,7 +64,7 @@ class StoredTensors:
 
 
 class SkipInitialisers(TorchFunctionMode):
-    """Even on the meta device, a random initialiser costs seconds: it imports torch's compiler."""
+    """Skips random initialisation, which imports torch's compiler and takes seconds even on the meta device."""
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
@@ -96,7 +96,7 @@ def read_network(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.devic
 
     for name, stored in modules.items():
         module = network.get_submodule(name)
-        # Matrices stay as small as they were stored: an embedding is only looked up, and `build` converts the rest.
+        # Matrices keep their stored type to save memory. An embedding is only indexed, and `build` converts the rest.
         values = {
             kind: tensors.read(stored, kind, parameter.shape).to(device, dtype if parameter.ndim == 1 else None)
             for kind, parameter in module.named_parameters()
@@ -111,7 +111,7 @@ def read_network(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.devic
 
 
 def _check_heads(shape: Architecture) -> None:
-    """Such tensors could match config.json and still not fit each other."""
+    """Refuses impossible head settings, which checking the tensors' shapes against config.json would miss."""
     if shape.heads % shape.kv_heads:
         raise ModelError(f"config.json has {shape.heads} heads, which {shape.kv_heads} key heads cannot share evenly")
     if shape.family == "gpt2" and shape.width % shape.heads:

@@ -16,9 +16,9 @@ class Chunk:
 
     tokens: list[int]
     start: int
-    pages: tuple[int, ...]  # of the whole row, up to this chunk's end
-    wants_next: bool  # the logits after its last token
-    wants_all: bool = False  # the logits after each token, to score a prompt
+    pages: tuple[int, ...]  # the row's pages, from its start to this chunk's end
+    wants_next: bool  # whether to return the logits after its last token
+    wants_all: bool = False  # whether to return the logits after every token, to score a prompt
 
     @property
     def end(self) -> int:
@@ -32,5 +32,5 @@ class Chunk:
 @dataclass
 class Batch:
     chunks: list[Chunk] = field(default_factory=list)
-    page_copies: list[tuple[int, int]] = field(default_factory=list)  # (source, destination), done first
-    fresh_pages: list[int] = field(default_factory=list)  # still hold what their last owner left
+    page_copies: list[tuple[int, int]] = field(default_factory=list)  # (source, destination), copied before the step
+    fresh_pages: list[int] = field(default_factory=list)  # newly allocated, so they still hold old data

@@ -1,4 +1,4 @@
-"""Who owns each page of the KV cache, and which full pages can be used again."""
+"""Allocates the KV cache's pages, and keeps full pages as a prefix cache."""
 
 import hashlib
 from array import array
@@ -7,17 +7,17 @@ from collections.abc import Iterable, Sequence
 
 
 def page_key(previous_key: bytes, tokens: Sequence[int]) -> bytes:
-    """Names a full page by its tokens and all that came before them."""
+    """A full page's key in the prefix cache: a hash of its tokens and all the tokens before them."""
     return hashlib.blake2b(previous_key + array("q", tokens).tobytes(), digest_size=16).digest()
 
 
 class PagePool:
-    """Pages are counted references. A published page keeps its content after its last owner, until room is needed."""
+    """Reference-counted pages. Publishing one adds it to the prefix cache, where it stays until room is needed."""
 
     def __init__(self, size: int) -> None:
         self.size = size
         self._owners = [0] * size
-        # A stack, so that a light load keeps to the memory that it has already touched.
+        # A stack, so that a light load reuses the same pages and the rest never take memory.
         self._blank = list(reversed(range(size)))
         self._idle: OrderedDict[int, None] = OrderedDict()  # published and unowned, least recently used first
         self._page_of: dict[bytes, int] = {}
@@ -40,7 +40,7 @@ class PagePool:
             self._owners[page] += 1
 
     def release(self, pages: Sequence[int]) -> None:
-        # Last page first: a prefix is of no use without its start.
+        # Last page first, so that it is evicted first. A cached page is useless without those before it.
         for page in reversed(pages):
             self._owners[page] -= 1
             if self._owners[page] == 0:

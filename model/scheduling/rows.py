@@ -10,10 +10,10 @@ from model.scheduling.pages import PagePool, page_key
 @dataclass(eq=False)
 class CachedRow:
     tokens: list[int]
-    start: int = 0  # of a sliding window; the cache counts its positions from here
+    start: int = 0  # where the sliding window begins; positions in the cache count from here
     computed: int = 0  # tokens from `start` on that are in the cache
     pages: list[int] = field(default_factory=list)
-    keys: list[bytes] = field(default_factory=list)  # of its full pages
+    keys: list[bytes] = field(default_factory=list)  # the prefix-cache keys of its full pages
 
     @property
     def pending(self) -> int:
@@ -21,7 +21,7 @@ class CachedRow:
 
     def fork(self, tokens: list[int], kept: int, start: int, pool: PagePool) -> "CachedRow":
         """A row whose first `kept` tokens are this one's, sharing their pages."""
-        # A window that has moved changes every token's past, so nothing cached is right for it.
+        # Once the window slides, every token has a different context, so no cached entry is valid.
         computed = min(self.computed, min(kept, len(tokens) - 1) - start) if start == self.start else 0
         pages = self.pages[: pages_for(computed)]
         pool.share(pages)
@@ -32,7 +32,7 @@ class CachedRow:
         self.computed, self.pages, self.keys = 0, [], []
 
     def reuse_prefix(self, pool: PagePool, limit: int) -> None:
-        """Takes over published pages that go on from here, within the first `limit` tokens."""
+        """Reuses pages from the prefix cache for the row's next tokens, up to position `limit`."""
         while self.start == 0 and self.computed % PAGE_SIZE == 0 and self.computed + PAGE_SIZE <= limit:
             key = self._next_key()
             page = pool.find(key)
@@ -50,12 +50,13 @@ class CachedRow:
             batch.page_copies.append((shared, self.pages[-1]))
             pool.release([shared])
         elif self.computed % PAGE_SIZE:
-            pool.withdraw(self.pages[-1])  # After a rewind, a once full page is written over.
+            pool.withdraw(self.pages[-1])  # After a rewind this page may be in the prefix cache, and it will change.
         self.computed += count
         while len(self.pages) < pages_for(self.computed):
             self.pages.append(pool.take())
             batch.fresh_pages.append(self.pages[-1])
-        # Rows later in this batch may already use these: a layer stores all its keys before it reads any.
+        # Published before they are computed. Later rows in this batch can safely share them, because each layer
+        # stores all of its keys and values before it reads any.
         while self.start == 0 and len(self.keys) < self.computed // PAGE_SIZE:
             self.keys.append(self._next_key())
             pool.publish(self.keys[-1], self.pages[len(self.keys) - 1])
@@ -69,5 +70,5 @@ def pages_needed(rows: list[CachedRow], count: int, pool: PagePool) -> int:
     """Exactly how many pages it takes to extend each of these rows by `count` tokens."""
     fresh = sum(pages_for(row.computed + count) - len(row.pages) for row in rows)
     writers = Counter(row.pages[-1] for row in rows if row.computed % PAGE_SIZE)
-    # The last owner of a page writes in place.
+    # A row copies a shared page before writing to it, except for the last owner, which writes in place.
     return fresh + sum(min(writing, pool.owners(page) - 1) for page, writing in writers.items())

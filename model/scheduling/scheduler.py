@@ -12,25 +12,25 @@ from model.scheduling.rows import CachedRow, pages_needed
 
 @dataclass(eq=False)
 class ScheduledTask:
-    """One prompt's rows, its choices or its beams, which get their logits in the same step."""
+    """The rows (choices or beams) of one prompt. They all get their logits in the same step."""
 
     prompt_length: int
     width: int  # the most rows that it will have
     rows: list[CachedRow]
-    scored: int | None = None  # while every prompt token's logits are wanted: how many have been given
-    cached_tokens: int | None = None  # of the prompt, found in the cache when it was first read
+    scored: int | None = None  # prompt tokens scored so far, or None if the prompt is not being scored
+    cached_tokens: int | None = None  # prompt tokens found in the prefix cache at the first prefill
     awaits_decision: bool = False
 
 
 @dataclass
 class Plan:
     batch: Batch = field(default_factory=Batch)
-    ready: list[ScheduledTask] = field(default_factory=list)  # their rows' logits come out, in this order
+    ready: list[ScheduledTask] = field(default_factory=list)  # the tasks that get logits, in output order
     scoring: list[tuple[ScheduledTask, Chunk]] = field(default_factory=list)
 
 
 class Scheduler:
-    """First come, first served. When pages run out, the newest task gives its own up and is recomputed later."""
+    """First come, first served. When pages run out, the newest task is preempted and recomputed later."""
 
     def __init__(
         self, pool: PagePool, max_rows: int, prefill_tokens: int, window: int | None = None, costly_depth: int = maxsize
@@ -42,7 +42,7 @@ class Scheduler:
         self._costly_depth = costly_depth
 
     def most_pages(self, prompt_length: int, width: int, new_tokens: int) -> int:
-        """What a task needs at its longest."""
+        """The number of pages that a task needs when it reaches its full length."""
         longest = prompt_length + max(new_tokens - 1, 0)  # The last token is never fed back.
         if self._window is not None and longest > self._window:
             return width * pages_for(self._window)
@@ -52,7 +52,7 @@ class Scheduler:
     def add(
         self, prompt: Sequence[int], width: int, scores_prompt: bool = False, outputs: Sequence[Sequence[int]] = ((),)
     ) -> ScheduledTask:
-        """`outputs` has each row's new tokens, for a task that was begun elsewhere."""
+        """For a task resumed from another replica, `outputs` has the tokens that each row has generated."""
         prompt = prompt[-self._window :] if self._window else prompt
         rows = [CachedRow([*prompt, *output], self._window_start(len(prompt) + len(output))) for output in outputs]
         task = ScheduledTask(len(prompt), width, rows, scored=0 if scores_prompt else None)
@@ -64,7 +64,7 @@ class Scheduler:
         (self.running if task in self.running else self.waiting).remove(task)
 
     def advance(self, task: ScheduledTask, moves: Iterable[tuple[int, int, int | None]]) -> None:
-        """Replaces the rows: each move is (parent row, new tokens kept, next token if any)."""
+        """Replaces the rows: each move is (parent row, generated tokens to keep, next token or None)."""
         rows = []
         for parent, new_kept, token in moves:
             kept = task.prompt_length + new_kept
@@ -77,10 +77,10 @@ class Scheduler:
         self._admit()
         plan, budget = Plan(), self._prefill_tokens
         prefilling = [task for task in self.running if _prefill_left(task)]
-        # Tasks are taken from the end to make room, so this list may shrink ahead of the loop.
+        # Preemption removes tasks from the end of this list, so it may shrink during the loop.
         for task in self.running:
             if not task.awaits_decision:
-                # A long prompt leaves half of the step to those behind it.
+                # A long prompt takes only half of the prefill budget if other prompts are behind it.
                 shares = _prefill_left(task) > self._prefill_tokens and task in prefilling[:-1]
                 budget -= self._schedule(task, budget // 2 if shares else budget, plan)
         return plan
@@ -103,7 +103,7 @@ class Scheduler:
         for row in task.rows:
             if row.pending > 1 and spent < budget:
                 self._reuse_prefix(task, row)
-                # Deep in a prompt a token costs more, so fewer are read while others wait for the step.
+                # Attention costs more late in a long prompt, so prefill fewer tokens if other tasks share the step.
                 cost = 1 + row.computed // self._costly_depth if len(self.running) > 1 else 1
                 count = min(row.pending - 1, max((budget - spent) // cost, 1))
                 if count and not self._extend(task, [row], count, plan):
@@ -111,7 +111,7 @@ class Scheduler:
                 counts[row] = count
                 spent += count * cost
 
-        # The rows' last tokens go together or not at all.
+        # The sampler needs all of a task's rows at once, so their last tokens must be in the same step.
         is_ready = not _prefill_left(task) and self._extend(task, task.rows, 1, plan)
         for row, count in counts.items():
             if count + is_ready:

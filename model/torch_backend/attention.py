@@ -20,10 +20,10 @@ def attend_causally(layer: int, queries: Tensor, keys: Tensor, values: Tensor) -
 
 @dataclass(frozen=True)
 class Bucket:
-    """Chunks with as many queries, and about as many keys, which share one attention call."""
+    """Chunks that share one attention call. They have equal numbers of queries and similar numbers of keys."""
 
     chunks: int
-    query_rows: Tensor  # [chunks * queries], into the batch's tokens
+    query_rows: Tensor  # [chunks * queries]: indices into the batch's tokens
     pages: Tensor  # [chunks * pages]
     biases: dict[int | None, Tensor]  # for each attention window: [chunks, 1, queries, keys]
 
@@ -53,7 +53,7 @@ class PagedAttention:
             asked = queries.index_select(0, bucket.query_rows)
             bias = bucket.biases[self._windows[layer]]
             if len(asked) == bucket.chunks:
-                # The heads that share a key head pose as its queries, so its keys are read once.
+                # Decoding: treat the query heads of one KV head as its queries, so that its keys are read once.
                 grouped = asked.view(bucket.chunks, keys.shape[1], -1, keys.shape[2])
                 answers = F.scaled_dot_product_attention(grouped, seen_keys, seen_values, bias)
             else:
@@ -66,7 +66,7 @@ class PagedAttention:
     def _bucket(self, members: list[tuple[int, Chunk]]) -> Bucket:
         device = self._cache.device
         page_count = max(pages_for(chunk.end) for _, chunk in members)
-        # Padded with the chunk's own page: another request's NaN would get through the mask.
+        # Pad with the chunk's own first page, because a NaN in another request's page would get through the mask.
         pages = [page for _, chunk in members for page in (*chunk.pages, *chunk.pages[:1] * page_count)[:page_count]]
         rows = [row for first, chunk in members for row in range(first, first + len(chunk.tokens))]
         positions = torch.tensor([list(chunk.positions) for _, chunk in members], device=device)
@@ -79,7 +79,7 @@ class PagedAttention:
 
 
 def _similar_chunks(chunks: Sequence[Chunk]) -> Iterator[list[tuple[int, Chunk]]]:
-    """Groups of (first row, chunk) in which padding at most about doubles a chunk's keys."""
+    """Groups (first row, chunk) pairs by length, so that padding roughly doubles a chunk's keys at worst."""
     placed, first_row = [], 0
     for chunk in chunks:
         placed.append((first_row, chunk))

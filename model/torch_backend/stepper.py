@@ -1,4 +1,4 @@
-"""Runs each step through torch's operators: on a GPU, in bfloat16, and as the native kernels' twin."""
+"""Runs each step through torch's operators: on a GPU, in bfloat16, or without the native kernels."""
 
 import numpy as np
 import torch
@@ -49,6 +49,6 @@ class TorchStepper:
         if batch.page_copies:
             sources, destinations = map(list, zip(*batch.page_copies, strict=True))
             self._cache[:, :, destinations] = self._cache[:, :, sources]
-        # Attention reads whole pages, and its mask does not stop a NaN.
+        # Zero new pages: attention reads whole pages, and a stale NaN would get through its mask.
         for page in batch.fresh_pages:
             self._cache[:, :, page] = 0

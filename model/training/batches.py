@@ -10,7 +10,7 @@ from model.training.recipe import Recipe
 
 
 class TrainingBatches:
-    """Passes over the text, each cut at a new offset and shuffled. A batch depends only on the seed and the step."""
+    """Each pass cuts the text at a new offset and shuffles it. A batch depends only on the seed and the step."""
 
     def __init__(self, tokens: Tokens, recipe: Recipe) -> None:
         self._tokens, self._recipe = tokens, recipe
@@ -40,7 +40,7 @@ class TrainingBatches:
 
 
 def validation_windows(tokens: Tokens, context: int, most_characters: int) -> Tensor:
-    """[windows, context + 1]: all the whole windows of the text or, where they are too many, an even spread."""
+    """[windows, context + 1]: every full window of the text, or an evenly spaced subset if there are too many."""
     available = (len(tokens) - 1) // context
     taken = min(available, max(1, most_characters // context))
     return _windows(tokens, np.arange(taken) * available // taken * context, context)

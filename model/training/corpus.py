@@ -22,9 +22,9 @@ ASCII = re.compile("[\x00-\x7f]")
 @dataclass(frozen=True)
 class Corpus:
     name: str
-    characters: str  # a token's id is its place here
+    characters: str  # a character's index here is its token id
     tokens: Tokens  # in the narrowest type that holds them: for most texts, one byte each
-    digest: str  # of the text, however the file encodes it
+    digest: str  # a hash of the text, which does not depend on the file's encoding
 
     @property
     def training(self) -> Tokens:
@@ -67,12 +67,12 @@ def corpus_of(text: str, name: str) -> Corpus:
 
 
 def _pieces(text: str) -> Iterator[NDArray[np.uint32]]:
-    """Code points a piece at a time, as all at once they would take several times the text's memory."""
+    """Yields code points in pieces, because all of them at once would take several times the text's memory."""
     start = 0
     while start < len(text):
-        cut = ASCII.search(text, start + CHARACTERS_AT_ONCE)  # never between a letter and its accent
+        cut = ASCII.search(text, start + CHARACTERS_AT_ONCE)  # so as not to part a letter from its accent
         end = cut.start() if cut else len(text)
-        # Joined files keep their byte-order marks, and keyboards type a prompt's accents composed.
+        # Drop the byte-order marks left by joining files, and compose accents as a typed prompt has them.
         piece = unicodedata.normalize("NFC", text[start:end].replace("\ufeff", ""))
         yield np.frombuffer(piece.encode("utf-32-le"), "<u4")
         start = end

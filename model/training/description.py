@@ -45,7 +45,7 @@ def trained_config(recipe: Recipe, vocab_size: int) -> dict[str, Any]:
 
 
 def model_files(config: Mapping[str, Any], characters: str, network: Network) -> dict[str, bytes]:
-    """In the order to write them: the weights come last, so a folder that has them is whole."""
+    """The files in the order to write them. The weights come last, so a folder that has them is complete."""
     tokenizer_config = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "clean_up_tokenization_spaces": False,
@@ -60,7 +60,7 @@ def model_files(config: Mapping[str, Any], characters: str, network: Network) ->
 
 
 def _tokenizer(characters: str) -> Tokenizer:
-    # With no unknown token, WordLevel refuses a strange character, where BPE would drop it in silence.
+    # With no unknown token, WordLevel raises on an unseen character, where BPE would silently drop it.
     tokenizer = Tokenizer(models.WordLevel({character: token for token, character in enumerate(characters)}))
     tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(r"[\s\S]"), "isolated")
     tokenizer.decoder = decoders.Fuse()

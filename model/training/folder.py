@@ -1,4 +1,4 @@
-"""The folder that a model is written to: by one process at a time, and never a file by halves."""
+"""The folder that a model is written to. One process writes at a time, and each file is replaced atomically."""
 
 import fcntl
 import json
@@ -30,7 +30,7 @@ class ModelFolder:
         return not any(map(self.has, OWN_FILES + FOREIGN_FILES))
 
     def claim(self, overwrite: bool) -> None:
-        """For a new model. The one that it overwrites stays until the first `write` is safely on disk."""
+        """Claims the folder for a new model. An old model stays until the first `write` is safely on disk."""
         if self.is_vacant:
             return
         self.require_own_model()
@@ -42,13 +42,13 @@ class ModelFolder:
         self._to_replace = list(filter(self.has, OWN_FILES))
 
     def require_own_model(self) -> None:
-        # A kill can leave a first save's state without the config that follows it.
+        # A kill during the first save can leave the training state without a config. That folder is still ours.
         is_own = self._has_own_config() or (self.has(STATE) and not self.has(CONFIG) and not self.has(WEIGHTS))
         for name in filter(self.has, FOREIGN_FILES if is_own else OWN_FILES + FOREIGN_FILES):
             raise ModelError(f"{self.path} holds a {name} that Bridle did not write; move it, or choose another --out")
 
     def write(self, files: Mapping[str, bytes]) -> None:
-        """Nothing changes until every file is on disk. Then each takes its place in one step, in the order given."""
+        """Writes every file under a temporary name, and then renames them in the order given."""
         try:
             for name, content in files.items():
                 with self._partial(name).open("wb") as file:
@@ -58,7 +58,8 @@ class ModelFolder:
         except OSError as error:
             self.remove_partial_files()
             raise ModelError(f"cannot write to {self.path}: {error.strerror}; what it held before is intact") from None
-        # One model's weights must never meet another's vocabulary. The config stays, to show whose folder this is.
+        # Delete the old model first, so that a kill cannot leave its weights with the new vocabulary.
+        # The config stays, because it marks the folder as Bridle's.
         for name in self._to_replace:
             if name != CONFIG:
                 (self.path / name).unlink(missing_ok=True)
@@ -95,7 +96,7 @@ def open_folder(path: Path) -> Iterator[ModelFolder]:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)  # the system lets go of it when the process dies
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)  # released even if the process is killed
         except BlockingIOError:
             raise ModelError(f"another process is writing a model to {path}") from None
         folder = ModelFolder(path, descriptor)

@@ -1,4 +1,4 @@
-"""The network that serves, with its optimisers."""
+"""The network being trained, which is the same one that the server runs, and its optimisers."""
 
 from typing import Any
 
@@ -13,13 +13,13 @@ from model.torch_backend.attention import attend_causally
 from model.training.muon import Muon
 from model.training.recipe import Recipe
 
-EMBEDDING_RATE = 0.01  # the norms' too
+EMBEDDING_RATE = 0.01  # also used for the norms
 HEAD_RATE = 0.004
 MEASURED_AT_ONCE = 2048  # characters
 
 
 class Learner:
-    """Muon moves the blocks' matrices; Adam moves the embedding, the norms and the head."""
+    """Trains the layers' weight matrices with Muon, and the embedding, the norms and the head with Adam."""
 
     def __init__(self, architecture: Architecture, recipe: Recipe, device: torch.device) -> None:
         self._recipe = recipe
@@ -57,7 +57,7 @@ class Learner:
 
 @torch.no_grad()
 def measure_loss(network: Network, windows: Tensor) -> float:
-    """In nats per character."""
+    """The mean loss, in nats per character."""
     batches = windows.split(max(1, MEASURED_AT_ONCE // (windows.shape[1] - 1)))
     return sum(_loss(network, batch).item() * len(batch) for batch in batches) / len(windows)
 
@@ -72,7 +72,7 @@ def _loss(network: Network, windows: Tensor) -> Tensor:
 
 @torch.no_grad()
 def _initialise(network: Network, generator: torch.Generator) -> None:
-    """Every block starts as the identity, and the head as an even guess."""
+    """Every block starts as the identity, and the head predicts a uniform distribution."""
     network.embedding.weight.normal_(0, 0.3, generator=generator)
     for name, module in network.named_modules():
         if isinstance(module, nn.Linear) and name.endswith(("output", "down", "head")):

@@ -12,7 +12,7 @@ ROUNDS = 5
 
 
 class Muon:
-    """In float32, as torch's own Muon works in bfloat16, which most CPUs only emulate."""
+    """Muon in float32. Torch's own works in bfloat16, which most CPUs only emulate."""
 
     def __init__(self, matrices: Iterable[Tensor], weight_decay: float) -> None:
         self._matrices, self._weight_decay = list(matrices), weight_decay
@@ -23,7 +23,7 @@ class Muon:
         for matrix, momentum in zip(self._matrices, self.momenta, strict=True):
             assert matrix.grad is not None
             momentum.lerp_(matrix.grad, 1 - MOMENTUM)
-            update = orthogonalise(matrix.grad.lerp(momentum, MOMENTUM))  # Nesterov's look ahead
+            update = orthogonalise(matrix.grad.lerp(momentum, MOMENTUM))  # Nesterov momentum
             outputs, inputs = matrix.shape
             matrix.mul_(1 - rate * self._weight_decay).sub_(update, alpha=rate * max(1, outputs / inputs) ** 0.5)
 

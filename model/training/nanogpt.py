@@ -26,7 +26,7 @@ class PlainDataUnpickler(pickle.Unpickler):
 
 
 def read_characters(path: Path) -> str:
-    """In the order of their ids, from nanoGPT's meta.pkl or a .json file."""
+    """Reads the characters, in id order, from nanoGPT's meta.pkl or a .json file."""
     with path.open("rb") as file:
         try:
             content = json.load(file) if path.suffix.lower() == ".json" else PlainDataUnpickler(file).load()
@@ -114,7 +114,7 @@ def _config(tensors: Mapping[str, Tensor], heads: int, activation: str) -> dict[
 
 @torch.no_grad()
 def _fill(network: Network, tensors: Mapping[str, Tensor]) -> None:
-    """nanoGPT has GPT-2's names, but its matrices lie as ours do, not transposed."""
+    """nanoGPT uses GPT-2's tensor names but, unlike GPT-2, does not store its matrices transposed."""
     unread = {"lm_head.weight": tensors["wte.weight"], **tensors}
     for module, stored in network.stored_modules().items():
         for kind, parameter in network.get_submodule(module).named_parameters():

@@ -16,7 +16,7 @@ def plot_losses(checks: list[Check], short_windows_until: int) -> bytes:
     axes.plot(steps, [check.validation_loss for check in checks], ".-", label="validation, at each check")
     axes.plot(best.step, best.validation_loss, "k*", markersize=11, label=f"kept: step {best.step:,}")
     if short_windows_until:
-        # Validation can rise here without any overfitting.
+        # Shade the steps with short windows, where the validation loss can rise without any overfitting.
         axes.axvspan(0, short_windows_until, color="0.93", label="trained on part of the context, validated on all")
     axes.set(xlabel="step", ylabel="loss (nats per character)")
     axes.grid(alpha=0.3)

@@ -41,22 +41,22 @@ class Recipe:
         return max(1, self.batch_characters // self.context)
 
     def least_memory(self, vocab_size: int) -> int:
-        """In bytes, and too low if anything: weights, momenta, and what the backward pass keeps of a batch."""
+        """A lower bound in bytes: the weights, the momenta, and the activations kept for the backward pass."""
         weights = self.width * (self.layers * (4 * self.width + 3 * self.mlp_width) + 2 * vocab_size)
         kept_per_character = self.layers * (10 * self.width + 4 * self.mlp_width) + 2 * vocab_size
         return 4 * (2 * weights + max(weights, self.batch_windows * self.context * kept_per_character))
 
     def progress(self, step: int, seconds: float) -> float:
-        """From 0 to 1: how much of the schedule is behind."""
+        """The fraction of the schedule that is done, from 0 to 1."""
         return min(1.0, step / self.steps if self.minutes is None else seconds / (60 * self.minutes))
 
     def rate_share(self, step: int, progress: float) -> float:
-        """A short warm-up, then a straight line down."""
+        """The learning rate as a fraction of its peak: a short warm-up, then a linear decay."""
         return min(1.0, (step + 1) / WARM_UP_STEPS) * (1 - (1 - FINAL_RATE_SHARE) * progress)
 
     def window_length(self, progress: float, passes: float) -> int:
-        """Short windows come first: they are cheaper, and a young model has no use for distant text."""
-        # A small text gives its best weights after a few passes, and by then they must know the whole context.
+        """Short windows come first: they are cheaper, and early in training the model cannot use distant text."""
+        # A small text overfits after a few passes, so the windows must reach the full context by then.
         pieces = 4 if progress < 0.3 and passes < 3 else 2 if progress < 0.6 and passes < 6 else 1
         return max(1, self.context // pieces)
 

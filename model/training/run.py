@@ -22,7 +22,7 @@ from model.training.plot import plot_losses
 from model.training.recipe import Recipe
 from model.training.state import Check, SavedState, best_of
 
-# Of validation text. Reading all of it at every check would take longer than the training.
+# How much validation text a check reads. Reading all of it each time would take longer than the training.
 CHARACTERS_PER_CHECK = 16_384
 CHARACTERS_AT_THE_END = 262_144
 FEWEST_STEPS_PER_CHECK, MOST_STEPS_PER_CHECK = 10, 100
@@ -32,7 +32,7 @@ SMALLER = "lower --width, --layers, --context or --batch-characters"
 @dataclass(frozen=True)
 class Progress:
     step: int
-    share: float  # of the schedule
+    share: float  # the fraction of the schedule that is done
     training_loss: float
 
 
@@ -75,7 +75,7 @@ class TrainingRun:
         self._folder.require_own_model()
         self.learner.restore(state.learner)
         self.checks = list(state.checks)
-        # The state is saved before the model, so a kill may have come between them.
+        # The state is saved before the model, so after a kill the model may be out of date. Write it again.
         self._folder.write(self._visible_files())
 
     @property
@@ -120,7 +120,7 @@ class TrainingRun:
         self._folder.write({STATE: state.to_bytes(), **self._visible_files()})
 
     def _visible_files(self) -> dict[str, bytes]:
-        """The plot and, where the last check is the best, the model."""
+        """The files to save beside the state: the plot, and the model if the last check is the best so far."""
         is_best = best_of(self.checks) is self.checks[-1]
         model = model_files(self._config, self.corpus.characters, self.learner.network) if is_best else {}
         short_window_steps = [

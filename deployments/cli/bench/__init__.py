@@ -1,4 +1,4 @@
-"""Loads OpenAI-style servers and compares them: `bridle bench`."""
+"""`bridle bench`: load-tests OpenAI-compatible servers and compares them."""
 
 from deployments.cli.bench.command import add_arguments, run
 

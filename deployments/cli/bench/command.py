@@ -1,4 +1,4 @@
-"""`bridle bench`: loads OpenAI-style servers in turn and prints them side by side."""
+"""`bridle bench`: load-tests OpenAI-compatible servers in turn and prints the results side by side."""
 
 import argparse
 import json

@@ -1,4 +1,4 @@
-"""Runs servers in alternating rounds, and sums each one's rounds up."""
+"""Runs servers in alternating rounds, and summarises each server's rounds."""
 
 import asyncio
 import random
@@ -14,14 +14,14 @@ from deployments.cli.bench.load import Round, Server, make_prompts, run_round
 class Plan:
     clients: Sequence[int]
     rounds: int
-    requests: int  # of each client in a round
+    requests: int  # how many each client sends in a round
     prompt_tokens: int
     seed: int | None = None
 
 
 @dataclass(frozen=True)
 class Figure:
-    """Over the rounds."""
+    """One measurement's median and range over the rounds."""
 
     median: float
     least: float
@@ -43,7 +43,7 @@ class Result:
 
 def compare(servers: Sequence[Server], plan: Plan, before_round: Callable[[Server], object]) -> list[Result]:
     rng, results = random.Random(plan.seed), []
-    for server in servers:  # Also finds a wrong URL before any long round.
+    for server in servers:  # A warm-up, which also finds a wrong URL before any long round.
         before_round(server)
         brief = replace(server, fields={**server.fields, "max_tokens": 8})
         asyncio.run(run_round(brief, make_prompts(2, plan.prompt_tokens, rng), 2))
@@ -51,9 +51,9 @@ def compare(servers: Sequence[Server], plan: Plan, before_round: Callable[[Serve
         rounds: list[list[Round]] = [[] for _ in servers]
         for number in range(plan.rounds):
             prompts = make_prompts(clients * plan.requests, plan.prompt_tokens, rng)
-            # The order turns about, so that a drift in the machine's speed falls on all alike.
+            # Reverse the order every round, so that a drift in the machine's speed affects all servers equally.
             for server, done in list(zip(servers, rounds, strict=True))[:: -1 if number % 2 else 1]:
-                # Two entries may be one server, whose cache must not help the second.
+                # If a URL is listed twice, shuffle the words, so that its prefix cache does not help the second run.
                 own = prompts if [s.url for s in servers].count(server.url) == 1 else _shuffled(prompts, rng)
                 before_round(server)
                 done.append(asyncio.run(run_round(server, own, clients)))
@@ -80,7 +80,7 @@ def _summary(server: Server, clients: int, rounds: Sequence[Round]) -> Result:
 def _figures(round_: Round) -> dict[str, float]:
     first = [1000 * timing.first_token for timing in round_.timings]
     arrivals = [arrival for timing in round_.timings for arrival in timing.arrivals] or [(0.0, 1)]
-    # Tokens that arrive together share their wait, so a server gains nothing by sending them in bursts.
+    # Divide a wait among the tokens that arrive together, so that a server gains nothing by sending bursts.
     between = [1000 * seconds / count for seconds, count in arrivals for _ in range(count)]
     return {
         "tokens_per_second": round_.tokens_per_second,

@@ -24,18 +24,18 @@ morning reason girl moment air force food music river road table light night fie
 class Server:
     name: str
     url: str  # up to and including /v1
-    fields: Mapping[str, object] = field(default_factory=dict)  # of every request
+    fields: Mapping[str, object] = field(default_factory=dict)  # sent with every request
     api_key: str | None = None
 
 
 @dataclass
 class Timing:
-    """Of one request."""
+    """One request's token counts and times, in seconds."""
 
     prompt_tokens: int = 0
     tokens: int = 0
     first_token: float = 0.0
-    # For each later arrival: the seconds since the one before, and how many tokens' events it held.
+    # For each read after the first: the seconds since the previous read, and how many text events it held.
     arrivals: list[tuple[float, int]] = field(default_factory=list)
 
 
@@ -50,7 +50,7 @@ class Round:
 
 
 def make_prompts(count: int, words: int, rng: random.Random) -> list[str]:
-    """Random from the first word on, so that no prefix cache helps."""
+    """The prompts are random from the first word, so that no prefix cache helps."""
     return ["".join(" " + word for word in rng.choices(WORDS, k=words)) for _ in range(count)]
 
 
@@ -98,7 +98,7 @@ async def complete(session: aiohttp.ClientSession, url: str, fields: Mapping[str
 
 
 def _read_event(event: Mapping[str, Any], timing: Timing, url: str) -> bool:
-    """Whether it holds text."""
+    """Records the event's usage in `timing`, and returns whether the event has text."""
     if "error" in event:
         raise CommandError(f"{url} failed in mid-stream: {json.dumps(event['error']):.300}")
     if usage := event.get("usage"):
