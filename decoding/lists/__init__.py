@@ -1,1 +1,1 @@
-"""Reads list files as people save them. Start at `reader.py`."""
+"""Reads blocklist files in the forms that people save them in. Start reading at `reader.py`."""

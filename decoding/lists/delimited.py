@@ -1,4 +1,4 @@
-"""CSV and its relatives: finds the separator, and cuts the text into rows."""
+"""Reads CSV, TSV and similar tables: finds the separator, and cuts the text into rows."""
 
 import csv
 import re
@@ -18,9 +18,9 @@ from decoding.lists.names import (
 )
 from decoding.lists.table import HEAD_ROWS, Record, find_header, read_table
 
-_SEPARATORS = "\t;,|"  # in a tie the earlier wins, as it is less likely to be inside a phrase
+_SEPARATORS = "\t;,|"  # In a tie the earlier one wins, as it is less likely to be inside a phrase.
 _EXCEL_HINT = re.compile(r'"?sep=([^\w"\n])"?[,;\t ]*$', re.IGNORECASE | re.MULTILINE)
-_COMMENT = re.compile(r"\s*#+(?:$| +[^,;|\s])")  # a lone # can head a column of row numbers
+_COMMENT = re.compile(r"\s*#+(?:$| +[^,;|\s])")  # A lone # is no comment: it can head a column of row numbers.
 _MARKDOWN_RULER = re.compile(r"[|+][-=:|+ ]+")
 # Many programs write TSV with no quoting, so a cell such as `"b" word` means just what it shows.
 _TSV_CELL_WITH_QUOTES = re.compile(r'(?<![^\t]) *("[^"\t]+" *[^"\s][^\t]*|"[^"\t]+" +"[^\t]*)')
@@ -37,7 +37,7 @@ def read_delimited(text: str, column: str | None, entries: Entries) -> None:
 
 
 def is_plainly_a_table(text: str, column: str | None) -> bool:
-    """For a file whose name does not say so."""
+    """Tells whether a file is a table, although its name does not end in .csv or the like."""
     if _EXCEL_HINT.match(text):
         return True
     separator = _find_separator(text, column)
@@ -53,7 +53,7 @@ def is_plainly_a_table(text: str, column: str | None) -> bool:
 
 def _is_scored(row: Record) -> bool:
     numbers = [cell for cell in row.filled if is_number(cell)]
-    # Not "win $1,000": the digits after a thousands comma are no score.
+    # In "win $1,000", the digits after the comma are part of the phrase and not a score.
     return bool(numbers) and len(row.filled) - len(numbers) <= 1 < len(row.filled) and not _splits_a_number(row)
 
 
@@ -62,7 +62,7 @@ def _splits_a_number(row: Record) -> bool:
 
 
 def _find_separator(text: str, column: str | None) -> str | None:
-    """`csv.Sniffer` is of no use here: it takes letters for separators, and a title throws it."""
+    """Returns None for one column. `csv.Sniffer` would take letters for separators, and fail on a title row."""
     if hint := _EXCEL_HINT.match(text):
         return hint[1]
     heads = {separator: _head(text, separator) for separator in _SEPARATORS}
@@ -80,7 +80,7 @@ def _has_header(head: list[Record], column: str | None) -> bool:
 
 def _is_mostly_split(head: list[Record], or_half: bool = False) -> bool:
     if head and or_half and any(map(names_a_detail, head[0].cells)):
-        return True  # under so plain a header, rows may leave their other cells out
+        return True  # The header names a detail such as `Reason`, so this is a table even if rows omit that cell.
     return 2 * sum(len(row.cells) > 1 for row in head) + or_half > len(head)
 
 
@@ -90,13 +90,13 @@ def _how_well_split(head: list[Record]) -> int:
 
 def _head(text: str, separator: str) -> list[Record]:
     head: list[Record] = []
-    with suppress(EntryError):  # a wrong separator can fail too; the real reading reports the fault
+    with suppress(EntryError):  # The separator may be wrong. A real fault is reported when the rows are read.
         head.extend(islice((row for row in _rows(text, separator) if any(row.cells)), HEAD_ROWS))
     return head
 
 
 def _rows(text: str, separator: str, entries: Entries | None = None) -> Iterator[Record]:
-    # Strict, or one unclosed quote would swallow the rest of the file.
+    # Without `strict`, one unclosed quote would swallow the rest of the file.
     reader = csv.reader(_table_lines(text, separator, entries), delimiter=separator, skipinitialspace=True, strict=True)
     line = 1
     try:
@@ -112,13 +112,13 @@ def _rows(text: str, separator: str, entries: Entries | None = None) -> Iterator
 
 
 def _table_lines(text: str, separator: str, entries: Entries | None) -> Iterator[str]:
-    """Lines that are not rows are blanked, so that the others keep their numbers."""
+    """Yields the lines for the CSV parser. Comments and rulers become blank lines, so line numbers stay true."""
     padding = re.compile(f'" +(?={re.escape(separator)}|$)')
     for number, raw_line in numbered_lines(text):
         line = raw_line.strip("\ufeff\x1a")
         is_hint = number == 1 and _EXCEL_HINT.match(line)
         if is_hint or _COMMENT.match(line) or is_ruler(line) or _MARKDOWN_RULER.fullmatch(line):
-            # A spreadsheet does not quote a cell such as "# 1 seller".
+            # A spreadsheet does not quote a cell such as "# 1 seller", so a real row can look like a comment.
             if entries and _COMMENT.match(line) and re.search(rf"{re.escape(separator)}\w", line):
                 entries.warn(number, "the row is read as a comment; if it is an entry, put double quotes around it")
             yield "\n"
@@ -136,7 +136,7 @@ def _cell_text(cell: str) -> str:
 
 
 def _read_single_column(text: str, column: str | None, entries: Entries) -> None:
-    """Read as lines, since Excel leaves a comma unquoted where its own separator is the semicolon."""
+    """Reads the column as lines of text, because an Excel that separates by semicolons leaves commas unquoted."""
     head = [Record(number, [unquoted(line)]) for number, line in islice(content_lines(text), HEAD_ROWS)]
     if not head:
         return
@@ -159,7 +159,7 @@ def _read_single_column(text: str, column: str | None, entries: Entries) -> None
 
 
 def _single_header(head: list[Record], name: str | None, entries: Entries) -> Record | None:
-    """With one column a header looks like an entry, so it must come first, or below a title and a gap."""
+    """Finds the header of a single column. It looks like an entry, so it must be first, or follow a title or gap."""
     candidates = [at for at, row in enumerate(head[:5]) if phrase_columns(row.cells, name)]
     for at in reversed(candidates):
         row, (heading,) = head[at], head[at].cells

@@ -38,7 +38,7 @@ class DocumentReader:
 
     def read(self, documents: list[Node]) -> None:
         documents = [document for document in documents if document.value != ""]
-        if len(documents) > 1 and not any(map(_holds_lists, documents)):  # JSON Lines
+        if len(documents) > 1 and not any(map(_holds_lists, documents)):  # These are JSON Lines.
             documents = [Node(documents, documents[0].line)]
         for value, line, _ in documents:
             if isinstance(value, str):
@@ -108,7 +108,7 @@ class DocumentReader:
         return [key for key in keys if not _is_a_known_section(key, fields[key])]
 
     def _has_sections(self, key: str, fields: dict[str, Node]) -> bool:
-        """Tells a document within the document from groups of phrases or a map of scores."""
+        """Tells whether a value is a nested document, and not groups of phrases or a map of scores."""
         if any(map(_names_entries, fields)):
             return True
         is_groups = all(isinstance(node.value, list) for node in fields.values())
@@ -241,7 +241,7 @@ def _refuse_doubtful_scores(scores: dict[str, Node]) -> None:
 
 
 def _holds_lists(document: Node) -> bool:
-    """Tells whole lists that follow one another from the single entries of JSON Lines."""
+    """Tells whether a document is a whole list, and not a single entry such as a line of JSON Lines."""
     if isinstance(document.value, dict):
         return any(map(_names_entries, document.value))
     if isinstance(document.value, list):
@@ -250,7 +250,7 @@ def _holds_lists(document: Node) -> bool:
 
 
 def _is_scores(fields: dict[str, Node]) -> bool:
-    """As in {"spam": 0.9}. A file cut off after `version: 2` is not that."""
+    """Tells whether this maps phrases to scores, like {"spam": 0.9}. A file cut off after `version: 2` does not."""
     return (
         all(isinstance(value, str) and is_bare and is_number(value) for value, _, is_bare in fields.values())
         and not any(map(_names_entries, fields))

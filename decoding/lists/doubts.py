@@ -1,4 +1,4 @@
-"""Valid entries that probably do not block what their author meant."""
+"""Recognises entries that are valid but probably do not block what their author meant."""
 
 import re
 import unicodedata
@@ -72,6 +72,6 @@ def looks_vietnamese_or_turkish(phrase: str) -> bool:
 def doubt_about(phrase: str) -> str | None:
     if phrase.count(" ") >= _MOST_USUAL_WORDS:
         return "the entry is very long, and is blocked only as a whole; if it is several entries, give each a line"
-    if phrase.replace(" ", "").isalnum() and phrase.isascii() and "   " not in phrase:  # most entries, and quick
+    if phrase.replace(" ", "").isalnum() and phrase.isascii() and "   " not in phrase:  # Most entries stop here.
         return None
     return next((doubt for doubt, sign in _DOUBTS.items() if sign.search(phrase)), None)

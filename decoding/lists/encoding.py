@@ -89,7 +89,7 @@ def _as_named(data: bytes, named: str, detected: str | None) -> str:
             raise EncodingError(f"the file has no byte-order mark; give --encoding {named}-le or --encoding {named}-be")
         return _as_detected(data, detected)
     text = _strictly(data, named)
-    # In the wrong byte order, a line feed becomes U+0A00, and a letter's code ends in its alphabet's small number.
+    # In the wrong byte order, a line feed (U+000A) becomes U+0A00, and Cyrillic "м" (U+043C) becomes U+3C04.
     if is_wide and ("\u0a00" in text or (len(text) > 1 and all(ord(character) % 256 < 7 for character in text))):
         raise EncodingError(f"the file is not in {named}; give --encoding the other byte order")
     if is_wide and not _has_lines(text) and detected and detected.startswith(_WIDE) and detected != named:

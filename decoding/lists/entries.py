@@ -1,4 +1,4 @@
-"""Gathers one source's entries, checking each as it arrives."""
+"""Gathers the entries of one file or of `user_config`, and checks each as it arrives."""
 
 import re
 from collections import defaultdict
@@ -21,22 +21,22 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class EntryError(ValueError):
-    """A fault at one place in a source. Like a warning, it quotes nothing from the source."""
+    """A fault at one place in a file or in `user_config`. Like a warning, it never quotes the content."""
 
     def __init__(self, place: int, problem: str) -> None:
         super().__init__(problem)
-        self.place = place  # a line of a file, or a position in `user_config`
+        self.place = place  # This is a line of a file, or a position in `user_config`.
 
 
 class Entries:
     def __init__(self, match_accents: bool, has_token: Callable[[int], bool]) -> None:
         self._match_accents = match_accents
         self._has_token = has_token
-        self._phrases: dict[str, int] = {}  # each with its place
+        self._phrases: dict[str, int] = {}  # Maps each phrase to the place where it first appears.
         self._token_ids: dict[int, None] = {}
         self._warned_places: defaultdict[str, dict[int, None]] = defaultdict(dict)
         self.is_empty_on_purpose = False
-        self.notes: dict[str, None] = {}  # may quote the file, so they are for `bridle check` alone
+        self.notes: dict[str, None] = {}  # Notes may quote the file, so only `bridle check` shows them.
 
     def add_phrase(self, written: str, place: int) -> None:
         phrase = written.strip()
@@ -79,7 +79,7 @@ class Entries:
         return Blocklist.of(self._phrases, self._token_ids)
 
     def warnings(self, source: str, unit: str) -> tuple[str, ...]:
-        """One for each kind, so that a long list cannot flood the log."""
+        """Returns one warning for each kind of doubt, so that a long list cannot flood the log."""
         if self._phrases and not self._token_ids and all(map(_TOKEN_ID.fullmatch, self._phrases)):
             self.warn(
                 next(iter(self._phrases.values())),

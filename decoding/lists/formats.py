@@ -1,4 +1,4 @@
-"""Picks a file's format. Its content outranks its name, since lists are often saved under the wrong one."""
+"""Picks a file's format. The content counts for more than the extension, which is often wrong."""
 
 import re
 from http import HTTPStatus
@@ -33,7 +33,7 @@ _MARKUP = re.compile(
 )
 _ELEMENT = re.compile(r"(?m)^[ \t]*<(\w+)[^<>\n]*>[^<>\n]+</\1>$")
 _JSON_START = re.compile(r"""[\[{]\s*(?:$|["'\[{]|//|/\*)""")
-# A key with a list after it. "Words:" above plain lines is only a heading.
+# Matches a key that a YAML list follows. "Words:" above plain lines is only a heading.
 _YAML_KEY = re.compile(r"(?m)^[\"']?([\w-]+)[\"']?:[ \t]*(?:\[|(?:#.*)?\n(?:[ \t]*(?:#.*)?\n)*+[ \t]*(?:- |\[))")
 _MARKDOWN_FENCE = re.compile(r"(?m)^```\w*[ \t]*$")
 _OTHER_LINE_ENDS = re.compile("[\v\f\x85\u2028\u2029]")
@@ -91,7 +91,7 @@ def _parse_if_json(text: str, suffix: str, first_line: str) -> list[Node] | None
             return None
         if is_named_json or _JSON_START.match(first_line):
             raise
-        return None  # an entry such as [deleted]
+        return None  # The first line is an entry in brackets, such as [deleted].
 
 
 def _is_plainly_yaml(text: str, first_line: str) -> bool:

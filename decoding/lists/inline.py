@@ -1,4 +1,4 @@
-"""Entries in a deployment's `user_config`, which Ray has already parsed."""
+"""Reads the entries in a deployment's `user_config`, which Ray has already parsed."""
 
 from collections.abc import Callable
 
@@ -29,7 +29,7 @@ def read_inline(config: object, match_accents: bool, has_token: Callable[[int], 
 
 def _add_phrase(entries: Entries, item: object, place: int) -> None:
     if not isinstance(item, str):
-        # The spelling is gone by now: `no` and `off` both arrive as False, and `007` as 7.
+        # The original spelling is lost: `no` and `off` both arrive as False, and `007` arrives as 7.
         raise EntryError(place, "YAML did not read the entry as text; put quotes around it")
     entries.add_phrase(item, place)
     if SEPARATOR.search(item):

@@ -1,4 +1,4 @@
-"""JSON and JSON Lines as nodes. Comments and trailing commas are allowed."""
+"""Parses JSON and JSON Lines into nodes. Comments and trailing commas are allowed."""
 
 import json
 import re
@@ -24,7 +24,7 @@ def parse_json(text: str) -> list[Node]:
         text = _COMMENT.sub(lambda match: match[1] or "\n" * match[0].count("\n"), text)
         text = _TRAILING_COMMA.sub(lambda match: match[1] or "", text)
         _validate(text)
-    # The json module keeps neither lines nor a number's spelling, so the valid text is walked for them.
+    # The json module drops line numbers and the spelling of numbers, so the tree is built from the text itself.
     tree, line = TreeBuilder(), 1
     for match in _TOKEN.finditer(text):
         token = match[0]
@@ -42,7 +42,7 @@ def parse_json(text: str) -> list[Node]:
 
 
 def _validate(text: str) -> None:
-    decoder = json.JSONDecoder(object_pairs_hook=len, parse_int=len, parse_float=len)  # keeps next to nothing
+    decoder = json.JSONDecoder(object_pairs_hook=len, parse_int=len, parse_float=len)  # `len` discards the values.
     end = 0
     try:
         while start := _VALUE_START.search(text, end):

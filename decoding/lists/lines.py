@@ -1,4 +1,4 @@
-"""Text with one entry a line."""
+"""Reads text that has one entry on each line."""
 
 import re
 from collections.abc import Iterator
@@ -11,13 +11,13 @@ _RULER = re.compile(r"[-=#*_~–—─━═ \t]{3,}|([-=#*~])\1{2,} .* \1{3,}")
 _COMMENT = re.compile(r"(?:#+|//)(?:\s|$)")
 _TRAILING_COMMENT = re.compile(r"\s#\s")
 _BULLET = re.compile(r"(?:[-–—]\s+|[•◦▪‣●·]\s*)(?:\[[ xX]\]\s+)?(?=\S)")
-# These can also begin an entry, as in "1. FC Köln", so they are marks only where most lines have one.
+# These marks can also begin an entry, as in "1. FC Köln", so they are removed only if most lines have one.
 _LIST_MARK = re.compile(r"(?:[*+]|\d+[.)])\s+(?=\S)")
 _QUOTED = re.compile(r"""(?:"((?:[^"]|"")+)"|'((?:[^']|\b'\b)+)'|[“„]([^“”]+)[”“]|‘([^‘]+)’|`([^`]+)`)""")
 _QUOTED_LINE = re.compile(_QUOTED.pattern + r"\s*[,;]*(?:\s+#\s.*)?")
 _SEVERAL_QUOTED = re.compile(_QUOTED.pattern + r"""[\s,;|]+["'“„‘`]""")
 _SETTING = re.compile(r"(?:phrases|token_ids)\s*[:=]|(?i:token[_ ]?ids?)$|[\w.$][\w.$:\[\] ]*=\s*(?:\w+\()?[\[({]")
-# One line like this may be a title or a product. When most are, they are columns.
+# One line such as "spam - junk" may be a title or a product. If most lines look so, the file has two columns.
 _REMARKED = re.compile(r"\S(?: +(?:[-–—]|--|[-=]>|→) +|: +|:(?=[\d.]+$)| ?= ?)\S")
 _NUMBERED = re.compile(r"^\d[\d.]*[ .):]\s*[^\d\s]|\S\s+\d[\d.]*$")
 _FEWEST_LINES_FOR_A_SHAPE = 3
@@ -31,7 +31,7 @@ _SPLIT_REMEDY = (
 
 
 def numbered_lines(text: str) -> Iterator[tuple[int, str]]:
-    """Made one at a time: `splitlines` would hold the whole file a second time."""
+    """Yields the lines one at a time, because `splitlines` would hold a second copy of the file."""
     for number, match in enumerate(re.finditer("(?m)^.*$", text), 1):
         yield number, match[0]
 
@@ -42,8 +42,8 @@ def is_ruler(line: str) -> bool:
 
 def content_lines(text: str) -> Iterator[tuple[int, str]]:
     for number, raw_line in numbered_lines(text):
-        line = raw_line.strip().strip("\ufeff\u200b\x1a").strip()  # joined files keep their marks
-        if line not in ("", '""') and not _COMMENT.match(line) and not is_ruler(line):  # CSV writes no text as ""
+        line = raw_line.strip().strip("\ufeff\u200b\x1a").strip()  # Joined files keep their byte-order marks.
+        if line not in ("", '""') and not _COMMENT.match(line) and not is_ruler(line):  # "" is a blank CSV cell.
             yield number, line
 
 
@@ -125,7 +125,7 @@ def _inside_quotes(match: re.Match[str]) -> str:
 
 
 def _without_comment(line: str, number: int, entries: Entries) -> str:
-    """Cutting an entry short blocks more, never less, so it is the safe reading."""
+    """Drops a trailing comment. If it was part of the entry, the shorter entry blocks more, which is safer."""
     if comment := _TRAILING_COMMENT.search(line):
         entries.warn(number, "the text from # on is read as a comment; put double quotes around the entry to settle it")
         line = line[: comment.start()]

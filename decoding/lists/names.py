@@ -1,4 +1,4 @@
-"""What the name of a column or key says about its contents."""
+"""Judges from the name of a column or key what it holds."""
 
 import re
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from functools import lru_cache
 _QUALIFIER = "(?:blocked|block|banned|ban|bad|forbidden|prohibited|restricted|denied|deny|stop|swear|curse|offensive)"
 _NOUN = "(?:phrase|word|term|keyword)s?"
 _ONLY_A_HEADER = re.compile(f"{_QUALIFIER}?{_NOUN}(?:(?:or)?{_NOUN})?(?:list|toblock)?")
-# Each of these is also a word that somebody might block.
+# These names can head the phrases, but each is also a word that somebody might block.
 _PHRASES = re.compile(
     f"{_QUALIFIER}?(?:text|entry|entries|strings?|expressions?|match|patterns?)|(?:block|black|deny|ban)list"
     "|blocked|banned|profanity|profanities|lemma|wort|wörter|begriffe?|mots?|termes?|palabras?|palavras?|parola|frases?"
@@ -30,7 +30,7 @@ _NUMBER = re.compile(r"[-+(]?[$€£]?[\d.,:/' \xa0-]*\d(?:[eE][-+]?\d+)?[ \xa0]
 
 @lru_cache(256)
 def squeezed(name: str) -> str:
-    """`Bad words`, `bad_words` and `badWords (en)` are one name."""
+    """Normalises a name, so that `Bad words`, `bad_words` and `badWords (en)` are equal."""
     return re.sub(r"\(.*?\)|[\W_]", "", name.casefold()) if len(name) < 100 else name
 
 
@@ -43,7 +43,7 @@ def names_phrases(name: str) -> bool:
 
 
 def names_a_detail(name: str) -> bool:
-    """Something about an entry or the list, which nobody expects to be blocked."""
+    """Tells whether the name is for data about an entry or the list, such as `Reason`, which is never blocked."""
     words = re.findall(r"[^\W\d_]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).casefold())
     return name == "#" or (bool(words) and all(_DETAIL.fullmatch(word) for word in words))
 
@@ -73,12 +73,12 @@ def names_allowed_words(name: str) -> bool:
 
 
 def is_number(cell: str) -> bool:
-    """Dates and truth values count: the question is whether a column holds words."""
+    """Dates, `true` and `false` count as numbers, because callers only ask whether a column holds words."""
     return len(cell) < 40 and _NUMBER.fullmatch(cell) is not None
 
 
 def phrase_columns(names: Sequence[str], wanted: str | None) -> list[int]:
-    """The columns that `--column` names or, without it, those whose names say that they hold the phrases."""
+    """Returns the columns that `--column` names or, without it, those whose names say that they hold phrases."""
     if wanted is not None:
         exact = [at for at, name in enumerate(names) if name.casefold() == wanted.strip().casefold()]
         return exact or [at for at, name in enumerate(names) if squeezed(name) == squeezed(wanted) != ""]

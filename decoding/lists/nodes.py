@@ -1,4 +1,4 @@
-"""What JSON and YAML are both read into: values as they were written, each with its line."""
+"""The tree that JSON and YAML are both parsed into. Each value keeps its spelling and its line number."""
 
 from typing import NamedTuple
 
@@ -9,19 +9,19 @@ _DEEPEST = 20
 
 
 class Node(NamedTuple):
-    value: "str | list[Node] | dict[str, Node]"  # a missing value is ""
+    value: "str | list[Node] | dict[str, Node]"  # A missing value is "".
     line: int
-    is_bare: bool = False  # written without quotes, so perhaps meant as a number
+    is_bare: bool = False  # The value had no quotes, so it may be meant as a number.
 
 
 class TreeBuilder:
-    """Takes a parser's values in the order of the file."""
+    """Builds a tree from a parser's values, which arrive in the order of the file."""
 
     def __init__(self) -> None:
         self.documents: list[Node] = []
         self._open: list[list[Node] | dict[str, Node]] = [self.documents]
         self._key: str | None = None
-        self._keys: dict[str, str] = {}  # every object repeats the same few, and one copy will do
+        self._keys: dict[str, str] = {}  # Objects repeat the same few keys, so they share one copy of each.
         self._count = 0
 
     def add(self, node: Node) -> None:

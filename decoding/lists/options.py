@@ -5,6 +5,6 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class ReadOptions:
-    column: str | None = None  # a header name, or a number from 1
+    column: str | None = None  # This is a header name, or a column number counted from 1.
     encoding: str | None = None
     match_accents: bool = False

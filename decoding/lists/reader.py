@@ -1,4 +1,4 @@
-"""Reads one list file: bytes to text, text to entries, and faults to messages that name the file and line."""
+"""Reads one list file: decodes it, finds its entries, and reports each fault with the file and line."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,14 +15,14 @@ LARGEST_FILE_MIB = 64
 
 
 class UnreadableFileError(BlocklistError):
-    """The system refused the file, whatever it holds, so another try may work."""
+    """The operating system could not read the file. Its content is not at fault, so another try may work."""
 
 
 @dataclass(frozen=True)
 class ListFile:
     blocklist: Blocklist
     warnings: tuple[str, ...]
-    notes: tuple[str, ...] = ()  # how the file was understood; they may quote it, so they are never logged
+    notes: tuple[str, ...] = ()  # Notes say how the file was read. They may quote it, so they are never logged.
 
 
 def read_blocklist(path: Path, options: ReadOptions, has_token: Callable[[int], bool] = lambda _: True) -> ListFile:

@@ -64,7 +64,7 @@ def read_table(rows: Iterable[Record], column: str | None, entries: Entries) -> 
 
 
 def find_header(head: Sequence[Record], name: str | None) -> int | None:
-    """A row of several names, with only titles above it. An entry that happens to be `word` does not make one."""
+    """Finds a row of column names with only titles above it. An entry that happens to be `word` is no header."""
     lone_header_at = None
     for at, row in enumerate(head):
         filled = row.filled
@@ -74,7 +74,7 @@ def find_header(head: Sequence[Record], name: str | None) -> int | None:
             continue
         if len(filled) == 1:
             if at == 0 or (name is not None and lone_header_at is None):
-                lone_header_at = at  # unless it is a title, and a fuller header follows
+                lone_header_at = at  # This may still be a title, if a row of several names follows.
             continue
         is_set_apart = at == 0 or row.line > head[at - 1].line + 1
         is_widest_yet = all(len(above.filled) < len(filled) for above in head[:at])
@@ -190,7 +190,7 @@ def _read_column(rows: Iterable[Record], header: Record | None, chosen: int, ent
     names = [squeezed(name) for name in header.cells] if header else []
     for line, cells in rows:
         if header is not None:
-            if cells == header.cells:  # exports that were joined
+            if cells == header.cells:  # Files that were joined repeat their header.
                 continue
             width = len(header.cells) if len(header.filled) > 1 else chosen + 1
         if width is not None and any(cells[width:]):
@@ -224,7 +224,7 @@ def _report_second_header(row: Record, header: Record, entries: Entries) -> None
 
 
 def _read_only_column_of_words(head: list[Record], rest: Iterator[Record], entries: Entries) -> None:
-    """Without a known header the table is plain only if every other column holds numbers."""
+    """Reads a table with no known header. One column must hold words, and all the others numbers."""
     first = head[0]
     worded = {at for row in head[1:] for at, cell in enumerate(row.cells) if cell and not is_number(cell)}
     worded = worded or {at for at, cell in enumerate(first.cells) if cell and not is_number(cell)}

@@ -1,4 +1,4 @@
-"""YAML as nodes. They are built from the parser's events, so `no` and `007` are never converted."""
+"""Parses YAML into nodes. They are built from the parser's events, so `no` and `007` are never converted."""
 
 import re
 import sys
@@ -13,14 +13,14 @@ from decoding.lists.nodes import Node, TreeBuilder
 
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _HARMLESS_TAGS = (None, *(f"tag:yaml.org,2002:{name}" for name in ("str", "int", "seq", "map")))
-_WRAP_COLUMN = 70  # programs wrap long text near column 80
+_WRAP_COLUMN = 70  # Programs that write YAML wrap long text near column 80.
 _COMMENT = re.compile(r"(?<![^\s,\[{])#+(.?)")
 _QUOTE_IT = "put quotes around an entry that begins with punctuation such as * & ! @ or holds ': ' or ' #'"
 
 
 def parse_yaml(text: str) -> list[Node]:
     tree, lines = TreeBuilder(), text.split("\n")
-    quoted_until: dict[int, int] = {}  # by line, the column at which the last quoted text ends
+    quoted_until: dict[int, int] = {}  # Maps each line to the column at which its last quoted text ends.
     for event in _events(text):
         if isinstance(event, yaml.CollectionEndEvent):
             tree.close()
@@ -36,7 +36,7 @@ def _events(text: str) -> Iterator[Any]:
     try:
         yield from yaml.parse(text, _LOADER)
     except yaml.MarkedYAMLError as error:
-        # The parser's own words may quote the file.
+        # The parser's message is not passed on, because it may quote the file.
         is_unfinished = "scanning" in (error.context or "")
         mark = error.context_mark if is_unfinished else error.problem_mark
         raise EntryError(
@@ -57,7 +57,7 @@ def _node(event: Any, lines: list[str]) -> Node:
     spanned = lines[line - 1 : last_line] if event.style not in ("|", ">") else []
     is_wrapped = len(spanned) > 1 and len(spanned[0]) >= _WRAP_COLUMN and not spanned[1].lstrip().startswith("- ")
     if len(spanned) > 1 and not is_wrapped:
-        # YAML joins a misindented entry to the one above. With its line break back, it is refused as a phrase.
+        # YAML joins a misindented entry to the one above. Put the line break back, so that the entry is refused.
         return Node("\n".join(spanned), line)
     return Node(event.value, line, is_bare=not event.style)
 
@@ -69,7 +69,7 @@ def _record_quoted_span(event: Any, quoted_until: dict[int, int]) -> None:
 
 
 def _refuse_entries_lost_to_comments(text: str, quoted_until: dict[int, int]) -> None:
-    """To YAML, `- #sale` is an empty entry and `- Room #5` is `Room`."""
+    """Refuses an entry that YAML would cut short: it reads `- #sale` as empty, and `- Room #5` as `Room`."""
     if "#" not in text:
         return
     for number, line in numbered_lines(text):
