@@ -58,6 +58,7 @@ def private_ray(model_replicas: int, metrics_port: int | None) -> Iterator[None]
                     num_cpus=cpus,
                     include_dashboard=False,
                     logging_level=logging.ERROR,
+                    runtime_env={"worker_process_setup_hook": f"{__name__}.{hide_rays_info_lines.__name__}"},
                     _metrics_export_port=metrics_port,
                 )
                 _catch_signals()  # Again, since Ray has put its own handler in.
@@ -88,12 +89,23 @@ def serve_graph(settings: Settings, host: str, port: int, model_replicas: int) -
             "target_ongoing_requests": max(settings.max_batch_size // 2, 1),
             "upscale_delay_s": 5,
         }
+    hide_rays_info_lines()
     serve.start(http_options={"host": host, "port": port}, logging_config=LOGGING)
     try:
         serve.run(bind(settings, options), name="bridle", logging_config=LOGGING)
     except RuntimeError as error:
         causes = OWN_ERROR.findall(str(error))
         raise CommandError(causes[-1] if causes else f"the graph did not start: {error}") from None
+
+
+def hide_rays_info_lines() -> None:
+    """Filters by module, since raising the level would also hide Bridle's own lines in Serve's logger."""
+    import ray
+
+    rays_folder = f"{Path(ray.__file__).parent}{os.sep}"
+    logging.getLogger("ray.serve").addFilter(
+        lambda record: record.levelno > logging.INFO or not record.pathname.startswith(rays_folder)
+    )
 
 
 def _catch_signals() -> None:

@@ -56,11 +56,14 @@ def run(arguments: argparse.Namespace) -> int:
         _check_port_is_free("--metrics-port", "127.0.0.1", arguments.metrics_port)
         if not os.environ.get("RAY_AUTH_TOKEN") and not os.environ.get("RAY_AUTH_TOKEN_PATH"):
             raise CommandError("Ray gives metrics only for its token; set RAY_AUTH_TOKEN to a long random secret")
+    print(f"reading {settings.model}", flush=True)
     settings = _checked_and_absolute(settings)
 
     is_ready = False
     try:
+        print("starting Ray", flush=True)
         with private_ray(arguments.max_replicas, arguments.metrics_port):
+            print("loading the model", flush=True)
             serve_graph(settings, arguments.host, arguments.port, arguments.max_replicas)
             _announce(arguments.host, arguments.port)
             is_ready = True

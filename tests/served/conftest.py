@@ -10,11 +10,16 @@ KEY = "open-sesame"
 
 
 @pytest.fixture(scope="package")
-def running(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("served")
-    (folder / "list.txt").write_text("Tchaikovsky\n")
+def list_file(tmp_path_factory):
+    path = tmp_path_factory.mktemp("served") / "list.txt"
+    path.write_text("Tchaikovsky\n")
+    return path
+
+
+@pytest.fixture(scope="package")
+def running(list_file):
     arguments = [SMOL, "--precision=float32", "--device=cpu", "--blocklist=list.txt", "--max-tokens=512"]
-    with bridle(*arguments, env={"BRIDLE_API_KEY": KEY}, cwd=folder) as running:
+    with bridle(*arguments, env={"BRIDLE_API_KEY": KEY}, cwd=list_file.parent) as running:
         yield running
 
 

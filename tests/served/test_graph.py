@@ -30,6 +30,23 @@ def test_three_deployments_serve_and_describe_themselves(running, client):
     assert "tchaikovsky" not in info.text.lower()
 
 
+def test_a_start_prints_its_progress_and_none_of_rays_info_lines(running, client):
+    assert client.post("/generate", json={"prompt": "Hello", "max_tokens": 2}).status_code == 200
+    log = running.log.read_text()
+    expected = [f"reading {SMOL}", "starting Ray", "loading the model", f"ready at {running.url}"]
+    assert [line for line in log.splitlines() if line in expected] == expected
+    assert not [line for line in log.splitlines() if "INFO" in line and "Blocklist version" not in line]
+
+
+def test_a_changed_list_is_still_logged(running, list_file):
+    """Bridle's own INFO lines share a logger with Ray's."""
+    original = list_file.read_text()
+    for entries in (["Tchaikovsky", "Borodin"], original.split()):
+        list_file.write_text("\n".join(entries))
+        line = f"Blocklist version {Blocklist.of(entries).version} is in force"
+        wait_for(lambda line=line: line in running.log.read_text(), 30)
+
+
 def test_the_printed_curl_line_works(running):
     line = running.log.read_text().partition("try: ")[2].splitlines()[0]
     reply = json.loads(subprocess.check_output(f"BRIDLE_API_KEY={KEY}; {line} -s", shell=True))
