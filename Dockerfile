@@ -15,7 +15,7 @@ WORKDIR /src
 COPY constraints.txt ./
 # hadolint ignore=DL3013
 RUN pip install --no-cache-dir --constraint constraints.txt uv \
-    && uv pip install --no-cache --python python --torch-backend "$TORCH" --constraint constraints.txt torch==2.13.0
+    && uv pip install --no-cache --system --torch-backend "$TORCH" --constraint constraints.txt torch==2.13.0
 
 COPY pyproject.toml README.md ./
 COPY decoding decoding

@@ -1,9 +1,16 @@
 PYTHON ?= python3
+# cpu, or a CUDA build such as cu130. Left empty, pip picks its default, which on most machines brings CUDA.
+TORCH ?=
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
+STAGE := $(BIN)/pip download --quiet --disable-pip-version-check
+# torch is pinned and large, so the install tests reuse the copy in .venv.
+ALL_BUT_TORCH := $(BIN)/python -c 'import tomllib; file = tomllib.load(open("pyproject.toml", "rb")); \
+	print(*(each for each in file["build-system"]["requires"] + file["project"]["dependencies"] \
+	if not each.startswith("torch=")), sep="\n")'
 FETCH := $(BIN)/python -c 'import sys; from model.checkpoint import Checkpoint; Checkpoint(sys.argv[1]).weight_files()'
 
-.PHONY: serve setup test lint
+.PHONY: serve setup test coverage lint
 
 serve: .venv/.serves
 	$(BIN)/bridle serve $(ARGS)
@@ -12,6 +19,9 @@ setup: .venv/.tests
 
 test: lint
 	$(BIN)/pytest $(ARGS)
+
+coverage: setup
+	$(BIN)/pytest --cov tests/decoding tests/deployments $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .
@@ -22,16 +32,25 @@ lint: setup
 .venv/.serves: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	@echo "Installing torch and Ray, which takes a few minutes."
+ifeq ($(TORCH),)
 	$(INSTALL) torch==2.13.0
+else
+	$(INSTALL) uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --torch-backend $(TORCH) --constraint constraints.txt torch==2.13.0
+endif
 	$(INSTALL) --editable .
 	$(FETCH) HuggingFaceTB/SmolLM2-135M-Instruct
 	-$(BIN)/python -m model.kernels
 	touch $@
 
-# The tests run offline, so the tools that the install tests need are staged here.
+# The tests run offline, so what the install tests need is staged here: the pinned build tools in wheels/, and in
+# newest/ what pip picks with no constraints file.
 .venv/.tests: .venv/.serves
 	$(INSTALL) --editable '.[dev]'
-	$(BIN)/pip download --quiet --disable-pip-version-check --constraint constraints.txt --dest .venv/wheels hatchling uv
+	$(STAGE) --constraint constraints.txt --dest .venv/wheels hatchling uv
+	rm -rf .venv/newest
+	$(ALL_BUT_TORCH) > .venv/newest.txt
+	$(STAGE) --dest .venv/newest --requirement .venv/newest.txt
 	$(FETCH) distilbert/distilgpt2
 	touch $@
 
