@@ -37,14 +37,40 @@ ACCENTS_IGNORED = (
 )
 _MOST_USUAL_WORDS = 15
 _VIETNAMESE_OR_TURKISH = re.compile("[ăđĩũơư\u1ea0-\u1ef9ğış]|i\u0307")
-_ALLOWING_VERDICT = re.compile(
-    r"allow(?:ed)?|(?:allow|white)[ _-]?list(?:ed)?|permit(?:ted)?|exempt|exception|ignored?|skip|keep|pass|safe|ok"
-    r"|unblock(?:ed)?|(?:do not|don't|not) block(?:ed)?|disabled|inactive"
+_ALLOWING_VERDICTS = frozenset(
+    [
+        "allow",
+        "allowed",
+        "allowlist",
+        "allow list",
+        "whitelist",
+        "white list",
+        "whitelisted",
+        "permit",
+        "permitted",
+        "exempt",
+        "exception",
+        "ignore",
+        "ignored",
+        "skip",
+        "keep",
+        "pass",
+        "safe",
+        "ok",
+        "unblock",
+        "unblocked",
+        "do not block",
+        "don't block",
+        "not blocked",
+        "disabled",
+        "inactive",
+    ]
 )
 _BLOCKING_SWITCH = re.compile("(?:is)?(?:active|enabled?|block(?:ed)?|ban(?:ned)?|deny|status|action)")
 _ALLOWING_SWITCH = re.compile("(?:is)?(?:allow(?:ed)?|(?:allow|white)list(?:ed)?|exempt|ignored?|disabled|inactive)")
 YES = frozenset(("true", "yes", "y", "on", "1", "x"))
 NO = frozenset(("false", "no", "n", "off", "0"))
+VERDICTS = YES | NO | _ALLOWING_VERDICTS
 
 
 def is_marked_as_allowed(name: str, value: str) -> bool:
@@ -54,7 +80,7 @@ def is_marked_as_allowed(name: str, value: str) -> bool:
         return _BLOCKING_SWITCH.fullmatch(name) is not None if name else value == "false"
     if value in YES:
         return _ALLOWING_SWITCH.fullmatch(name) is not None
-    return _ALLOWING_VERDICT.fullmatch(value) is not None
+    return value in _ALLOWING_VERDICTS
 
 
 def comes_down_to_punctuation(written: str, parsed: Phrase) -> bool:

@@ -17,6 +17,7 @@ MOST_PHRASES = 200_000
 _MOST_PLACES_NAMED = 5
 _SHARE_THAT_SHOWS_A_LANGUAGE = 0.1  # One foreign name in a long list does not.
 _TOKEN_ID = re.compile("[1-9][0-9]{0,5}|0")
+_FRACTION = re.compile(r"-?\d*[.,]\d+")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -85,6 +86,9 @@ class Entries:
                 next(iter(self._phrases.values())),
                 "every entry is a number, and is blocked as text; token ids go under `token_ids` in JSON or YAML",
             )
+        fractions = [place for phrase, place in self._phrases.items() if _FRACTION.fullmatch(phrase)]
+        if len(fractions) > len(self._phrases) / 2:
+            self.warn(fractions[0], "most entries look like scores; check that the phrases' column is the one read")
         if not self._match_accents:
             accented = [place for phrase, place in self._phrases.items() if looks_vietnamese_or_turkish(phrase)]
             if accented and len(accented) >= _SHARE_THAT_SHOWS_A_LANGUAGE * len(self._phrases):

@@ -14,7 +14,7 @@ _PHRASES = re.compile(
 )
 # These name a column of phrases, but are also what people write beside a phrase, as its category or its verdict.
 _LABEL = re.compile("blocked|banned|profanity|profanities|match|(?:block|black|deny|ban)list")
-_MAYBE_PHRASES = re.compile("(?:name|value|item|token|brand|competitor|company)s?")
+_MAYBE_PHRASES = re.compile("(?:name|value|item|token|ngram|brand|competitor|company)s?")
 _DETAIL = re.compile(
     r"(?:id|no|nr|number|index|row|rank|reason|note|comment|remark|description|owner|author|by|source|category"
     r"|categories|tag|type|kind|class|label|group|severity|score|weight|level|rating|priority|count|frequency|lang"

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import NamedTuple
 
-from decoding.lists.doubts import NO, STILL_BLOCKED, YES, is_marked_as_allowed
+from decoding.lists.doubts import NO, STILL_BLOCKED, VERDICTS, YES, is_marked_as_allowed
 from decoding.lists.entries import Entries, EntryError
 from decoding.lists.names import (
     column_number,
@@ -23,6 +23,7 @@ HEAD_ROWS = 50
 _WIDEST_LONE_HEADER = 12
 _SUM_LABELS = ("Total", "TOTAL", "Grand Total", "Sum")
 _MISSING_VALUES = ("", "na", "nan", "none", "null", "unknown", "tbd")
+_ONLY_ROW = "the only row could be a header or entries; give each entry a line below it"
 _CHOOSE = "choose one with --column NAME or --column NUMBER, or head it Phrase"
 
 
@@ -56,6 +57,8 @@ def read_table(rows: Iterable[Record], column: str | None, entries: Entries) -> 
         entries.note(f"column {number}; no header was recognised, so the first row counts too")
         _read_column(chain(head, rows), None, number - 1, entries)
     elif len(head) == 1:
+        if len(head[0].filled) > 1 and all(map(is_a_known_name, head[0].filled)):
+            raise EntryError(head[0].line, _ONLY_ROW)
         entries.note("one row, with an entry in each cell")
         for cell in head[0].filled:
             entries.add_phrase(cell, head[0].line)
@@ -90,7 +93,8 @@ def _header_for_number(head: Sequence[Record], chosen: int, entries: Entries) ->
     if at is None:
         others = _other_cells(head[0], chosen)
         is_scored = len(head) > 1 and all(map(is_number, _other_cells(head[1], chosen)))
-        return 0 if others and is_scored and all(map(_names_no_words, others)) else None
+        is_header = all(map(is_a_known_name, head[0].filled)) or (is_scored and all(map(_names_no_words, others)))
+        return 0 if others and is_header else None
     header = head[at]
     if chosen >= len(header.cells) or not header.cells[chosen] or is_a_known_name(header.cells[chosen]):
         return at
@@ -135,6 +139,9 @@ def _may_be_data(head: Sequence[Record], at: int) -> bool:
     unknown = [other for other in worded if header.cells[other] and not _names_no_words(header.cells[other])]
     if is_often_a_label(name) and (unknown or name in cells):
         return True
+    numbered = [other for other in range(len(header.cells)) if other not in worded and _column(body, other)]
+    if any(_names_no_words(header.cells[other]) for other in numbered):
+        return False  # A name such as `Id` above numbers is not data.
     is_after_unknown = bool(unknown) and unknown[0] < chosen
     return is_after_unknown and (could_be_a_category(name) or name in cells or _repeats_like_categories(cells))
 
@@ -151,7 +158,7 @@ def _refuse_doubtful_header(head: Sequence[Record], at: int) -> None:
     if _is_plainly_a_header(header):
         return
     if len(head) == 1:
-        raise EntryError(header.line, "the only row could be a header or entries; give each entry a line below it")
+        raise EntryError(header.line, _ONLY_ROW)
     if len(header.filled) > 1 and any(len(above.filled) >= len(header.filled) for above in head[:at]):
         raise EntryError(
             header.line, "the row could be a header or entries; remove the rows above it, or choose with --column"
@@ -208,7 +215,7 @@ def _read_column(rows: Iterable[Record], header: Record | None, chosen: int, ent
             entries.warn(line, "the row has one cell and is read as one phrase; use the same separator as the header")
         if cells[chosen] in _SUM_LABELS:
             entries.warn(line, "the row looks like a sum, and its label is blocked; remove it unless it is an entry")
-        if any(
+        if not VERDICTS.isdisjoint(map(str.casefold, cells)) and any(
             at != chosen and is_marked_as_allowed(names[at] if at < len(names) else "", cell)
             for at, cell in enumerate(cells)
         ):

@@ -228,3 +228,21 @@ def test_a_vietnamese_or_turkish_list_is_told_of_match_accents(read, words, form
 )
 def test_an_ordinary_list_with_accents_is_not_told_of_match_accents(read, words):
     assert read("a.txt", "\n".join(words)).warnings == ()
+
+
+@pytest.mark.parametrize("content", ["ngram\tprob\n", "name,brand,category\n"])
+def test_a_header_with_no_rows_is_not_a_row_of_entries(read, content):
+    assert "header or entries" in refusal(read, "a.csv", content)
+
+
+def test_a_list_of_scores_with_no_phrases_is_warned_of(read):
+    (warning,) = read("a.csv", "prob\n0.5\n0.25\n0.87\n").warnings
+    assert "line 2: most entries look like scores" in warning
+
+
+def test_a_column_number_skips_a_header_above_a_missing_score(read):
+    assert read("a.csv", "ngram,prob\nheron,NaN\nkiwi,0.5\n", column="1").blocklist.phrases == ("heron", "kiwi")
+
+
+def test_a_name_above_numbers_shows_that_a_row_is_the_header(read):
+    assert read("a.csv", "Id,Team,Text\n1,ops,spam\n2,legal,eggs\n").blocklist.phrases == ("spam", "eggs")
