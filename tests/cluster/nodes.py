@@ -75,9 +75,14 @@ class Cluster:
                 kill_all([node, *node.children(recursive=True)])
             node.wait(30)
 
-    def deploy(self, args: Mapping[str, object], **overrides: Mapping[str, Any]) -> None:
-        """`serve_config.yaml` with these args, and with these options over each named deployment's."""
-        config = yaml.safe_load(CONFIG.read_text())
+    def close(self) -> None:
+        self.kill_node(WORKER)
+        self.kill_node(HEAD)
+        self._http.close()
+
+    def deploy(self, args: Mapping[str, object], config_file: Path = CONFIG, **overrides: Mapping[str, Any]) -> None:
+        """Deploys the config with these args, and with these options over each named deployment's."""
+        config = yaml.safe_load(config_file.read_text())
         # Two proxies on one machine would share the port, and a stream cannot outlive its tokenizer.
         config |= {"proxy_location": "HeadOnly", "http_options": config["http_options"] | {"port": self._port}}
         (application,) = config["applications"]
@@ -143,5 +148,4 @@ def two_nodes(api_key: str) -> Iterator[Cluster]:
             cluster.start_node(WORKER)
             yield cluster
         finally:
-            cluster.kill_node(WORKER)
-            cluster.kill_node(HEAD)
+            cluster.close()

@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -30,11 +31,14 @@ STREAMS = [
     for seed in range(8)
 ]
 
+RELEASED = Path(__file__).parents[1] / "released/8fe4cd9"
+
 
 class Deployed:
     def __init__(self, cluster, model, list_file):
         self.cluster, self.list_file = cluster, list_file
         self.args = {"model": str(model), "blocklist": [str(list_file)], "threads": 1}
+        self.answered, self._undisturbed = [], {}
         self.client = httpx.Client(
             base_url=cluster.url, headers=cluster.headers, timeout=200, limits=httpx.Limits(max_connections=None)
         )
@@ -61,25 +65,34 @@ class Deployed:
         *events, reply = read_events(text)
         assert "error" not in reply
         assert all("".join(deltas_of(events, i)) == choice["text"] for i, choice in enumerate(reply["choices"]))
+        self.answered.append(reply)
         return reply
 
-    def streams(self, disturb=lambda: None):
+    def streams(self, disturb=None):
         """Disturbs them once all have some text, and before any has ended."""
         begun = [threading.Event() for _ in STREAMS]
         with ThreadPoolExecutor(len(STREAMS)) as pool:
             replies = [pool.submit(self.stream, f, event.set) for f, event in zip(STREAMS, begun, strict=True)]
             wait_for(lambda: all(event.is_set() for event in begun) or any(reply.done() for reply in replies))
-            disturb()
+            if disturb:
+                assert not [reply.result() for reply in replies if reply.done()]
+                disturb()
             return [reply.result()["choices"] for reply in replies]
 
+    def undisturbed(self):
+        """What `streams` gives when nothing goes wrong. It depends on how accents are matched."""
+        if (key := self.args.get("match_accents", False)) not in self._undisturbed:
+            self._undisturbed[key] = self.streams()
+        return self._undisturbed[key]
+
     @contextmanager
-    def load(self, clients):
+    def load(self, clients, **fields):
         """Gives the replies as they come. Any failed request fails the test."""
         replies, is_over = [], threading.Event()
 
         def client():
             while not is_over.is_set():
-                replies.append(self.stream({"prompt": PROMPT, "max_tokens": 100, "ignore_eos": True}))
+                replies.append(self.stream({"prompt": PROMPT, "max_tokens": 100, "ignore_eos": True} | fields))
                 is_over.wait(0.02)
 
         with ThreadPoolExecutor(clients) as pool:
@@ -92,9 +105,19 @@ class Deployed:
                 each.result()
 
     def resumes(self):
-        return sum(
-            map(float, re.findall(r"^ray_bridle_resumes_total\{.*\} (.*)$", self.cluster.metrics(), re.MULTILINE))
-        )
+        """Waits for the metrics, which lag, to count every answered request. Needs the first tokenizer replica."""
+        (tokenizer,) = self.cluster.replicas("tokenizer")
+
+        def total(name):
+            pattern = rf"^ray_bridle_{name}_total\{{.*{tokenizer['replica_id']}.*\}} (.*)$"
+            return sum(map(float, re.findall(pattern, self.cluster.metrics(), re.MULTILINE)))
+
+        wait_for(lambda: total("requests") >= len(self.answered), 30, 0.5)
+        return total("resumes")
+
+    def pid(self, deployment):
+        (replica,) = self.cluster.replicas(deployment)
+        return replica["pid"]
 
     def blocklist(self):
         return self.cluster.info()["blocklist"]
@@ -104,30 +127,62 @@ class Deployed:
 
 
 @pytest.fixture(scope="module")
-def deployed(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("cluster")
-    write_checkpoint(folder / "model")
-    (folder / "list.txt").write_text(f"{ENTRY}\n")
+def cluster():
     with two_nodes(KEY) as cluster:
-        deployed = Deployed(cluster, folder / "model", folder / "list.txt")
-        deployed.deploy()
-        yield deployed
+        yield cluster
 
 
 @pytest.fixture(scope="module")
+def deployed(cluster, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cluster")
+    write_checkpoint(folder / "model")
+    (folder / "list.txt").write_text(f"{ENTRY}\n")
+    deployed = Deployed(cluster, folder / "model", folder / "list.txt")
+    deployed.deploy()
+    with deployed.client:
+        yield deployed
+
+
+@pytest.fixture
 def undisturbed(deployed):
-    replies = deployed.streams()
+    replies = deployed.undisturbed()
     assert not any(rule.is_blocked(choice["text"], PHRASES, PROMPT) for choices in replies for choice in choices)
     assert all(len(choices[0]["token_ids"]) > 100 for choices in replies)
     return replies
 
 
-@pytest.mark.parametrize("deployment", ["model", "sampler"])
-def test_streams_outlive_a_killed_replica(deployed, undisturbed, deployment):
-    (replica,) = deployed.cluster.replicas(deployment)
-    assert deployed.streams(lambda: os.kill(replica["pid"], signal.SIGKILL)) == undisturbed
+def test_a_released_config_deploys_and_serves_a_released_model(cluster):
+    cluster.deploy({"model": str(RELEASED / "character-model")}, RELEASED / "serve_config.yaml")
+    cluster.wait_until_running(model=1, sampler=1, tokenizer=1)
+    fields = {"prompt": "First Citizen:", "max_tokens": 200, "seed": 1, "blocked_phrases": ["*e*"]}
+    text = httpx.post(f"{cluster.url}/generate", json=fields, headers=cluster.headers, timeout=60).json()["text"]
+    assert len(text) == 200
+    assert set(text) <= set((RELEASED / "corpus.txt").read_text()) - set("eE")
+
+
+def test_streams_resume_when_their_model_replica_is_killed(deployed, undisturbed):
+    model, resumes = deployed.pid("model"), deployed.resumes()
+    assert deployed.streams(lambda: os.kill(model, signal.SIGKILL)) == undisturbed
     deployed.cluster.wait_until_running(model=1, sampler=1)
-    wait_for(lambda: deployed.resumes() >= len(STREAMS), 30, 0.5)
+    assert deployed.resumes() >= resumes + len(STREAMS)
+
+
+def test_streams_stay_on_their_model_replica_when_the_sampler_is_killed(deployed, undisturbed):
+    model, sampler, resumes = deployed.pid("model"), deployed.pid("sampler"), deployed.resumes()
+
+    def kill_the_sampler():
+        # Frozen first, so that no stream can end between the count and the kill.
+        os.kill(sampler, signal.SIGSTOP)
+        try:
+            time.sleep(1.5)  # The model reports twice a second.
+            assert [replica["running"] for replica in deployed.cluster.info()["replicas"]] == [len(STREAMS)]
+        finally:
+            os.kill(sampler, signal.SIGKILL)
+
+    assert deployed.streams(kill_the_sampler) == undisturbed
+    deployed.cluster.wait_until_running(model=1, sampler=1)
+    assert deployed.pid("sampler") != sampler
+    assert (deployed.pid("model"), deployed.resumes()) == (model, resumes)
 
 
 def test_the_dashboard_asks_only_for_metrics_that_exist(deployed, undisturbed):
@@ -171,17 +226,32 @@ def test_a_list_changes_under_load_and_a_broken_one_leaves_it_serving(deployed):
     wait_for(lambda: deployed.blocklist() == restored, pause=0.2)
 
 
-def test_a_rolling_update_fails_no_request(deployed):
-    def every_replica():
-        deployments = deployed.cluster.application()["deployments"].values()
-        return {replica["replica_id"] for deployment in deployments for replica in deployment["replicas"]}
+def test_a_rolling_update_that_changes_the_fingerprint_fails_no_request(deployed):
+    """`match_accents` is in the fingerprint, so old and new replicas refuse each other's messages."""
 
-    old = every_replica()
-    with deployed.load(2) as replies:
-        deployed.deploy(args={"max_tokens": 1000}, wait=False)
-        wait_for(lambda: len(now := every_replica()) == 3 and not old & now, 240, pause=1)
+    def every_replica(state=None):
+        deployments = deployed.cluster.application()["deployments"].values()
+        replicas = [replica for deployment in deployments for replica in deployment["replicas"]]
+        return {replica["replica_id"] for replica in replicas if state in (None, replica["state"])}
+
+    def is_replaced():
+        serving.append(every_replica("RUNNING"))
+        return len(now := every_replica()) == 3 and not old & now
+
+    # The model is pushed to write `e`, which the phrase blocks only while accents are ignored.
+    (letter,) = deployed.client.post("/tokenize", json={"prompt": "e"}).json()["tokens"]
+    fields = {"temperature": 0, "logit_bias": {letter: 100}, "blocked_phrases": ["*é*"]}
+    old, serving = every_replica(), []
+    with deployed.load(2, **fields) as replies:
+        before = wait_for(lambda: replies)[0]["text"]
+        deployed.deploy(args={"max_tokens": 1000, "match_accents": True}, wait=False)
+        wait_for(is_replaced, 240, pause=0.3)
         answered = len(replies)
         wait_for(lambda: len(replies) > answered + 2)
+    assert any(ids & old and ids - old for ids in serving), "old and new replicas never served together"
+    assert "e" not in before
+    assert {reply["text"] for reply in replies} == {before, "e" * 100}
+    assert replies[-1]["text"] == "e" * 100
     assert deployed.cluster.info()["limits"]["max_tokens"] == 1000
 
 
@@ -211,6 +281,12 @@ def test_load_adds_a_replica_and_idleness_takes_it_away(deployed):
         deployed.cluster.wait_until_running(model=1)
 
 
+def test_streams_outlive_a_hung_replica(deployed, undisturbed):
+    deployed.deploy(health_check_timeout_s=3)
+    (replica,) = deployed.cluster.replicas("model")
+    assert deployed.streams(lambda: os.kill(replica["pid"], signal.SIGSTOP)) == undisturbed
+
+
 def test_the_model_scales_to_zero_and_only_a_request_wakes_it(deployed):
     deployed.deploy(replicas=(0, 1))
     for _ in range(10):
@@ -220,12 +296,6 @@ def test_the_model_scales_to_zero_and_only_a_request_wakes_it(deployed):
     assert not deployed.cluster.replicas("model", None)
     assert deployed.cluster.info()["replicas"] == []
     assert deployed.stream({"prompt": PROMPT, "max_tokens": 5, "ignore_eos": True})["usage"]["completion_tokens"] == 5
-
-
-def test_streams_outlive_a_hung_replica(deployed, undisturbed):
-    deployed.deploy(health_check_timeout_s=3)
-    (replica,) = deployed.cluster.replicas("model")
-    assert deployed.streams(lambda: os.kill(replica["pid"], signal.SIGSTOP)) == undisturbed
 
 
 def test_streams_outlive_the_worker_node(deployed, undisturbed):
