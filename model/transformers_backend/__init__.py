@@ -1,0 +1,1 @@
+"""Runs the networks that transformers implements, over Bridle's pages. Nothing else imports transformers."""
