@@ -18,9 +18,8 @@ import httpx
 import psutil
 
 from benchmarks.workload import rare_phrases
-from decoding.blocklist import parse_entry
-from decoding.matching.folding import fold
-from decoding.matching.phrases import occurs_in
+from decoding.blocklist import Blocklist
+from decoding.matching.search import ListSearch
 from deployments.cli.bench.load import WORDS
 from tests.cluster.nodes import WORKER, Cluster, two_nodes
 from tests.servers import wait_for
@@ -76,7 +75,7 @@ class Soak:
         for index, choice in enumerate(reply["choices"]):
             if fields["stream"] and choice["text"] != "".join(e["delta"] for e in events if e["index"] == index):
                 raise ValueError("a stream's text was lost or repeated")
-            if any(occurs_in(parse_entry(p), fold(choice["text"])) for p in OPERATORS + fields["blocked_phrases"]):
+            if ListSearch(Blocklist.of(OPERATORS + fields["blocked_phrases"]), False).matches(choice["text"]):
                 raise ValueError(f"blocked text was emitted: {choice['text']!r}")
         return "answered"
 

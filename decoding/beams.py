@@ -1,18 +1,22 @@
 """Beam search on cumulative log-probability, by transformers' rules with `early_stopping=False`."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
+from decoding.choose import may_try, steering_matches
+from decoding.gate import releasable, release, release_last
 from decoding.logprobs import Distribution
-from decoding.mask import Mask, apply_mask
+from decoding.mask import Finding, Mask, apply_mask
 from decoding.nucleus import likeliest
 from decoding.penalties import penalise, untimely_end_tokens
-from decoding.rewind import recheck, truncate
+from decoding.rewind import bans_here, count_to_send, may_rewind, proven_match, recheck, rewind, step_in
+from decoding.rules import Hit
 from decoding.spec import Options, TaskSpec
-from decoding.state import Decision, Delta, Move, Row, State, Token
-from decoding.text import append, before_any_stop, final_delta, release, text_of
+from decoding.state import Decision, Delta, Ending, Move, Row, State, Token
+from decoding.text import append, truncate
 
 CANDIDATES_FOR_STOP_STRINGS = 64
 """Kept for each beam beyond the usual, since any token may turn out to finish a stop string."""
@@ -24,37 +28,59 @@ class Continuations(NamedTuple):
     row: Row
     model: Distribution
     scores: dict[int, float]
-    intervened: bool
+    masked_score: float  # of the best token that was masked
+    hit: Hit | None  # why the beam's own first choice is not among them
     alternatives: tuple[tuple[int, float], ...]
 
 
+@dataclass
+class Extension:
+    live: list[Row] = field(default_factory=list)
+    moves: list[Move] = field(default_factory=list)
+    finished: list[Row] = field(default_factory=list)
+    dropped: list[tuple[int, Row, Finding]] = field(default_factory=list)  # with their parents, best first
+    lost_the_best: bool = False
+
+
 def step_beams(
-    models: Sequence[Distribution], spec: TaskSpec, state: State, mask: Mask, list_changed: bool
+    models: Sequence[Distribution], spec: TaskSpec, state: State, mask: Mask, rules_changed: bool
 ) -> Decision:
     options = spec.options
-    parents = dict(enumerate(state.rows))
-    finished = list(state.finished_beams)
-    if list_changed:
-        parents = {parent: row for parent, old in parents.items() if (row := _if_still_clean(old, mask))}
-        finished = [row for old in finished if (row := _if_still_clean(old, mask))]
+    parents, finished = dict(enumerate(state.rows)), list(state.finished_beams)
+    if rules_changed:
+        parents = {parent: row for parent, old in parents.items() if (row := recheck(old, mask)).ids == old.ids}
+        finished = [row for old in finished if (row := recheck(old, mask)).ids == old.ids]
         if not parents:
-            restart = truncate(state.rows[0], 0, mask.lexicon)
-            return Decision(state._replace(rows=(restart,), finished_beams=()), [], [Move(0, restart.sent, None)])
+            restart = truncate(state.rows[0], 0)
+            state = state._replace(rows=(restart,), finished_beams=(), lost_score=0.0)
+            return Decision(state, [], [Move(0, restart.sent, None)])
 
     beams = {parent: _continuations(row, models[parent], spec, mask) for parent, row in parents.items()}
-    state = state._replace(interventions=state.interventions + any(beam.intervened for beam in beams.values()))
-    live, moves, just_finished = _extend(beams, options, mask)
-    finished = sorted(finished + just_finished, key=lambda row: -_rank(row, options))[: options.num_beams]
+    grown = _extend(beams, options, mask)
+    worst = grown.live[-1].score if len(grown.live) == options.num_beams else -np.inf
+    worst = min((row.score for row in grown.finished), default=worst) if not grown.live else worst
+    lost = [score for beam in beams.values() if (score := beam.row.score + beam.masked_score) > worst]
+    state = state._replace(lost_score=max([state.lost_score, *lost, *(row.score for _, row, _ in grown.dropped)]))
+
+    live, moves, finished = grown.live, grown.moves, finished + grown.finished
+    if grown.dropped and ((grown.lost_the_best and may_rewind(grown.dropped[0][1])) or not (live or finished)):
+        # The other beams are mostly the leftovers of this one, so the search starts again from before its match.
+        parent, row, match = grown.dropped[0]
+        row = rewind(row, match)
+        live, moves, state = [row], [Move(parent, len(row.ids), None)], state._replace(rewinds=state.rewinds + 1)
+        finished = finished[: len(finished) - len(grown.finished)]
+    for _, _, match in grown.dropped:
+        live, finished = ([step_in(row, match) for row in rows] for rows in (live, finished))
+    if rules_changed or grown.dropped:
+        finished = [row for row in finished if not proven_match(row, options, mask)]
+    finished = sorted(finished, key=lambda row: -_rank(row, options))[: options.num_beams]
 
     can_improve = live and (len(finished) < options.num_beams or _rank(live[0], options) > _rank(finished[-1], options))
     if can_improve:
         return _release_agreed(state._replace(rows=tuple(live), finished_beams=tuple(finished)), moves, options, mask)
-    best = finished or [row._replace(finish_reason="content_filter") for row in parents.values()]
-    deltas = [
-        final_delta(choice, row, state.agreed if choice else (), _rank(row, options))
-        for choice, row in enumerate(best[: options.n])
-    ]
-    return Decision(state._replace(rows=(), finished_beams=(), agreed=()), deltas, [])
+    best = finished or [row._replace(ending=Ending("content_filter", len(row.ids))) for row in parents.values()]
+    deltas = [_last_delta(choice, row, state, options, mask) for choice, row in enumerate(best[: options.n])]
+    return Decision(state._replace(rows=(), finished_beams=(), agreed=Delta(0, (), "")), deltas, [])
 
 
 def candidates_of_a_beam(options: Options, end_tokens: int) -> int:
@@ -65,37 +91,73 @@ def candidates_of_a_beam(options: Options, end_tokens: int) -> int:
 
 
 def _continuations(row: Row, model: Distribution, spec: TaskSpec, mask: Mask) -> Continuations:
-    options, end_token_ids = spec.options, mask.lexicon.end_token_ids
-    blocked = mask.blocked_after(row.tail)
-    masked = blocked.everything + untimely_end_tokens(options, end_token_ids, len(row.ids))
+    options, lexicon, bans = spec.options, mask.lexicon, bans_here(row)
+    unavailable = [lexicon.missing_ids, *untimely_end_tokens(options, lexicon.end_token_ids, len(row.ids))]
+    banned = [np.array(list(bans))] if bans else []
+    wanted = candidates_of_a_beam(options, len(lexicon.end_token_ids))
     # Never renormalised: a beam pays for the mass that the mask took from it.
-    legal = apply_mask(penalise(model.logits - np.float32(model.log_total), spec, row.ids), masked)
-    ids = likeliest(legal, candidates_of_a_beam(options, len(end_token_ids)))
-    scores = dict(zip(ids.tolist(), legal[ids].tolist(), strict=True))
-    alternatives = model.alternatives(masked, options.top_logprobs)
-    return Continuations(row, model, scores, blocked.holds(model.likeliest), alternatives)
+    scores = apply_mask(penalise(model.logits - np.float32(model.log_total), spec, row.ids), unavailable)
+    masked = mask.token_ids + banned + mask.finishers(row)
+    unblocked: list[int] = likeliest(scores, wanted).tolist()
+    legal = likeliest(apply_mask(scores, masked), wanted).tolist() if masked else unblocked
+
+    kept, causes = {}, {}
+    for token in dict.fromkeys(unblocked + legal):
+        matches = steering_matches(row, token, mask) if token not in legal else []
+        if hit := mask.id_hit(token) or bans.get(token) or (None if may_try(row, matches) else matches[0].hit):
+            causes[token] = hit
+        else:
+            kept[token] = float(scores[token])
+        if token in causes and matches:
+            row = step_in(row, matches[0])
+    masked_score = max((float(scores[token]) for token in causes), default=-np.inf)
+    hit = next(iter(bans.values()), None) or (causes.get(unblocked[0]) if unblocked else None)
+    alternatives = model.alternatives(row, unavailable + banned, options.top_logprobs, mask)
+    return Continuations(row, model, kept, masked_score, hit, alternatives)
 
 
-def _extend(beams: dict[int, Continuations], options: Options, mask: Mask) -> tuple[list[Row], list[Move], list[Row]]:
+def _extend(beams: dict[int, Continuations], options: Options, mask: Mask) -> Extension:
     """The best candidates that go on, and those among the very best that end here."""
     candidates = sorted(
         (-(beam.row.score + score), parent, id_) for parent, beam in beams.items() for id_, score in beam.scores.items()
     )
-    live: list[Row] = []
-    moves, finished = [], []
-    for place, (cost, parent, id_) in enumerate(candidates):
+    grown, place = Extension(), 0
+    hits = {parent: beam.hit for parent, beam in beams.items()}
+    continued, doomed = set(), set()
+    for cost, parent, id_ in candidates:
         beam = beams[parent]
         is_among_best = place < options.num_beams
-        if len(live) == options.num_beams or (not is_among_best and len(beam.row.ids) + 1 >= options.max_tokens):
+        if len(grown.live) == options.num_beams or (not is_among_best and len(beam.row.ids) + 1 >= options.max_tokens):
             break
-        token = Token(id_, beam.model.logprob(id_), beam.intervened, beam.alternatives, score=beam.scores[id_])
-        row = append(beam.row._replace(score=-cost), token, options, mask)
-        if not row.finish_reason:
-            live.append(row)
-            moves.append(Move(parent, len(beam.row.ids), id_))
+        if parent in doomed:
+            continue
+        hit = hits[parent]
+        token = Token(id_, beam.model.logprob(id_), bool(hit), beam.alternatives, hit, score=beam.scores[id_])
+        row = append(beam.row._replace(score=-cost), token, options, mask.lexicon)
+        match = proven_match(row, options, mask) or _unaffordable(beam.row, id_, mask)
+        if match:
+            grown.dropped.append((parent, row, match))
+            grown.lost_the_best |= place == 0
+            if parent not in continued:
+                hits[parent] = hit or match.hit
+                # The beam was on its way to the match. Its other continuations would only force a misspelling.
+                if match.span.start < len(beam.row.text) and match.rule.action == "rewind" and may_rewind(row):
+                    doomed.add(parent)
+            continue
+        continued.add(parent)
+        place += 1
+        if not row.ending:
+            grown.live.append(row)
+            grown.moves.append(Move(parent, len(beam.row.ids), id_))
         elif is_among_best:
-            finished.append(row)
-    return live, moves, finished
+            grown.finished.append(row)
+    return grown
+
+
+def _unaffordable(row: Row, token: int, mask: Mask) -> Finding | None:
+    """A match that this token completes and that may not wait to be settled."""
+    matches = steering_matches(row, token, mask)
+    return None if may_try(row, matches) else matches[0]
 
 
 def _rank(row: Row, options: Options) -> float:
@@ -104,22 +166,46 @@ def _rank(row: Row, options: Options) -> float:
 
 def _release_agreed(state: State, moves: list[Move], options: Options, mask: Mask) -> Decision:
     """Sends the tokens that every beam shares, finished ones too, since any of them may win."""
-    count = 0
-    for tokens in zip(*(row.held for row in state.rows + state.finished_beams), strict=False):
-        if any(token.id != tokens[0].id or token.text != tokens[0].text for token in tokens):
+    rows, count = state.rows + state.finished_beams, 0
+    for tokens in zip(*(row.held for row in rows), strict=False):
+        if any(token.id != tokens[0].id for token in tokens):
             break
         count += 1
-    agreed = state.rows[0].held[: before_any_stop(state.rows[0].held, count)]
-    if not agreed:
+    limit = None
+    while count and count != limit:
+        limit = count
+        for row in rows:
+            count = releasable(row, min(count, count_to_send(row._replace(ending=None), mask)), mask) if count else 0
+    # Beams that share tokens can still differ in what is redacted there, so each one's release must be the same.
+    released = [release(row, count, mask) for row in rows] if count else []
+    if not released or any(
+        (each.text, each.hits) != (released[0][1].text, released[0][1].hits) for _, each in released
+    ):
         return Decision(state, [], moves)
-    state = state._replace(
-        rows=tuple(release(row, len(agreed), mask.lexicon) for row in state.rows),
-        finished_beams=tuple(release(row, len(agreed), mask.lexicon) for row in state.finished_beams),
-        agreed=state.agreed + agreed if options.n > 1 else (),
+    rows, delta = tuple(row for row, _ in released), released[0][1]
+    agreed = (
+        _joined(state.agreed, delta)
+        if options.n > 1
+        else state.agreed._replace(interventions=state.agreed.interventions + delta.interventions)
     )
-    return Decision(state, [Delta(0, agreed, text_of(agreed))], moves)
+    state = state._replace(rows=rows[: len(state.rows)], finished_beams=rows[len(state.rows) :], agreed=agreed)
+    return Decision(state, [delta], moves)
 
 
-def _if_still_clean(row: Row, mask: Mask) -> Row | None:
-    row, now_blocked = recheck(row, mask)
-    return row if now_blocked is None else None
+def _last_delta(choice: int, row: Row, state: State, options: Options, mask: Mask) -> Delta:
+    delta = release_last(row, mask)._replace(choice=choice, score=_rank(row, options))
+    # If a lost candidate could have won, the count must not claim that nothing changed.
+    best_rank = state.lost_score / options.max_tokens ** max(options.length_penalty, 0)
+    could_have_won = state.lost_score >= row.score or best_rank >= _rank(row, options)
+    if could_have_won and not delta.interventions + state.agreed.interventions:
+        delta = delta._replace(interventions=1)
+    return _joined(state.agreed, delta) if choice else delta
+
+
+def _joined(first: Delta, second: Delta) -> Delta:
+    return second._replace(
+        tokens=first.tokens + second.tokens,
+        text=first.text + second.text,
+        hits=first.hits + second.hits,
+        interventions=first.interventions + second.interventions,
+    )

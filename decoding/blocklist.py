@@ -4,12 +4,16 @@ import hashlib
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeVar
 
 from decoding.matching.folding import fold
 
 LONGEST_PHRASE = 1000
-"""In folded characters. A row remembers this much of its text, so that any later list can be checked against it."""
+"""In folded characters."""
+
+Match = Literal["words", "forms"]
+Kind = Literal["email", "phone", "card", "us_ssn"]
+T = TypeVar("T")
 
 
 class BlocklistError(ValueError):
@@ -26,7 +30,10 @@ def parse_entry(entry: str, match_accents: bool = False) -> Phrase:
     folded = fold(entry, match_accents).strip()
     phrase = folded.removeprefix("*").removesuffix("*")
     if not phrase:
-        raise BlocklistError("the entry holds no phrase, only spaces, hyphens, invisible characters or a *")
+        raise BlocklistError(
+            "the entry holds no phrase, only spaces, hyphens, invisible characters or a *; "
+            "to block an asterisk, write ***"
+        )
     if phrase != phrase.strip():
         raise BlocklistError("the entry has a * that does not touch its phrase; remove the * or the gap beside it")
     if len(phrase) > LONGEST_PHRASE:
@@ -39,19 +46,44 @@ class Blocklist:
     phrases: tuple[str, ...]
     token_ids: tuple[int, ...]
     digest: str  # the same for the same entries in any order
+    match: Match = "words"
+    allowed: tuple[str, ...] = ()  # a match that lies within one of these phrases is no match
+    patterns: tuple[str, ...] = ()
+    kinds: tuple[Kind, ...] = ()
+    protected: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, phrases: Iterable[str] = (), token_ids: Iterable[int] = ()) -> "Blocklist":
-        phrases, token_ids = tuple(dict.fromkeys(phrases)), tuple(dict.fromkeys(token_ids))
-        content = json.dumps([sorted(phrases), sorted(token_ids)])
-        return cls(phrases, token_ids, hashlib.sha256(content.encode()).hexdigest())
+    def of(
+        cls,
+        phrases: Iterable[str] = (),
+        token_ids: Iterable[int] = (),
+        *,
+        match: Match = "words",
+        allowed: Iterable[str] = (),
+        patterns: Iterable[str] = (),
+        kinds: Iterable[Kind] = (),
+        protected: Iterable[str] = (),
+    ) -> "Blocklist":
+        phrases, token_ids, kinds = _distinct(phrases), _distinct(token_ids), _distinct(kinds)
+        allowed, patterns, protected = _distinct(allowed), _distinct(patterns), _distinct(protected)
+        match = match if phrases or allowed else "words"
+        content: list[object] = [sorted(phrases), sorted(token_ids)]
+        extras = [sorted(each) for each in (allowed, patterns, kinds, protected)]
+        if match != "words" or any(extras):  # Otherwise a list keeps the version that it has always had.
+            content += match, *extras
+        digest = hashlib.sha256(json.dumps(content).encode()).hexdigest()
+        return cls(phrases, token_ids, digest, match, allowed, patterns, kinds, protected)
 
     @property
     def version(self) -> str:
         return version_of(self.digest)
 
     def __bool__(self) -> bool:
-        return bool(self.phrases or self.token_ids)
+        return bool(self.phrases or self.token_ids or self.patterns or self.kinds or self.protected)
+
+
+def _distinct(entries: Iterable[T]) -> tuple[T, ...]:
+    return tuple(dict.fromkeys(entries))
 
 
 def version_of(digest: str) -> str:

@@ -7,16 +7,22 @@ from typing import NamedTuple
 import numpy as np
 
 from decoding.arrays import Ids, Scores
-from decoding.mask import Mask, apply_mask
-from decoding.matching.tail import Tail
+from decoding.mask import Mask, apply_mask, spell
 from decoding.nucleus import check_logits, likeliest
+from decoding.state import Row
 
 LOWEST_LOGPROB = -9999.0  # JSON has no infinity.
+MOST_PASSED_OVER = 32  # blocked tokens, before a position gets fewer alternatives than were asked for
+
+
+class TooShortError(Exception):
+    """The decision depends on tokens that were left out of a shortlist."""
 
 
 class Distribution:
-    def __init__(self, logits: Scores, log_total: float | None = None) -> None:
+    def __init__(self, logits: Scores, log_total: float | None = None, spare: int | None = None) -> None:
         self.logits = logits
+        self._spare = spare  # for a shortlist: how many more tokens it can lose and still be enough
         if log_total is not None:
             self.log_total = log_total
         self.likeliest = int(logits.argmax())  # NaN counts as the largest.
@@ -31,11 +37,28 @@ class Distribution:
     def logprob(self, token: int) -> float:
         return max(min(float(self.logits[token]) - self.log_total, 0.0), LOWEST_LOGPROB)
 
-    def alternatives(self, masked: Iterable[Ids], count: int | None) -> tuple[tuple[int, float], ...]:
+    def lose(self, count: int) -> None:
+        """Call it for tokens that turn out to be blocked only when they are looked at one by one."""
+        if self._spare is not None:
+            self._spare -= count
+            if self._spare < 0:
+                raise TooShortError
+
+    def alternatives(
+        self, row: Row, avoided: list[Ids], count: int | None, mask: Mask
+    ) -> tuple[tuple[int, float], ...]:
         if not count:
             return ()
-        ids: list[int] = likeliest(apply_mask(self.logits, masked), count).tolist()
-        return tuple((token, self.logprob(token)) for token in ids)
+        legal = apply_mask(self.logits, avoided + mask.token_ids + mask.finishers(row))
+        listed: list[int] = []
+        for token in likeliest(legal, count + MOST_PASSED_OVER).tolist():
+            if mask.may_list(row, token):
+                listed.append(token)
+            else:
+                self.lose(1)
+            if len(listed) == count:
+                break
+        return tuple((token, self.logprob(token)) for token in listed)
 
 
 class PromptScore(NamedTuple):
@@ -49,15 +72,15 @@ class PromptScorer:
     def __init__(self, prompt: Sequence[int], alternatives: int | None) -> None:
         self.scores: list[PromptScore] = []
         self._prompt, self._alternatives = prompt, alternatives
-        self._tail = Tail()
+        self._row = Row()
 
     def read(self, start: int, logits: Iterable[Scores], mask: Mask) -> None:
         lexicon = mask.lexicon
         for position, row in enumerate(logits, start):
             # A prompt that was recomputed gives some positions twice.
             if position == len(self.scores) < len(self._prompt) - 1:
-                self._tail, _, _ = self._tail.after(lexicon.token_bytes[self._prompt[position]], lexicon.match_accents)
-                masked = mask.blocked_after(self._tail).everything if self._alternatives else []
+                added, pending = spell(self._row.pending, lexicon.token_bytes[self._prompt[position]])
+                self._row = Row(text=self._row.text + added, pending=pending)
                 distribution = Distribution(row)
-                logprob = distribution.logprob(self._prompt[position + 1])
-                self.scores.append(PromptScore(logprob, distribution.alternatives(masked, self._alternatives)))
+                alternatives = distribution.alternatives(self._row, [lexicon.missing_ids], self._alternatives, mask)
+                self.scores.append(PromptScore(distribution.logprob(self._prompt[position + 1]), alternatives))

@@ -1,15 +1,18 @@
-"""The one mask. Greedy, sampling, beams and the alternatives in log-probabilities all get their logits here."""
+"""The one mask. Greedy decoding, sampling, beams, log-probabilities and the gate all ask it what is blocked."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import codecs
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from decoding.arrays import Ids, Scores
-from decoding.matching.folding import join_folded
 from decoding.matching.lexicon import Lexicon
-from decoding.matching.matcher import Finishers, Matcher
-from decoding.matching.tail import Tail
+from decoding.matching.matcher import Matcher
+from decoding.matching.near_misses import near_misses
+from decoding.matching.spans import Span, Status
+from decoding.rules import Hit, Rule
+from decoding.state import Row
 
 
 def apply_mask(logits: Scores, masked: Iterable[Ids]) -> Scores:
@@ -19,57 +22,119 @@ def apply_mask(logits: Scores, masked: Iterable[Ids]) -> Scores:
     return legal
 
 
-class Blocked(NamedTuple):
-    """What may not come next in one row."""
+def spell(pending: bytes, token: bytes) -> tuple[str, bytes]:
+    """The whole characters that a token adds, and the bytes of the character that it leaves unfinished."""
+    data = pending + token
+    text, consumed = codecs.utf_8_decode(data, "replace", False)
+    return text, data[consumed:]
 
-    token_ids: list[Ids]
-    finishers: list[Finishers]
+
+class Finding(NamedTuple):
+    span: Span
+    rule: Rule
 
     @property
-    def everything(self) -> list[Ids]:
-        return self.token_ids + [finishers.ids for finishers in self.finishers]
+    def is_certain(self) -> bool:
+        return self.span.status is Status.CERTAIN
 
-    def holds(self, token: int) -> bool:
-        return any(token in ids for ids in self.everything)
+    @property
+    def is_opening(self) -> bool:
+        return self.span.status is Status.OPENING
+
+    @property
+    def hit(self) -> Hit:
+        return Hit(self.rule.name, self.rule.action, self.span.entry)
 
 
 class Mask:
-    """One request's lists, the operator's and its own, read against its text."""
+    """A task's rules, the operator's and its own, read against its text. It lasts for one sampler call."""
 
-    def __init__(self, lexicon: Lexicon, lists: Sequence[Matcher], lead: str = "") -> None:
+    def __init__(self, lexicon: Lexicon, rules: Sequence[tuple[Rule, Matcher]], lead: str = "") -> None:
         self.lexicon = lexicon
-        self._token_ids = [ids for ids in (lexicon.missing_ids, *(list_.token_ids for list_ in lists)) if len(ids)]
-        self._phrase_lists = [list_ for list_ in lists if list_.reach]
+        self._id_rules = [(rule, matcher.token_ids) for rule, matcher in rules if len(matcher.token_ids)]
+        self.token_ids = [ids for _, ids in self._id_rules]
+        self._rules = [(rule, matcher) for rule, matcher in rules if matcher.reads_text]
         self._lead = lead
-        self._last: tuple[Tail, Blocked] | None = None
+        # Choosing a token, steering and the gate ask about the same texts.
+        self._spans: dict[tuple[str, int], list[Finding]] = {}
+        self._near_misses: dict[tuple[str, int, tuple[Hit, ...]], list[Finding]] = {}
+        self._finishers: dict[tuple[str, bytes], list[Ids]] = {}
 
     @property
-    def has_phrases(self) -> bool:
-        return bool(self._phrase_lists)
+    def reads_text(self) -> bool:
+        return bool(self._rules)
 
-    def blocked_after(self, tail: Tail) -> Blocked:
-        if self._last and self._last[0] is tail:  # A shortlist's check has just asked.
-            return self._last[1]
-        finishers = [
-            finishers
-            for list_, folded in self._readings(tail)
-            for finishers in list_.finishers(folded, tail.pending)
-            if len(finishers.ids)
-        ]
-        self._last = tail, Blocked(self._token_ids, finishers)
-        return self._last[1]
+    def id_hit(self, token: int) -> Hit | None:
+        return next((Hit(rule.name, "mask", None) for rule, ids in self._id_rules if token in ids), None)
 
-    def opening_depths(self, tail: Tail) -> set[int]:
-        """How far back each phrase that more text could finish would have begun."""
-        return {depth for list_, folded in self._readings(tail) for depth in list_.opening_depths(folded)}
+    def finishers(self, row: Row) -> list[Ids]:
+        """The tokens that would complete a phrase of a steering rule, as it is written."""
+        key = row.text, row.pending
+        if key not in self._finishers:
+            matchers = (matcher for rule, matcher in self._rules if rule.steers)
+            self._finishers[key] = [ids for each in matchers for ids in each.finishers(*key, self._lead) if len(ids)]
+        return self._finishers[key]
 
-    def phrase_ends_in(self, tail: Tail, text: str) -> bool:
-        return any(list_.ends_in(folded, text) for list_, folded in self._readings(tail))
+    def suspects(self, row: Row, tokens: Sequence[int]) -> set[int]:
+        matchers = (matcher for rule, matcher in self._rules if rule.steers)
+        return {token for matcher in matchers for token in matcher.suspects(row.text, self._lead, tokens)}
 
-    def _readings(self, tail: Tail) -> Iterator[tuple[Matcher, str]]:
-        """The output is read alone, and after the prompt for as long as that can differ."""
-        for list_ in self._phrase_lists:
-            reach = list_.reach
-            yield list_, tail.folded[-reach:]
-            if self._lead and len(tail.folded) < reach:
-                yield list_, join_folded(self._lead, tail.folded)[-reach:]
+    def completed_by(self, row: Row, token: int) -> list[Finding]:
+        """The matches that would end in this token, settled or not."""
+        added, _ = spell(row.pending, self.lexicon.token_bytes[token])
+        findings = self.judge(row.text + added, row.sent_length) if added else []
+        return [each for each in findings if not each.is_opening and each.span.end > len(row.text)]
+
+    def may_list(self, row: Row, token: int) -> bool:
+        """Whether the token may be shown among the alternatives in log-probabilities."""
+        is_masked = any(token in ids for ids in self.token_ids + self.finishers(row))
+        added, _ = spell(row.pending, self.lexicon.token_bytes[token])
+        findings = self.judge(row.text + added, row.sent_length) if self._rules and not is_masked else []
+        return not is_masked and not any(
+            span.is_match and span.end > len(row.text) and rule.action != "report" for span, rule in findings
+        )
+
+    def judge(self, text: str, since: int, has_ended: bool = False) -> list[Finding]:
+        """Every rule's matches that end after `since`, and its openings. If the text has ended, all are settled."""
+        if (text, since) not in self._spans:
+            self._spans[text, since] = [
+                Finding(span, rule) for rule, matcher in self._rules for span in matcher.scan(text, since, self._lead)
+            ]
+        findings = settled(self._spans[text, since]) if has_ended else self._spans[text, since]
+        return _yield_to_secrets(findings, findings)
+
+    def near_misses(self, text: str, since: int, stepped_in: tuple[Hit, ...]) -> list[Finding]:
+        """The near misses of the entries that have stepped in."""
+        key = text, since, stepped_in
+        if stepped_in and key not in self._near_misses:
+            names = {hit.entry: hit.rule for hit in stepped_in if hit.entry}
+            spans = list(near_misses(names, self.lexicon.match_accents).scan(text, since, self._lead))
+            for _, matcher in self._rules:
+                spans = matcher.without_allowed(spans, text, since, self._lead)
+            findings = [Finding(span, Rule(names.get(span.entry or "", stepped_in[0].rule), "")) for span in spans]
+            self._near_misses[key] = _yield_to_secrets(findings, self.judge(text, since))
+        return self._near_misses.get(key, [])
+
+    def unfinished_character(self, row: Row) -> list[Finding]:
+        """Any rule's match could begin with it."""
+        span = Span(len(row.text), len(row.text), Status.OPENING)
+        return [Finding(span, rule) for rule, _ in self._rules if row.pending]
+
+
+def settled(findings: Iterable[Finding]) -> list[Finding]:
+    """As they stand if no more text comes."""
+    return [Finding(span._replace(status=Status.CERTAIN), rule) for span, rule in findings if span.is_match]
+
+
+def _yield_to_secrets(findings: list[Finding], others: list[Finding]) -> list[Finding]:
+    """A match that would steer or stop gives way to an overlapping one that outranks it and is hidden anyway."""
+    secrets = [other for other in others if other.rule.hides]
+    if not secrets:
+        return findings
+    kept = []
+    for span, rule in findings:
+        can_yield = span.is_match and rule.action not in ("redact", "report")
+        over = [each for each in secrets if can_yield and each.rule.rank < rule.rank and each.span.overlaps(span)]
+        if not any(each.is_certain for each in over):
+            kept.append(Finding(span._replace(status=Status.MAY_BE_EXCUSED) if over else span, rule))
+    return kept

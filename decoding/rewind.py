@@ -1,75 +1,83 @@
-"""Going back over unsent tokens: to where a phrase began, or to what a new list blocks."""
+"""Steering: holds back what may become a match, and goes back over unsent tokens once it has."""
 
-from collections.abc import Sequence
-
-from decoding.mask import Mask
-from decoding.matching.lexicon import Lexicon
+from decoding.gate import unsettled_at_end
+from decoding.mask import Finding, Mask, settled
+from decoding.rules import Hit
 from decoding.spec import Options
-from decoding.state import Row, Token
-from decoding.text import tail_after
+from decoding.state import Ban, Row
+from decoding.text import before_any_stop, kept_length, token_at, truncate
 
 FREE_REWINDS = 16
-TOKENS_PER_REWIND = 8
+TOKENS_PER_REWIND = 4
 
 
-def may_rewind(row: Row, options: Options) -> bool:
-    return options.rewinds and row.rewinds < FREE_REWINDS + len(row.ids) // TOKENS_PER_REWIND
+def may_rewind(row: Row) -> bool:
+    return row.rewinds < FREE_REWINDS + len(row.ids) // TOKENS_PER_REWIND
 
 
-def phrase_start(held: Sequence[Token], depth: int | None) -> int | None:
-    """Which held token has the first byte of a phrase that began `depth` folded characters back, if any has."""
-    if depth is None:
-        return None
-    index, covered = len(held), 0
-    while covered < depth and index:
-        index -= 1
-        covered += held[index].folded_length
-    if covered < depth:
-        return None
-    # The phrase's first character may have been begun by earlier tokens.
-    begun_earlier = covered == depth and (index == len(held) or held[index].continues)
-    while begun_earlier:
-        if not index:
-            return None
-        index -= 1
-        begun_earlier = held[index].continues and not held[index].text
-    return index
+def findings_of(row: Row, mask: Mask, has_ended: bool = False) -> list[Finding]:
+    """The rules' findings in the held text and, while the row may still rewind, its near misses."""
+    if not mask.reads_text:
+        return []
+    near = mask.near_misses(row.text, row.sent_length, row.stepped_in) if may_rewind(row) else []
+    return mask.judge(row.text, row.sent_length, has_ended) + (settled(near) if has_ended else near)
 
 
-def before_any_phrase(row: Row, mask: Mask) -> int:
-    """How many held tokens can no longer become a phrase."""
-    depths = mask.opening_depths(row.tail) | ({0} if row.tail.pending and mask.has_phrases else set())
-    starts = (phrase_start(row.held, depth) for depth in depths)
-    return min((start for start in starts if start is not None), default=len(row.held))
+def is_over(row: Row, options: Options, mask: Mask) -> bool:
+    """Whether the row has reached its ending, and has no need or no room to run on."""
+    if row.ending is None:
+        return False
+    has_room = row.ending.reason != "content_filter" and len(row.ids) < row.ending.tokens + options.lookahead
+    return not (has_room and unsettled_at_end(row, findings_of(row, mask)))
 
 
-def rewind(row: Row, kept: int, lexicon: Lexicon) -> Row:
-    """Back to the first `kept` held tokens, with the token that followed them banned there."""
-    position = row.sent + kept
-    bans = tuple(ban for ban in row.bans if row.sent <= ban[0] <= position)
-    return truncate(row, kept, lexicon)._replace(rewinds=row.rewinds + 1, bans=(*bans, (position, row.ids[position])))
-
-
-def truncate(row: Row, kept: int, lexicon: Lexicon) -> Row:
-    position = row.sent + kept
-    return row._replace(
-        ids=row.ids[:position],
-        held=row.held[:kept],
-        tail=tail_after(row.sent_tail, row.held[:kept], lexicon),
-        bans=tuple(ban for ban in row.bans if ban[0] <= position),
-        score=row.score - sum(token.score for token in row.held[kept:]),
-        finish_reason=None,
+def proven_match(row: Row, options: Options, mask: Mask) -> Finding | None:
+    """The first match that the row must go back from."""
+    end = kept_length(row)
+    proven = (
+        each
+        for each in findings_of(row, mask, is_over(row, options, mask))
+        # A pattern cannot be masked, so the gate stops the reply once the rewinds have run out.
+        if each.is_certain and each.rule.steers and (each.span.source != "pattern" or may_rewind(row))
     )
+    return min((each for each in proven if each.span.start < end), key=lambda each: each.span.start, default=None)
 
 
-def recheck(row: Row, mask: Mask) -> tuple[Row, int | None]:
-    """Under a new list: the row without newly masked alternatives, and its first held token that is now blocked."""
-    tail, held = row.sent_tail, list(row.held)
-    for index, token in enumerate(held):
-        blocked = mask.blocked_after(tail)
-        # The text is checked too, since a stop string may have cut it short.
-        if blocked.holds(token.id) or mask.phrase_ends_in(tail, token.text):
-            return row._replace(held=tuple(held)), index
-        held[index] = token._replace(alternatives=tuple(a for a in token.alternatives if not blocked.holds(a[0])))
-        tail = tail_after(tail, [token], mask.lexicon)
-    return row._replace(held=tuple(held)), None
+def rewind(row: Row, match: Finding) -> Row:
+    """Back to the match's first unsent token, or under `mask` to its last, which is then banned there."""
+    is_whole = match.rule.action == "rewind" and may_rewind(row)
+    kept = token_at(row.held, (match.span.start if is_whole else match.span.end - 1) - row.sent_length)
+    ban = Ban(row.sent + kept, row.held[kept].id, match.hit)
+    row = step_in(truncate(row, kept), match)
+    return row._replace(rewinds=row.rewinds + 1, bans=(*row.bans, ban))
+
+
+def step_in(row: Row, match: Finding) -> Row:
+    """From here on, the entry's near misses are avoided too."""
+    if match.rule.action != "rewind" or match.span.source != "phrase" or match.hit in row.stepped_in:
+        return row
+    return row._replace(stepped_in=(*row.stepped_in, match.hit))
+
+
+def bans_here(row: Row) -> dict[int, Hit]:
+    return {ban.token: ban.hit for ban in row.bans if ban.position == len(row.ids)}
+
+
+def count_to_send(row: Row, mask: Mask) -> int:
+    """How many held tokens neither a rewind nor a stop string could still take back."""
+    if row.ending:
+        return 0
+    findings = findings_of(row, mask) + mask.unfinished_character(row) if may_rewind(row) else []
+    starts = (each.span.start - row.sent_length for each in findings if each.rule.action == "rewind")
+    return before_any_stop(row.held, min((token_at(row.held, start) for start in starts), default=len(row.held)))
+
+
+def recheck(row: Row, mask: Mask) -> Row:
+    """Under new rules: back to before any held token whose id is now blocked, and without blocked alternatives."""
+    held = list(row.held)
+    for index, token in enumerate(row.held):
+        if mask.id_hit(token.id):
+            return truncate(row._replace(held=tuple(held)), index)
+        before = truncate(row, index)
+        held[index] = token._replace(alternatives=tuple(a for a in token.alternatives if mask.may_list(before, a[0])))
+    return row._replace(held=tuple(held))

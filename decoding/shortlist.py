@@ -7,7 +7,7 @@ import numpy as np
 
 from decoding.arrays import Ids, Scores
 from decoding.beams import candidates_of_a_beam
-from decoding.logprobs import Distribution
+from decoding.logprobs import Distribution, TooShortError
 from decoding.mask import Mask, apply_mask
 from decoding.nucleus import likeliest
 from decoding.spec import Options, TaskSpec
@@ -25,10 +25,13 @@ class Shortlist(NamedTuple):
     logits: Scores
     log_total: float | None  # of the whole row, if the request needs it
 
-    def distribution(self, size: int) -> Distribution:
-        logits = np.full(size, -np.inf, np.float32)
+    def distribution(self, row: Row, spec: TaskSpec, mask: Mask) -> Distribution:
+        """Raises `TooShortError`, now or during the decision, if a token outside the shortlist could matter."""
+        logits = np.full(len(mask.lexicon.token_bytes), -np.inf, np.float32)
         logits[self.ids] = self.logits
-        return Distribution(logits, self.log_total)
+        if (spare := _spare(self, row, spec, mask)) < 0:
+            raise TooShortError
+        return Distribution(logits, self.log_total, spare)
 
 
 def shorten(logits: Scores, options: Options, end_tokens: int) -> Scores | Shortlist:
@@ -40,18 +43,23 @@ def shorten(logits: Scores, options: Options, end_tokens: int) -> Scores | Short
     return Shortlist(ids, logits[ids], Distribution(logits).log_total if needs_total else None)
 
 
-def is_enough(shortlist: Shortlist, row: Row, spec: TaskSpec, mask: Mask) -> bool:
-    """Whether so many of its tokens are neither masked nor lowered that no token outside it can matter."""
+def _spare(shortlist: Shortlist, row: Row, spec: TaskSpec, mask: Mask) -> int:
+    """How many of its tokens are neither masked nor penalised, beyond those that the decision needs."""
     options, end_token_ids = spec.options, mask.lexicon.end_token_ids
-    touched = [*end_token_ids, *options.stop_token_ids, *(ban[1] for ban in row.bans), *dict(options.logit_bias)]
+    touched = [*end_token_ids, *options.stop_token_ids, *(ban.token for ban in row.bans), *dict(options.logit_bias)]
     if options.repetition_penalty != 1 or options.presence_penalty or options.frequency_penalty:
         touched += [*spec.repeatable, *row.ids]
-    masked: Sequence[Ids] = [*mask.blocked_after(row.tail).everything, np.array(touched, np.int64)]
+    masked: Sequence[Ids] = [
+        mask.lexicon.missing_ids,
+        *mask.token_ids,
+        *mask.finishers(row),
+        np.array(touched, np.int64),
+    ]
     is_untouched = apply_mask(np.zeros(len(mask.lexicon.token_bytes), np.float32), masked)[shortlist.ids] == 0
     floor = shortlist.logits[-1]
     clear = np.count_nonzero(is_untouched & (shortlist.logits > floor + ROUNDING * (1 + abs(floor))))
     needed = _tokens_needed(options, len(end_token_ids))
-    return needed is not None and bool(clear >= needed)
+    return -1 if needed is None else int(clear) - needed
 
 
 def _tokens_needed(options: Options, end_tokens: int) -> int | None:

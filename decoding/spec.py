@@ -3,7 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from decoding.matching.tail import folded_tail
+from decoding.blocklist import LONGEST_PHRASE
+from decoding.matching.folding import fold
+
+MOST_LOOKAHEAD = 24
+"""Tokens that a row may run on past its end, to settle a possible match. A card number can take 23."""
 
 
 @dataclass(frozen=True)
@@ -25,24 +29,39 @@ class Options:
     n: int = 1
     num_beams: int = 1
     length_penalty: float = 1.0
-    rewinds: bool = True
+    grammar: str | None = None  # in a form that llguidance reads; the model's text follows it
+    lookahead: int = 0  # as much of MOST_LOOKAHEAD as the context and the KV cache have room for
     top_logprobs: int | None = 0  # None where the reply has no log-probabilities, which are then not worked out
 
     @property
     def rows(self) -> int:
         return max(self.n, self.num_beams)
 
+    @property
+    def longest(self) -> int:
+        """The most tokens that a row may hold."""
+        return self.max_tokens + self.lookahead
+
+    @property
+    def truncates(self) -> bool:
+        """Whether masking one token can let another into the draw."""
+        return self.temperature > 0 and (self.top_k > 0 or self.top_p < 1 or self.min_p > 0)
+
 
 @dataclass(frozen=True)
 class TaskSpec:
     options: Options
-    list_digests: tuple[str, ...] = ()  # of the request's own lists
-    lead: str = ""  # the prompt's end, folded, where the prompt can begin a phrase
+    lead: str = ""  # the prompt's end, where the prompt can begin a match
     repeatable: tuple[int, ...] = ()  # the prompt's tokens, if the repetition penalty needs them
 
     @classmethod
-    def of(
-        cls, options: Options, digests: tuple[str, ...], prompt: Sequence[int], lead: str, match_accents: bool = False
-    ) -> "TaskSpec":
-        repeatable = tuple(set(prompt)) if options.repetition_penalty != 1 else ()
-        return cls(options, digests, folded_tail(lead, match_accents), repeatable)
+    def of(cls, options: Options, prompt: Sequence[int], lead: str) -> "TaskSpec":
+        return cls(options, end_of_prompt(lead), tuple(set(prompt)) if options.repetition_penalty != 1 else ())
+
+
+def end_of_prompt(text: str) -> str:
+    """Enough for the longest phrase, however much padding it has. It travels with every step, so it is kept short."""
+    size = LONGEST_PHRASE + 1
+    while size < len(text) and len(fold(text[-size:])) <= LONGEST_PHRASE:
+        size += size // 4
+    return text[-size:]

@@ -1,62 +1,98 @@
 """All that the sampler knows of a running request. It goes out and comes back with every step."""
 
+from collections.abc import Iterable
+from math import inf
 from typing import Literal, NamedTuple
 
-from decoding.matching.tail import Tail
+from decoding.rules import Hit
 from decoding.spec import Options
 
 FinishReason = Literal["stop", "length", "content_filter"]
+
+HIDDEN = -1
+"""Stands for the id of a token that held redacted text."""
 
 
 class Token(NamedTuple):
     id: int
     logprob: float  # the model's own
-    intervened: bool  # the model's likeliest token here was masked
+    intervened: bool  # the reply departs here from what the model would have written
     alternatives: tuple[tuple[int, float], ...]
-    text: str = ""  # the whole characters that it adds, less any stop string
-    folded_length: int = 0
-    continues: bool = False  # it goes on with a character that an earlier token began
+    hit: Hit | None = None  # the match that it stands in place of
+    text: str = ""  # the whole characters that it adds
+    pending_before: bytes = b""  # the first bytes of a character, which earlier tokens left unfinished
     may_begin_stop: bool = False  # the text up to here ends in the start of a stop string
     score: float = 0.0  # what it adds to a beam's score
+
+
+def listed(tokens: Iterable[Token]) -> list[Token]:
+    """Those that a reply lists. Of redacted tokens only the replacement shows, and not how many there were."""
+    return [token for token in tokens if token.id != HIDDEN or token.text]
+
+
+class Ban(NamedTuple):
+    """A rewind went back to this position, where the token may not be chosen again."""
+
+    position: int
+    token: int
+    hit: Hit
+
+
+class Ending(NamedTuple):
+    """Where a reply ends. The row may run on past it for a few tokens, only to settle a possible match."""
+
+    reason: FinishReason
+    tokens: int
+    characters: int | None = None  # if a stop string cuts the last tokens' text short
 
 
 class Row(NamedTuple):
     choice: int = 0
     ids: tuple[int, ...] = ()
+    text: str = ""  # all that the model has written
+    pending: bytes = b""  # the first bytes of a character, three at most
     held: tuple[Token, ...] = ()  # the last tokens, not yet sent
-    tail: Tail = Tail()
-    sent_tail: Tail = Tail()
+    shown: str = ""  # what the reader was sent, which differs from the model's text where it was redacted
     rewinds: int = 0
-    bans: tuple[tuple[int, int], ...] = ()  # (position, token): rewinds went back to these
+    bans: tuple[Ban, ...] = ()
+    stepped_in: tuple[Hit, ...] = ()  # the entries whose near misses are avoided
     score: float = 0.0
-    finish_reason: FinishReason | None = None
+    ending: Ending | None = None
+    is_complete: bool = False  # the model itself has ended the text
 
     @property
     def sent(self) -> int:
         return len(self.ids) - len(self.held)
 
-
-class State(NamedTuple):
-    rows: tuple[Row, ...]
-    finished_beams: tuple[Row, ...] = ()  # best first
-    agreed: tuple[Token, ...] = ()  # what the beams have sent, where choices after the first will need it
-    interventions: int = 0
-    rewinds: int = 0
-    operator_digest: str = ""  # of the list that the held tokens were checked against
-
-    @classmethod
-    def start(cls, options: Options) -> "State":
-        return cls(tuple(Row(choice) for choice in range(options.n if options.num_beams == 1 else 1)))
+    @property
+    def sent_length(self) -> int:
+        """Of the model's text."""
+        return len(self.text) - sum(len(token.text) for token in self.held)
 
 
 class Delta(NamedTuple):
-    """Tokens of one choice that are safe to send."""
+    """Tokens of one choice that have passed the gate."""
 
     choice: int
     tokens: tuple[Token, ...]
     text: str
     finish_reason: FinishReason | None = None
     score: float | None = None  # of a finished beam
+    hits: tuple[Hit, ...] = ()
+    interventions: int = 0
+
+
+class State(NamedTuple):
+    rows: tuple[Row, ...]
+    finished_beams: tuple[Row, ...] = ()  # best first
+    agreed: Delta = Delta(0, (), "")  # what the beams have sent; its tokens only if further choices will need them
+    lost_score: float = -inf  # of the best blocked candidate that would have been among the beams
+    rewinds: int = 0
+    operator_digest: str = ""  # of the operator's rules that the held tokens were checked against
+
+    @classmethod
+    def start(cls, options: Options) -> "State":
+        return cls(tuple(Row(choice) for choice in range(options.n if options.num_beams == 1 else 1)))
 
 
 class Move(NamedTuple):

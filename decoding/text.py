@@ -1,37 +1,67 @@
-"""Turns a row's tokens into text: appends, ends at stop strings, and releases what is safe to send."""
+"""A row's tokens as text: appends one, finds where the reply ends, and goes back."""
 
 from collections.abc import Sequence
 
-from decoding.mask import Mask
+from decoding.mask import spell
 from decoding.matching.lexicon import Lexicon
-from decoding.matching.tail import Tail, continues_a_character
 from decoding.spec import Options
-from decoding.state import Delta, Row, Token
+from decoding.state import Ending, Row, Token
 
 
-def append(row: Row, token: Token, options: Options, mask: Mask) -> Row:
-    """Adds a token whose text is yet to be filled in, and finishes the row if it ends here."""
-    lexicon = mask.lexicon
-    ids = (*row.ids, token.id)
-    if token.id in lexicon.end_token_ids or token.id in options.stop_token_ids:
-        return row._replace(ids=ids, held=(*row.held, token), finish_reason="stop")
+def append(row: Row, token: Token, options: Options, lexicon: Lexicon) -> Row:
+    """Fills in the token's text, and notes the reply's ending if it falls here."""
+    ids, spelling = (*row.ids, token.id), lexicon.token_bytes[token.id]
+    is_stop_token = token.id in options.stop_token_ids
+    if token.id in lexicon.end_token_ids or (is_stop_token and not spelling):
+        held = (*row.held, token._replace(pending_before=row.pending))
+        return row._replace(ids=ids, held=held, ending=row.ending or Ending("stop", len(ids)), is_complete=True)
 
-    spelling = lexicon.token_bytes[token.id]
-    tail, text, folded_length = row.tail.after(spelling, lexicon.match_accents)
-    continues = bool(row.tail.pending) and (continues_a_character(spelling) or not spelling)
-    unsent = text_of(row.held) + text if options.stop else ""
+    added, pending = spell(row.pending, spelling)
+    unsent = text_of(row.held) + added if options.stop else ""
     may_begin_stop = any(_ends_in_start_of(stop, unsent) for stop in options.stop)
-    token = token._replace(text=text, folded_length=folded_length, continues=continues, may_begin_stop=may_begin_stop)
-    row = row._replace(ids=ids, held=(*row.held, token), tail=tail)
-    if len(ids) > options.min_tokens and (cut := _find_stop(unsent, len(text), options.stop)) is not None:
-        return _cut(row, cut, mask)
-    return row._replace(finish_reason="length") if len(ids) >= options.max_tokens else row
+    token = token._replace(text=added, pending_before=row.pending, may_begin_stop=may_begin_stop)
+    text, ending = row.text + added, None
+    if is_stop_token:
+        ending = Ending("stop", len(ids), len(row.text))
+    elif len(ids) > options.min_tokens and (cut := _find_stop(unsent, len(added), options.stop)) is not None:
+        ending = Ending("stop", len(ids), len(text) - len(unsent) + cut)
+    elif len(ids) >= options.max_tokens:
+        ending = Ending("length", len(ids))
+    return row._replace(ids=ids, text=text, pending=pending, held=(*row.held, token), ending=row.ending or ending)
 
 
-def tail_after(tail: Tail, tokens: Sequence[Token], lexicon: Lexicon) -> Tail:
-    for token in tokens:
-        tail, _, _ = tail.after(lexicon.token_bytes[token.id], lexicon.match_accents)
-    return tail
+def truncate(row: Row, kept: int) -> Row:
+    """Back to the first `kept` held tokens."""
+    position, dropped = row.sent + kept, row.held[kept:]
+    return row._replace(
+        ids=row.ids[:position],
+        text=row.text[: len(row.text) - len(text_of(dropped))],
+        pending=dropped[0].pending_before if dropped else row.pending,
+        held=row.held[:kept],
+        bans=tuple(ban for ban in row.bans if row.sent <= ban.position <= position),
+        score=row.score - sum(token.score for token in dropped),
+        ending=row.ending if row.ending and row.ending.tokens <= position else None,
+        is_complete=False,
+    )
+
+
+def token_at(tokens: Sequence[Token], offset: int) -> int:
+    """Which token has the first byte of the character at `offset` in their text: 0 for an earlier character."""
+    index = 0
+    while index < len(tokens) and offset >= len(tokens[index].text):
+        offset -= len(tokens[index].text)
+        index += 1
+    if offset == 0 and index and (index == len(tokens) or tokens[index].pending_before):
+        # Earlier tokens began the character. The last of them with any text, or with nothing pending, is the first.
+        index -= 1
+        while index and tokens[index].pending_before and not tokens[index].text:
+            index -= 1
+    return index
+
+
+def kept_length(row: Row) -> int:
+    """The length of the row's text without the tokens that run on past its ending."""
+    return len(row.text) - len(text_of(row.held[row.ending.tokens - row.sent :])) if row.ending else len(row.text)
 
 
 def before_any_stop(held: Sequence[Token], count: int) -> int:
@@ -39,16 +69,6 @@ def before_any_stop(held: Sequence[Token], count: int) -> int:
     while count and held[count - 1].may_begin_stop:
         count -= 1
     return count
-
-
-def release(row: Row, count: int, lexicon: Lexicon) -> Row:
-    sent_tail = row.tail if count == len(row.held) else tail_after(row.sent_tail, row.held[:count], lexicon)
-    return row._replace(held=row.held[count:], sent_tail=sent_tail)
-
-
-def final_delta(choice: int, row: Row, earlier: tuple[Token, ...] = (), score: float | None = None) -> Delta:
-    tokens = earlier + row.held
-    return Delta(choice, tokens, text_of(tokens) + row.tail.flush(), row.finish_reason, score)
 
 
 def text_of(tokens: Sequence[Token]) -> str:
@@ -66,16 +86,3 @@ def _find_stop(text: str, new: int, stops: Sequence[str]) -> int | None:
     """Where the first stop string that ends in the `new` last characters begins. No part of one has been sent."""
     starts = (text.find(stop, max(0, len(text) - new - len(stop) + 1)) for stop in stops)
     return min((start for start in starts if start >= 0), default=None)
-
-
-def _cut(row: Row, length: int, mask: Mask) -> Row:
-    held = []
-    for index, token in enumerate(row.held):
-        text = token.text[:length]
-        length -= len(text)
-        # The mask vouches only for whole tokens: half of " catalog" is " cat".
-        is_split = text and text != token.text
-        if is_split and mask.phrase_ends_in(tail_after(row.sent_tail, row.held[:index], mask.lexicon), text):
-            text = ""
-        held.append(token._replace(text=text))
-    return row._replace(held=tuple(held), tail=Tail(), finish_reason="stop")

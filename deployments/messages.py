@@ -9,8 +9,9 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from decoding.arrays import Scores
-from decoding.blocklist import Blocklist
+from decoding.blocklist import EMPTY_BLOCKLIST, Blocklist
 from decoding.logprobs import PromptScore
+from decoding.rules import Rule
 from decoding.shortlist import Shortlist
 from decoding.spec import TaskSpec
 from decoding.state import Decision, Delta, State
@@ -46,12 +47,22 @@ class Task(NamedTuple):
     state: State
 
 
+class RequestRules(NamedTuple):
+    """What a request adds to the operator's rules, and what decides which of those hold for it."""
+
+    own: tuple[Rule, ...] = ()
+    lists: tuple[Blocklist, ...] = ()  # those that its own rules name
+    tenant: str | None = None
+    system: Blocklist = EMPTY_BLOCKLIST  # its system messages as protected text, in case the policy wants that
+    masks: bool = False  # it wants no rewinds
+
+
 @dataclass(frozen=True)
 class Job:
     """One HTTP request, as a model replica runs it."""
 
     tasks: dict[int, Task]  # those not yet finished, by their place in the request
-    blocklists: tuple[Blocklist, ...] = ()  # the request's own
+    rules: RequestRules = RequestRules()  # noqa: RUF009  # It is immutable.
     stream: bool = False
     scores_prompts: bool = False
     may_shorten: bool = False  # `max_tokens` is a default, which gives way to the KV cache's size
@@ -59,9 +70,16 @@ class Job:
     echoes: tuple[str, ...] = ()  # each prompt's text, if the reply repeats it
     reply_entries: int = 0  # the most tokens and alternatives that its reply could list
 
+    def of_tenant(self, tenant: str | None) -> "Job":
+        return replace(self, rules=self.rules._replace(tenant=tenant))
+
     def shortened(self, most_tokens: int) -> "Job":
         def shorten(task: Task) -> Task:
-            options = replace(task.spec.options, max_tokens=min(task.spec.options.max_tokens, most_tokens))
+            options = task.spec.options
+            max_tokens = min(options.max_tokens, most_tokens)
+            options = replace(
+                options, max_tokens=max_tokens, lookahead=min(options.lookahead, most_tokens - max_tokens)
+            )
             return task._replace(spec=replace(task.spec, options=options))
 
         return replace(self, tasks={index: shorten(task) for index, task in self.tasks.items()}, may_shorten=False)
@@ -70,7 +88,7 @@ class Job:
 class Accepted(NamedTuple):
     """A stream's first item."""
 
-    most_tokens: int
+    most_tokens: int  # that a row has room for, its lookahead included
     stamp: ListStamp
 
 
@@ -128,12 +146,19 @@ class TaskSteps(NamedTuple):
     spec: TaskSpec
     state: State
     steps: Sequence[Step]
+    rules: Sequence[Rule] = ()
 
 
 class Call(NamedTuple):
     tasks: list[TaskSteps]
     operator_digest: str
-    lists: tuple[Blocklist, ...] = ()  # only those that a `Resend` asked for; the others are named by their digests
+    # Rules name their lists by digest. A list travels only when it is new, or when a `Resend` has asked for it.
+    operator_lists: tuple[Blocklist, ...] = ()
+    request_lists: tuple[Blocklist, ...] = ()
+
+    @property
+    def lists(self) -> tuple[Blocklist, ...]:
+        return self.operator_lists + self.request_lists
 
 
 class Resend(NamedTuple):

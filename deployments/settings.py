@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, PositiveInt
 
+from decoding.blocklist import Match
 from decoding.lists.options import ReadOptions
 from model.errors import ModelError
 from model.networks.architecture import Architecture
@@ -25,6 +26,9 @@ class Settings(BaseModel):
     revision: str | None = Field(None, description="a branch, tag or commit of the model on the hub")
     served_model_name: str | None = Field(None, min_length=1, description="the model's name in the API")
     blocklist: Paths = Field((), description="a list file that is watched for changes; may be repeated")
+    match: Match = Field("words", description="how the list files and user_config match; forms also takes variants")
+    policy: Path | None = Field(None, description="a policy file of rules and tenants, watched for changes")
+    audit_log: Path | None = Field(None, description="a file that gets a JSON line for each hit")
     column: str | None = Field(None, description="the column or key of the phrases: its name, or its number from 1")
     encoding: str | None = Field(None, description="the lists' encoding, if not UTF-8, UTF-16 or Windows-1252")
     match_accents: bool = Field(False, description="tell letters apart by their accents, in every list")

@@ -1,6 +1,8 @@
 """When a text holds a blocked phrase: the definition, written to be read and not to be fast."""
 
 import codecs
+import json
+import re
 import unicodedata
 from collections.abc import Iterable, Iterator
 
@@ -19,6 +21,8 @@ SCRIPTS_WITHOUT_WORD_EDGES = (
 ACCENT_RANGES = [(0x300, 0x370), (0x591, 0x5C8), (0x640, 0x641), (0x64B, 0x660), (0x670, 0x671), (0x20D0, 0x2100)]
 WITHOUT_ACCENTS = {code: None for span in ACCENT_RANGES for code in range(*span)} | str.maketrans("ıłøđ", "ilod")
 PLAIN_PUNCTUATION = str.maketrans("‘’ʼ“”-\u2010\u2011_", "'''\"\"    ")
+PERSIAN_LETTERS = str.maketrans("كيى", "کیی")
+JSON_ESCAPE = re.compile(r'\\u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|\\u[0-9a-fA-F]{4}|\\["\\/bfnrt]')
 INVISIBLE_LETTERS = "\u115f\u1160\u17b4\u17b5\u3164\uffa0"
 
 
@@ -43,7 +47,7 @@ def fold_character(character: str) -> str:
     # Symbols are not spelled out, full-width ones aside: "Acme™" must not become the new word "acmetm".
     if is_letter_or_digit(character) or "！" <= character <= "～":
         lower = unicodedata.normalize("NFKD", character).casefold()
-        character = unicodedata.normalize("NFKD", lower).translate(WITHOUT_ACCENTS)
+        character = unicodedata.normalize("NFKD", lower).translate(PERSIAN_LETTERS).translate(WITHOUT_ACCENTS)
     return character.translate(PLAIN_PUNCTUATION)
 
 
@@ -83,12 +87,21 @@ def match_ends(entry: str, folded_text: str) -> Iterator[int]:
         start = folded_text.find(phrase, start + 1)
 
 
+def unescaped(text: str) -> str:
+    """As a JSON parser would read it."""
+    return JSON_ESCAPE.sub(lambda escape: json.loads(f'"{escape[0]}"'), text)
+
+
 def is_blocked(output: str, entries: Iterable[str], prompt: str = "", earlier: str = "") -> bool:
-    """True if a phrase ends in the output, read alone or after the prompt.
+    """True if a phrase ends in the output, read alone or after the prompt, as it is or as JSON.
 
     `earlier` is a start of the output that no longer counts: it may predate a change of the list.
     """
-    readings = [(fold(lead + output), len(fold(lead + earlier))) for lead in ("", prompt)]
+    readings = [
+        (fold(read(lead + output)), len(fold(read(lead + earlier))))
+        for lead in ("", prompt)
+        for read in (str, unescaped)
+    ]
     return any(end > old for entry in entries for text, old in readings for end in match_ends(entry, text))
 
 

@@ -13,14 +13,18 @@ import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from decoding import shortlist
-from decoding.blocklist import EMPTY_BLOCKLIST
+from decoding.blocklist import EMPTY_BLOCKLIST, Blocklist
+from decoding.policy import Policy
 from deployments.fingerprint import seal, unseal
+from deployments.model.operator_policy import OperatorPolicy
 from deployments.model.service import ModelService
 from deployments.sampler.local import LocalSampler
 from deployments.settings import Settings
+from deployments.tokenizer.audit import AuditLog
 from deployments.tokenizer.http.app import build_app
 from deployments.tokenizer.http.backend import Backend
 from deployments.tokenizer.jobs import Translator
+from deployments.tokenizer.keys import Keys
 from deployments.tokenizer.relay import Relay
 from model.checkpoint import Checkpoint
 from model.scheduling.batch import PAGE_SIZE
@@ -36,6 +40,14 @@ SPELLINGS = [b"", b"", b"", *(bytes([byte]) for byte in range(256)), *(word.enco
 START, END, TEXTLESS = 0, 1, 2
 SIZE = len(SPELLINGS)
 TEMPLATE = "{% for m in messages %}<s>{{ m.role }}:{{ m.content }}<pad>{% endfor %}<s>assistant:>"
+MODES = {
+    "greedy": {},
+    "mask": {"on_block": "mask"},
+    "sampling": {"temperature": 1.5, "top_p": 0.9},
+    "top-k": {"temperature": 1.5, "top_k": 5},
+    "choices": {"temperature": 1, "n": 4},
+    "beams": {"num_beams": 4, "n": 2},
+}
 
 
 def id_of(text):
@@ -66,6 +78,22 @@ def says(text):
         rest = data[len(said) :] if data.startswith(said) else b""
         fitting = {id_: 10 * len(piece) for id_, piece in enumerate(SPELLINGS) if piece and rest.startswith(piece)}
         return only({id_of(" dog"): -10} | fitting | ({END: 10} if said == data else {}))
+
+    return script
+
+
+def prefers(*texts, by_letter=False):
+    """Says the first of these texts that it still can, and then ends. Led astray, it ends at once."""
+    wanted = [text.encode() for text in texts]
+
+    def script(tokens):
+        said, logits = output_of(tokens), {END: -10}
+        for rank, data in reversed(list(enumerate(wanted))):
+            rest = data[len(said) :] if data.startswith(said) else None
+            fitting = [piece for piece in SPELLINGS if piece and rest and rest.startswith(piece)]
+            if rest is not None:
+                logits[SPELLINGS.index((min if by_letter else max)(fitting, key=len)) if rest else END] = 90 - 12 * rank
+        return only(logits)
 
     return script
 
@@ -133,12 +161,15 @@ class Recorder:
     def __init__(self):
         self.resumes, self.outcomes, self.first_tokens, self.gaps = 0, [], [], []
         self.first_token, self.later_tokens = self.first_tokens.append, self.gaps.append
+        self.hits = []
+        self.hit = self.hits.append
 
     def resumed(self):
         self.resumes += 1
 
     def ended(self, transcript, outcome):
         self.outcomes.append(outcome)
+        self.rewinds = transcript.rewinds
 
 
 class Stage:
@@ -155,13 +186,21 @@ class Stage:
         self.run = self.loop.run
         self.route = self._pickled_route if hops else lambda job: self.model.generate(job)
         self.recorder = Recorder()
-        self.relay = Relay(lambda job: self.route(job), self.recorder, self.settings.request_timeout)
-        app = build_app(Backend(self.translator, self.relay, lambda: asyncio.sleep(0, (None, []))), api_key)
+        self.audit = AuditLog(self.settings.audit_log)
+        self.relay = Relay(lambda job: self.route(job), self.recorder, self.settings.request_timeout, self.audit)
+        app = build_app(
+            Backend(
+                self.translator, self.relay, lambda: asyncio.sleep(0, (None, [])), Keys(api_key, self.settings.policy)
+            )
+        )
         self.client = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://stage")
         self.model = self.start_model(script, operator, pages)
 
     def start_model(self, script, operator=EMPTY_BLOCKLIST, pages=256):
         vocabulary = self.translator.vocabulary
+        operator = Policy.of(operator) if isinstance(operator, Blocklist) else operator
+        if self.settings.policy:
+            operator = OperatorPolicy(self.settings, vocabulary.has_token).policy
         if script is None:
             from deployments.model.loading import load_model
 

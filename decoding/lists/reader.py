@@ -30,7 +30,7 @@ def read_blocklist(path: Path, options: ReadOptions, has_token: Callable[[int], 
         raise BlocklistError(f"{path}: columns are counted from 1; give --column a number from 1, or a header name")
     entries = Entries(options.match_accents, has_token)
     try:
-        text, guessed_windows_1252 = decode_text(_read_bytes(path), options.encoding)
+        text, guessed_windows_1252 = decode_text(read_bytes(path), options.encoding)
         read_entries(text, path.suffix.lower(), options.column, entries)
     except EncodingError as error:
         raise BlocklistError(f"{path}: {error}") from None
@@ -44,7 +44,7 @@ def read_blocklist(path: Path, options: ReadOptions, has_token: Callable[[int], 
     return ListFile(entries.blocklist(str(path)), entries.warnings(str(path), "line"), tuple(entries.notes))
 
 
-def _read_bytes(path: Path) -> bytes:
+def read_bytes(path: Path) -> bytes:
     largest = LARGEST_FILE_MIB << 20
     try:
         with path.open("rb") as file:

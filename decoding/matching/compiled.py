@@ -1,78 +1,74 @@
 """A blocklist compiled against a vocabulary: which tokens would finish a phrase after a given text."""
 
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from threading import Lock
 
 import numpy as np
 from cachetools import LRUCache
 
 from decoding.arrays import Ids
-from decoding.blocklist import Blocklist, parse_entry
+from decoding.blocklist import Blocklist
 from decoding.matching.folding import SYLLABLE, WORD, fold, join_folded, traits_before
 from decoding.matching.lexicon import Lexicon
-from decoding.matching.matcher import Finishers
-from decoding.matching.phrases import Opening, PhraseSet
+from decoding.matching.phrases import Opening
+from decoding.matching.search import ListSearch
 
 _CACHE_ENTRY_BYTES = 400
 _NO_IDS = np.empty(0, np.int32)
 
 
-class CompiledList:
+class CompiledList(ListSearch):
+    """The `Matcher` of a blocklist."""
+
     def __init__(self, blocklist: Blocklist, lexicon: Lexicon) -> None:
+        super().__init__(blocklist, lexicon.match_accents)
         self._lexicon = lexicon
         self.token_ids: Ids = np.array(blocklist.token_ids, np.int32)
-        self.phrases = PhraseSet(parse_entry(entry, lexicon.match_accents) for entry in blocklist.phrases)
+        self.phrases = self.words.phrases
         self._within_token = self._find_within_tokens()
 
         cache_bytes = 2**18 + 100 * len(self.phrases)
         self._endings: LRUCache[Opening, Ids] = LRUCache(cache_bytes, lambda ids: ids.nbytes + _CACHE_ENTRY_BYTES)
         self._lock = Lock()
+        entry_bytes = sum(300 + 3 * len(entry) for entry in blocklist.phrases + blocklist.allowed)
         self.approximate_bytes = (
             cache_bytes
-            + sum(200 + 2 * len(phrase) for phrase in self.phrases.open_ends[True])
+            + (2 * entry_bytes + 2**21 if self.forms else entry_bytes)
+            + 20 * sum(map(len, blocklist.protected))
             + sum(ids.nbytes for ids in (self.token_ids, *self._within_token))
         )
 
-    @property
-    def reach(self) -> int:
-        return self.phrases.longest + 1 if self.phrases else 0
+    def finishers(self, text: str, pending: bytes, lead: str) -> Iterator[Ids]:
+        for reading in self.words.finder.readings(text, len(text), lead) if self.phrases else ():
+            if reading.offsets is None and (lead + text).endswith(reading.text):
+                yield from self._finishers(fold(reading.text, self._lexicon.match_accents), pending)
 
-    def opening_depths(self, folded: str) -> list[int]:
-        return [len(opening.text) for opening in self.phrases.openings(folded)]
+    def suspects(self, text: str, lead: str, tokens: Sequence[int]) -> list[int]:
+        if not self.forms:
+            return []
+        pieces = [self._lexicon.token_bytes[token].decode(errors="replace") for token in tokens]
+        return [tokens[at] for at in self.forms.suspects(text, lead, pieces)]
 
-    def finishers(self, folded: str, pending: bytes) -> Iterator[Finishers]:
-        """Every token in which a phrase would end, were the text to stop there."""
+    def _finishers(self, folded: str, pending: bytes) -> Iterator[Ids]:
         if not pending:
-            yield Finishers(self._within_token[traits_before(folded[-1]) if folded else 0])
-            for opening in self.phrases.openings(folded):
-                yield Finishers(self._finish(opening), len(opening.text))
+            yield self._within_token[traits_before(folded[-1]) if folded else 0]
+            yield from map(self._finish, self.phrases.openings(folded))
             return
-        yield from self._finishers_that_continue(folded, pending)
-        # Any other token leaves the character broken.
-        broken = pending.decode(errors="replace")
-        if self.ends_in(folded, broken):
-            yield Finishers(self._lexicon.fresh_ids)
-        for finishers in self.finishers(folded + broken, b""):
-            yield Finishers(np.setdiff1d(finishers.ids, self._lexicon.continuing_ids, assume_unique=True))
-
-    def ends_in(self, folded: str, added: str) -> bool:
-        """Whether a phrase ends in `added`, which is not yet folded."""
-        return any(True for _ in self._match_starts(folded, added, self.phrases.openings(folded)))
-
-    def _match_starts(self, folded: str, added: str, openings: list[Opening]) -> Iterator[int]:
-        text = join_folded(folded, fold(added, self._lexicon.match_accents))
-        return self.phrases.match_starts(text, len(folded), openings)
-
-    def _finishers_that_continue(self, folded: str, pending: bytes) -> Iterator[Finishers]:
+        lexicon = self._lexicon
         openings = self.phrases.openings(folded)
-        by_depth: dict[int | None, list[int]] = defaultdict(list)
-        for token in self._lexicon.continuing_ids:
-            added = (pending + self._lexicon.token_bytes[token]).decode(errors="replace")
-            for start in self._match_starts(folded, added, openings):
-                by_depth[len(folded) - start if start <= len(folded) else None].append(token)
-        for depth, ids in by_depth.items():
-            yield Finishers(np.array(ids), depth)
+        continuing = (
+            id_ for id_ in lexicon.continuing_ids if self._ends_in(folded, openings, pending + lexicon.token_bytes[id_])
+        )
+        yield np.fromiter(continuing, np.int32)
+        # Any other token leaves the character broken.
+        if self._ends_in(folded, openings, pending):
+            yield lexicon.fresh_ids
+        for ids in self._finishers(folded + pending.decode(errors="replace"), b""):
+            yield np.setdiff1d(ids, lexicon.continuing_ids, assume_unique=True)
+
+    def _ends_in(self, folded: str, openings: list[Opening], added: bytes) -> bool:
+        text = join_folded(folded, fold(added.decode(errors="replace"), self._lexicon.match_accents))
+        return any(True for _ in self.phrases.matches(text, len(folded), openings))
 
     def _find_within_tokens(self) -> list[Ids]:
         """Tokens that hold a whole phrase, for each kind of character that can come before them."""

@@ -8,6 +8,7 @@ from functools import lru_cache
 _EDGELESS_SCRIPT = re.compile("CJK|IDEOGRAPHIC|HIRAGANA|KATAKANA|HANGUL|THAI |LAO |KHMER|MYANMAR")
 _ACCENT = re.compile("[\u0300-\u036f\u0591-\u05c7\u0640\u064b-\u065f\u0670\u20d0-\u20ff]")
 _STROKED_LETTERS = str.maketrans("ıłøđ", "ilod")
+_PERSIAN_LETTERS = str.maketrans("كيى", "کیی")  # Arabic keyboards type the same words with other letters.
 _PLAIN_PUNCTUATION = str.maketrans("‘’ʼ“”-\u2010\u2011_", "'''\"\"    ")
 _BLANK_LETTERS = "\u115f\u1160\u17b4\u17b5\u3164\uffa0"
 _SPACES = re.compile("  +")
@@ -35,8 +36,9 @@ class _FoldedCharacters(dict[int, str]):
         if _is_invisible(character):
             return ""
         # Other symbols stay whole, or "Acme™" would become the new word "acmetm".
-        if _is_letter_or_digit(character) or "！" <= character <= "～":
+        if is_letter_or_digit(character) or "！" <= character <= "～":
             character = unicodedata.normalize("NFKD", unicodedata.normalize("NFKD", character).casefold())
+            character = character.translate(_PERSIAN_LETTERS)
             if not self._match_accents:
                 character = _ACCENT.sub("", character).translate(_STROKED_LETTERS)
         return character.translate(_PLAIN_PUNCTUATION)
@@ -48,6 +50,17 @@ _TABLES = {match_accents: _FoldedCharacters(match_accents) for match_accents in 
 def fold(text: str, match_accents: bool = False) -> str:
     """Without case, accents or invisible characters, and with each run of spaces and hyphens as one space."""
     return _SPACES.sub(" ", text.translate(_TABLES[match_accents]))
+
+
+def origins(text: str, match_accents: bool = False) -> list[int]:
+    """For each character of the text's fold, the place in the text that it came from."""
+    table, places, after_space = _TABLES[match_accents], [], False
+    for at, character in enumerate(text):
+        for folded in table[ord(character)]:
+            if folded != " " or not after_space:
+                places.append(at)
+            after_space = folded == " "
+    return places
 
 
 def join_folded(before: str, after: str) -> str:
@@ -70,12 +83,12 @@ def is_word_edge(folded: str, at: int) -> bool:
     return at in (0, len(folded)) or not traits_before(folded[at - 1]) & traits_after(folded[at])
 
 
-def _is_letter_or_digit(character: str) -> bool:
+def is_letter_or_digit(character: str) -> bool:
     return unicodedata.category(character).startswith(("L", "M", "Nd"))
 
 
 def _is_in_word(character: str) -> bool:
-    return _is_letter_or_digit(character) and not _EDGELESS_SCRIPT.search(unicodedata.name(character, ""))
+    return is_letter_or_digit(character) and not _EDGELESS_SCRIPT.search(unicodedata.name(character, ""))
 
 
 def _is_invisible(character: str) -> bool:

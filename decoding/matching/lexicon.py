@@ -8,7 +8,10 @@ import numpy as np
 from decoding.arrays import Ids
 from decoding.matching.folding import fold, traits_after, traits_before
 from decoding.matching.phrases import prefix_range
-from decoding.matching.tail import continues_a_character
+
+
+def continues_a_character(token: bytes) -> bool:
+    return b"\x80" <= token[:1] <= b"\xbf"
 
 
 class Places:
@@ -35,7 +38,7 @@ class Places:
 
 
 class Lexicon:
-    """The tokens' folded texts lie end to end, one spare place after each; the arrays here are by place."""
+    """The tokens' folded texts are joined, with a space after each. The arrays here are indexed by place in that."""
 
     def __init__(
         self, token_bytes: Sequence[bytes | None], end_token_ids: Sequence[int], match_accents: bool = False

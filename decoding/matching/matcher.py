@@ -1,31 +1,30 @@
-"""What the mask needs of a list, whatever its entries are."""
+"""What the mask and the gate need of a list, whatever its entries are.
 
-from collections.abc import Iterable
-from typing import NamedTuple, Protocol
+In each method, `text` is a row's output so far, and `lead` is the end of its prompt if that can begin a match.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Protocol
 
 from decoding.arrays import Ids
-
-
-class Finishers(NamedTuple):
-    """Tokens that would complete a match."""
-
-    ids: Ids
-    # How many folded characters back the match began: 0 in the unfinished character, None in the token itself.
-    depth: int | None = None
+from decoding.matching.spans import Span
 
 
 class Matcher(Protocol):
     token_ids: Ids  # masked everywhere
 
     @property
-    def reach(self) -> int:
-        """How many folded characters of the text can matter. 0 if the list holds only token ids."""
+    def reads_text(self) -> bool:
+        """False for a list of token ids alone."""
 
-    def finishers(self, folded: str, pending: bytes) -> Iterable[Finishers]:
-        """Every token in which a match would end, if the text stopped there."""
+    def scan(self, text: str, since: int, lead: str) -> list[Span]:
+        """Every match that ends after `since`, and every opening. This is exact, and the promise rests on it."""
 
-    def opening_depths(self, folded: str) -> Iterable[int]:
-        """How far back each match that more text could complete would have begun."""
+    def finishers(self, text: str, pending: bytes, lead: str) -> Iterable[Ids]:
+        """The tokens of the whole vocabulary that would complete a phrase as it is written."""
 
-    def ends_in(self, folded: str, added: str) -> bool:
-        """Whether a match ends in `added`, which is not yet folded."""
+    def suspects(self, text: str, lead: str, tokens: Sequence[int]) -> Iterable[int]:
+        """Those of `tokens` that might complete another form of a phrase, and so are worth a scan."""
+
+    def without_allowed(self, spans: list[Span], text: str, since: int, lead: str) -> list[Span]:
+        """Applies this list's allowed phrases to spans that were found elsewhere."""

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from decoding.blocklist import Phrase
 from decoding.matching.folding import is_word_edge
 
-_HEAD = 4  # A phrase's first characters, by which most places in a text are passed over with one look-up.
+_HEAD = 4  # A set of each phrase's first characters rules out most places in a text with one look-up.
 _ANY_START = re.compile("[^ ]")
 _POSSIBLE_WORD_START = re.compile("[^a-z ]|(?<![a-z])[a-z]")
 
@@ -40,6 +40,7 @@ class PhraseSet:
                 self.open_ends[at_edge][phrase] = open_end or self.open_ends[at_edge].get(phrase, False)
         self._ordered = {at_edge: sorted(phrases) for at_edge, phrases in self.open_ends.items()}
         self._heads = {phrase[:_HEAD] for phrase in self._ordered[True]}
+        self._starts = _ANY_START if self._ordered[False] else _POSSIBLE_WORD_START
         self.longest = max(map(len, self._ordered[True]), default=0)
 
     def __len__(self) -> int:
@@ -48,19 +49,18 @@ class PhraseSet:
     def openings(self, text: str) -> list[Opening]:
         """Longest first."""
         found = []
-        starts = _ANY_START if self._ordered[False] else _POSSIBLE_WORD_START
-        for start in map(re.Match.start, starts.finditer(text, max(0, len(text) - self.longest + 1))):
+        for start in map(re.Match.start, self._starts.finditer(text, max(0, len(text) - self.longest + 1))):
             if len(text) - start >= _HEAD and text[start : start + _HEAD] not in self._heads:
                 continue
             at_edge = is_word_edge(text, start)
-            if self._has_longer(text[start:], at_edge):
+            if self.has_longer(text[start:], at_edge):
                 found.append(Opening(text[start:], at_edge))
         return found
 
     def endings(self, opening: Opening, tokens: Sequence[str], lead: str = "") -> Iterator[tuple[str, bool]]:
         """What would finish a phrase that begins so, and whether a word may go on after it.
 
-        Only those that, after `lead`, begin one of the sorted `tokens`. The others are leapt over.
+        It yields only the endings with which, after `lead`, one of the sorted `tokens` begins, and skips the rest.
         """
         ordered, open_ends = self._ordered[opening.at_edge], self.open_ends[opening.at_edge]
         index, end = bisect_right(ordered, opening.text), prefix_range(ordered, opening.text).stop
@@ -76,31 +76,24 @@ class PhraseSet:
             else:
                 index = bisect_left(ordered, opening.text + tokens[at][len(lead) : shared + 1], index + 1, end)
 
-    def match_starts(self, text: str, old: int, openings: Iterable[Opening]) -> Iterator[int]:
-        """Where each phrase that ends after `text[:old]` begins. `openings` are those of `text[:old]`."""
-        for start in (*(old - len(opening.text) for opening in openings), *range(old, len(text))):
-            at_edge = is_word_edge(text, start)
-            for end in range(max(start, old) + 1, len(text) + 1):
-                open_end = self.open_ends[at_edge].get(text[start:end])
-                if open_end is not None and (open_end or is_word_edge(text, end)):
-                    yield start
-                    break
-                if not self._has_longer(text[start:end], at_edge):
-                    break
+    def ends(self, text: str, start: int, old: int, at_edge: bool) -> Iterator[int]:
+        """Each place after `old` at which the text from `start` on spells a phrase, whatever follows it."""
+        for end in range(max(start, old) + 1, len(text) + 1):
+            if text[start:end] in self.open_ends[at_edge]:
+                yield end
+            if not self.has_longer(text[start:end], at_edge):
+                return
 
-    def _has_longer(self, prefix: str, at_edge: bool) -> bool:
+    def matches(self, text: str, old: int, openings: Iterable[Opening]) -> Iterator[tuple[int, int]]:
+        """The start and the end of each phrase that ends after `old`. `openings` are those of `text[:old]`."""
+        begun = [old - len(opening.text) for opening in openings]
+        for start in (*begun, *map(re.Match.start, self._starts.finditer(text, old))):
+            at_edge = is_word_edge(text, start)
+            for end in self.ends(text, start, old, at_edge):
+                if self.open_ends[at_edge][text[start:end]] or is_word_edge(text, end):
+                    yield start, end
+
+    def has_longer(self, prefix: str, at_edge: bool) -> bool:
         ordered = self._ordered[at_edge]
         after = bisect_right(ordered, prefix)
         return after < len(ordered) and ordered[after].startswith(prefix)
-
-
-def occurs_in(phrase: Phrase, folded_text: str) -> bool:
-    start = folded_text.find(phrase.text)
-    while start >= 0:
-        end = start + len(phrase.text)
-        if (phrase.open_start or is_word_edge(folded_text, start)) and (
-            phrase.open_end or is_word_edge(folded_text, end)
-        ):
-            return True
-        start = folded_text.find(phrase.text, start + 1)
-    return False

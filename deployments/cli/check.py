@@ -1,54 +1,143 @@
-"""`bridle check`: shows a blocklist as the server would read it."""
+"""`bridle check`: shows a blocklist or a policy as the server would read it, or tries it on a text."""
 
 import argparse
 import json
+import os
 import sys
+from collections import Counter
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
-from decoding.blocklist import Blocklist, parse_entry
+from tqdm import tqdm
+
+from decoding.blocklist import EMPTY_BLOCKLIST, Blocklist
 from decoding.lists.options import ReadOptions
+from decoding.lists.policy_file import PolicyFile, read_policy
 from decoding.lists.reader import ListFile, read_blocklist
-from decoding.matching.folding import fold
-from decoding.matching.phrases import occurs_in
+from decoding.matching.patterns import SlowPatternError
+from decoding.policy import Policy, PolicyRule
+from deployments.cli.errors import CommandError
+from deployments.cli.scan import pieces_of, scan
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", type=Path, metavar="FILE", help="a list as text, CSV, TSV, JSON or YAML")
-    parser.add_argument("--json", action="store_true", help="print the version, phrases and token ids as JSON")
-    parser.add_argument("--text", help="name the entries found in TEXT, and exit with 1 if there are any")
+    parser.add_argument("file", type=Path, nargs="?", metavar="FILE", help="a list as text, CSV, TSV, JSON or YAML")
+    parser.add_argument("--policy", type=Path, metavar="FILE", help="a policy file")
+    parser.add_argument("--json", action="store_true", help="print JSON; with --scan, a line of it for each hit")
+    texts = parser.add_mutually_exclusive_group()
+    texts.add_argument("--text", help="name the entries found in TEXT, and exit with 1 if there are any")
+    texts.add_argument("--scan", metavar="TEXT_FILE", help="the same for a file of any size, or - for standard input")
+    parser.add_argument("--scan-encoding", metavar="ENCODING", help="of TEXT_FILE, if it is not UTF-8")
+    parser.add_argument("--match", choices=("words", "forms"), default="words", help="how FILE's phrases match")
     parser.add_argument("--column", help="the column or key that holds the phrases: its name, or its number from 1")
     parser.add_argument("--encoding", help="the file's encoding, if it is not UTF-8, UTF-16 or Windows-1252")
     parser.add_argument("--match-accents", action="store_true", help="tell letters apart by their accents")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    options = ReadOptions(arguments.column, arguments.encoding, arguments.match_accents)
-    listed = read_blocklist(arguments.file, options)
-    blocklist = listed.blocklist
-    found = None if arguments.text is None else _found_in(arguments.text, blocklist, options.match_accents)
-    if arguments.json:
-        _print(_as_json(blocklist, found))
-    elif found is None:
-        _print(_description(arguments.file, listed))
-    else:
-        _print("\n".join(f"found: {_visible(phrase)}" for phrase in found) or "no entry is in the text")
-    warnings = listed.warnings
-    if found is not None and blocklist.token_ids:
-        warnings += ("token ids are not looked for in the text, since that takes a model's tokenizer",)
+    listed, policy_file = _read(arguments)
+    policy = Policy.of(listed.blocklist, policy_file.rules, policy_file.tenants)
+    try:
+        has_hits = _scan(arguments, policy) if arguments.scan else _show(arguments, listed, policy)
+    except SlowPatternError:
+        raise CommandError("a pattern of the policy took too long on this text; make it simpler") from None
     # Last, where a long list does not scroll them away.
-    for warning in warnings:
+    for warning in (*listed.warnings, *policy_file.warnings, *_warnings_about_the_text(arguments, policy)):
         print(f"bridle check: warning: {warning}", file=sys.stderr)
-    return 1 if found else 0
+    return int(has_hits)
 
 
-def _found_in(text: str, blocklist: Blocklist, match_accents: bool) -> list[str]:
-    folded = fold(text, match_accents)
-    return [phrase for phrase in blocklist.phrases if occurs_in(parse_entry(phrase, match_accents), folded)]
+def _read(arguments: argparse.Namespace) -> tuple[ListFile, PolicyFile]:
+    if arguments.file is None and arguments.policy is None:
+        raise CommandError("give a list FILE, or --policy FILE")
+    if arguments.file is None and (arguments.column or arguments.encoding or arguments.match != "words"):
+        raise CommandError("--column, --encoding and --match are for a list FILE; a policy has keys for them")
+    listed = ListFile(EMPTY_BLOCKLIST, ())
+    if arguments.file:
+        listed = read_blocklist(
+            arguments.file, ReadOptions(arguments.column, arguments.encoding, arguments.match_accents)
+        )
+        blocklist = Blocklist.of(listed.blocklist.phrases, listed.blocklist.token_ids, match=arguments.match)
+        listed = replace(listed, blocklist=blocklist)
+    return listed, read_policy(arguments.policy, arguments.match_accents) if arguments.policy else PolicyFile()
 
 
-def _as_json(blocklist: Blocklist, found: list[str] | None) -> str:
-    report = {"version": blocklist.version, "phrases": blocklist.phrases, "token_ids": blocklist.token_ids}
+def _show(arguments: argparse.Namespace, listed: ListFile, policy: Policy) -> bool:
+    found = None
+    if arguments.text is not None:
+        entries = {each.entry for each in scan([arguments.text], policy.rules, arguments.match_accents)}
+        found = list(dict.fromkeys(entry for rule in policy.rules for entry in _entries(rule) if entry in entries))
+    if arguments.json:
+        _print(_as_json(listed.blocklist, policy, found))
+    elif found is not None:
+        _print("\n".join(f"found: {_visible(phrase)}" for phrase in found) or "no entry is in the text")
+    else:
+        parts = [_description(arguments.file, listed)] if arguments.file else []
+        _print("\n".join(parts + ([_policy_description(arguments.policy, policy)] if arguments.policy else [])))
+    return bool(found)
+
+
+def _scan(arguments: argparse.Namespace, policy: Policy) -> bool:
+    totals = Counter({rule.name: 0 for rule in policy.rules if rule.blocklist})
+    with pieces_of(arguments.scan, arguments.scan_encoding) as pieces:
+        for line, rule, entry in scan(pieces, policy.rules, arguments.match_accents):
+            totals[rule.name] += 1
+            hit = {"line": line, "rule": rule.name, "action": rule.action, "entry": entry}
+            with tqdm.external_write_mode():
+                _print(
+                    json.dumps(hit)
+                    if arguments.json
+                    else f"line {line}: {rule.name} ({rule.action}): {_visible(entry)}"
+                )
+    if not arguments.json:
+        lines = [f"{name}: {_count(count, 'hit')}" for name, count in totals.items()]
+        _print("\n".join([*lines, f"{_count(totals.total(), 'hit')} in all"]))
+    return totals.total() > 0
+
+
+def _warnings_about_the_text(arguments: argparse.Namespace, policy: Policy) -> list[str]:
+    doubts = {
+        "token ids are not looked for in the text, since that takes a model's tokenizer": any(
+            rule.blocklist.token_ids for rule in policy.rules
+        ),
+        "`protect: system` is not tried on the text, since that takes a chat's system messages": any(
+            rule.protects_system for rule in policy.rules
+        ),
+        "--text names a file, and only that name was searched; to search the file, use --scan": os.path.isfile(
+            arguments.text or ""
+        ),
+    }
+    return [doubt for doubt, holds in doubts.items() if holds and (arguments.scan or arguments.text is not None)]
+
+
+def _entries(rule: PolicyRule) -> tuple[str, ...]:
+    return (*rule.blocklist.phrases, *rule.blocklist.kinds, *rule.blocklist.patterns)
+
+
+def _rule_as_json(rule: PolicyRule) -> dict[str, object]:
+    keys = ("phrases", "token_ids", "match", "allowed", "kinds", "patterns")
+    described = {key: value for key, value in rule._asdict().items() if key != "blocklist"}
+    return described | {key: getattr(rule.blocklist, key) for key in keys}
+
+
+def _policy_description(path: Path, policy: Policy) -> str:
+    lines = []
+    for rule in policy.rules[1:]:
+        blocklist, shown = rule.blocklist, f" with {rule.replacement!r}" if rule.replacement else ""
+        lines.append(f"{rule.name}: {rule.action}{shown}, for {', '.join(rule.tenants) or 'everyone'}")
+        lines += [f"  {_visible(phrase)}" for phrase in blocklist.phrases]
+        labelled = {"token id": blocklist.token_ids, "kind": blocklist.kinds, "pattern": blocklist.patterns}
+        labelled |= {"but not": blocklist.allowed, "protects": ("the system messages",) * rule.protects_system}
+        lines += [f"  {label} {_visible(str(entry))}" for label, entries in labelled.items() for entry in entries]
+    counts = f"{_count(len(policy.rules) - 1, 'rule')} and {_count(len(policy.tenants), 'tenant')}"
+    return "\n".join([*lines, f"{path}: {counts}, version {policy.version}"])
+
+
+def _as_json(blocklist: Blocklist, policy: Policy, found: list[str] | None) -> str:
+    report = {"version": policy.version, "phrases": blocklist.phrases, "token_ids": blocklist.token_ids}
+    if policy.digest != blocklist.digest:
+        report |= {"tenants": sorted(policy.tenants), "rules": [_rule_as_json(rule) for rule in policy.rules[1:]]}
     is_utf_8 = (sys.stdout.encoding or "").lower() == "utf-8"
     return json.dumps(report if found is None else report | {"found": found}, ensure_ascii=not is_utf_8)
 

@@ -14,7 +14,7 @@ from model.errors import ModelError
 # Each names a module here with `add_arguments(parser)` and `run(arguments) -> exit status`.
 COMMANDS = {
     "serve": "serve a model on a private one-machine Ray",
-    "check": "show a blocklist as it is read",
+    "check": "show a blocklist or a policy as it is read, or try it on a text",
     "train": "train a character model on a text file",
     "convert": "convert a nanoGPT character model",
     "bench": "load OpenAI-style servers in turn and print them side by side",

@@ -12,12 +12,17 @@ from pydantic import ValidationError
 
 from deployments.cli.errors import CommandError
 from deployments.cli.private_ray import private_ray, serve_graph
-from deployments.model.operator_list import OperatorList
+from deployments.model.operator_policy import OperatorPolicy
 from deployments.settings import Settings
+from deployments.tokenizer.audit import AuditLog
+from deployments.tokenizer.keys import Keys
 from model.checkpoint import Checkpoint
 from model.vocabulary import Vocabulary
 
-METAVARS = {"blocklist": "FILE", "kv_cache_memory": "SIZE", "request_timeout": "SECONDS"}
+METAVARS = dict.fromkeys(("blocklist", "policy", "audit_log"), "FILE") | {
+    "kv_cache_memory": "SIZE",
+    "request_timeout": "SECONDS",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         else:
             is_number = name.startswith("max_") or name == "threads"
             style["metavar"] = METAVARS.get(name, "N" if is_number else "NAME")
-            style["action"] = "append" if name == "blocklist" else "store"
+            style["action"] = "append" if field.default == () else "store"
         parser.add_argument(_flag(name), **style)
 
 
@@ -59,13 +64,15 @@ def run(arguments: argparse.Namespace) -> int:
     print(f"reading {settings.model}", flush=True)
     settings = _checked_and_absolute(settings)
 
+    needs_key = Keys(os.environ.get("BRIDLE_API_KEY"), settings.policy).are_needed
+
     is_ready = False
     try:
         print("starting Ray", flush=True)
         with private_ray(arguments.max_replicas, arguments.metrics_port):
             print("loading the model", flush=True)
             serve_graph(settings, arguments.host, arguments.port, arguments.max_replicas)
-            _announce(arguments.host, arguments.port)
+            _announce(arguments.host, arguments.port, needs_key)
             is_ready = True
             threading.Event().wait()
     except KeyboardInterrupt:
@@ -95,7 +102,8 @@ def _checked_and_absolute(settings: Settings) -> Settings:
     checkpoint = Checkpoint(settings.model, settings.revision)
     settings.context_length(checkpoint.architecture)
     vocabulary = Vocabulary(checkpoint)
-    OperatorList(settings.blocklist, settings.read_options, vocabulary.has_token)
+    OperatorPolicy(settings, vocabulary.has_token)
+    AuditLog(settings.audit_log).close()
     checkpoint.weight_files()
     changes = {
         "model": str(checkpoint.folder.absolute()),
@@ -103,6 +111,8 @@ def _checked_and_absolute(settings: Settings) -> Settings:
         "served_model_name": settings.name,
         # Not resolved, so that a swapped link is noticed.
         "blocklist": tuple(Path(path).absolute() for path in settings.blocklist),
+        "policy": settings.policy and settings.policy.absolute(),
+        "audit_log": settings.audit_log and settings.audit_log.absolute(),
     }
     return settings.model_copy(update=changes)
 
@@ -119,8 +129,8 @@ def _check_port_is_free(flag: str, host: str, port: int) -> None:
         raise CommandError(f"cannot listen on {host}:{port}: {cause}; choose another {flag}") from None
 
 
-def _announce(host: str, port: int) -> None:
+def _announce(host: str, port: int, needs_key: bool) -> None:
     url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
-    key = ' -H "Authorization: Bearer $BRIDLE_API_KEY"' if "BRIDLE_API_KEY" in os.environ else ""
+    key = ' -H "Authorization: Bearer $BRIDLE_API_KEY"' if needs_key else ""
     body = json.dumps({"prompt": "The capital of France is", "max_tokens": 16, "blocked_phrases": ["Paris"]})
     print(f"ready at {url}\ntry: curl {url}/generate{key} -d '{body}'", flush=True)

@@ -8,18 +8,21 @@ from model.scheduling.scheduler import Scheduler
 
 
 def most_new_tokens(job: Job, scheduler: Scheduler) -> int | Refused:
+    """The lookahead gives way first, and is never the cause of a refusal."""
+
     def pages(new_tokens: int) -> int:
         return sum(
-            scheduler.most_pages(len(prompt), spec.options.rows, min(new_tokens, spec.options.max_tokens))
+            scheduler.most_pages(len(prompt), spec.options.rows, min(new_tokens, spec.options.longest))
             for prompt, spec, _ in job.tasks.values()
         )
 
     wanted = max(task.spec.options.max_tokens for task in job.tasks.values())
-    if pages(wanted) <= scheduler.pool.size:
-        return wanted
-    fitting = bisect_right(range(1, wanted), scheduler.pool.size, key=pages)
+    longest = max(task.spec.options.longest for task in job.tasks.values())
+    if pages(longest) <= scheduler.pool.size:
+        return longest
+    fitting = bisect_right(range(1, longest), scheduler.pool.size, key=pages)
     needed = max(1, *(task.spec.options.min_tokens for task in job.tasks.values()))
-    if job.may_shorten and fitting >= needed:
+    if fitting >= (needed if job.may_shorten else max(wanted, 1)):
         return fitting
     remedy = f"ask for at most {fitting} tokens, or for" if fitting else "send a shorter prompt, or ask for"
     return Refused(

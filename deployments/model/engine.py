@@ -10,6 +10,7 @@ from itertools import accumulate
 from typing import TYPE_CHECKING, TypeVar
 
 from decoding.arrays import Scores
+from decoding.matching.patterns import SlowPatternError
 from decoding.nucleus import LogitsError
 from deployments.messages import Failed
 from deployments.model.sampler_client import Ready, SamplerClient
@@ -75,11 +76,13 @@ class Engine:
 
     async def _score_prompt(self, running: RunningTask, start: int, logits: Iterator[Scores]) -> None:
         if running in self._tasks and running.scorer:
-            mask = await self._sampler.local_mask(running.blocklists)
+            mask = await self._sampler.local_mask(running.rules)
             try:
                 await self._on_thread(running.scorer.read, start, logits, mask)
             except LogitsError as error:
                 self._tasks.fail(running, Failed(f"the model failed on this request: {error}"))
+            except SlowPatternError:
+                self._tasks.fail(running, Failed("a pattern of the operator's policy took too long on this prompt"))
 
     def _fail_the_batch(self) -> None:
         logger.exception("A step failed")

@@ -3,7 +3,7 @@
 import time
 from functools import partial
 
-from decoding.blocklist import Blocklist
+from decoding.policy import Policy
 from decoding.shortlist import shorten
 from deployments.fingerprint import MismatchError
 from deployments.messages import Call, Outcome
@@ -24,7 +24,7 @@ def load_model(
     settings: Settings,
     checkpoint: Checkpoint,
     vocabulary: Vocabulary,
-    operator_list: Blocklist,
+    policy: Policy,
     has_gpu: bool,
     sample: Sample | None = None,
 ) -> ModelService:
@@ -42,7 +42,7 @@ def load_model(
     # Only logits that travel are worth shortening.
     shortener = partial(shorten, end_tokens=len(vocabulary.end_token_ids)) if sample else None
     sample = with_fallback(sample, local) if sample else local
-    return ModelService(runner, scheduler, sample, local.mask, operator_list, shortener)
+    return ModelService(runner, scheduler, sample, local.mask, policy, shortener)
 
 
 def with_fallback(remote: Sample, local: Sample) -> Sample:

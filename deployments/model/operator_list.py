@@ -12,7 +12,7 @@ from decoding.lists.entries import MOST_PHRASES
 from decoding.lists.inline import INLINE_SOURCE, read_inline
 from decoding.lists.options import ReadOptions
 from decoding.lists.reader import ListFile, UnreadableFileError, read_blocklist
-from deployments.model.watch import FileWatch
+from deployments.watch import FileWatch
 
 logger = logging.getLogger("ray.serve")
 

@@ -1,4 +1,4 @@
-"""The `model` deployment: loads the weights once, runs the engine, and owns the operator's list."""
+"""The `model` deployment: loads the weights once, runs the engine, and owns the operator's policy."""
 
 import asyncio
 import logging
@@ -14,18 +14,18 @@ from deployments.fingerprint import Envelope, MismatchError, fingerprint_of, uns
 from deployments.messages import Item
 from deployments.model.loading import load_model
 from deployments.model.metrics import ReplicaMetrics
-from deployments.model.operator_list import OperatorList
+from deployments.model.operator_policy import OperatorPolicy
 from deployments.model.sampler_handle import SamplerHandle
 from deployments.process import Handle, prepare_replica
 from deployments.settings import Settings
 from deployments.status import BlocklistStatus, ReplicaStatus, Report
 from deployments.status_board import POST_SECONDS, StatusBoard
+from deployments.watch import POLL_SECONDS
 from model.checkpoint import Checkpoint
 from model.vocabulary import Vocabulary
 
 logger = logging.getLogger("ray.serve")
 
-POLL_SECONDS = 0.25
 REPORT_SECONDS = 0.5
 
 
@@ -38,16 +38,16 @@ class ModelReplica:
 
         checkpoint = Checkpoint(settings.model, settings.revision)
         vocabulary = Vocabulary(checkpoint)
-        self._list = OperatorList(settings.blocklist, settings.read_options, vocabulary.has_token)
+        self._operator = OperatorPolicy(settings, vocabulary.has_token)
         self._adopting = asyncio.Lock()
         # A replica can see a GPU that Ray did not give it.
         has_gpu = bool(ray.get_gpu_ids())
         self._fingerprint = fingerprint_of(vocabulary, settings.match_accents)
         sample = None if sampler is None else SamplerHandle(sampler, self._fingerprint)
-        self._model = load_model(settings, checkpoint, vocabulary, self._list.blocklist, has_gpu, sample)
+        self._model = load_model(settings, checkpoint, vocabulary, self._operator.policy, has_gpu, sample)
         prepare_replica()
         # Started here, since a task started in a request would be cancelled with it.
-        loops = (self._model.engine.run(), self._watch_list(), self._report())
+        loops = (self._model.engine.run(), self._watch_policy(), self._report())
         self._loops = [asyncio.create_task(loop) for loop in loops]
 
     async def generate(self, envelope: Envelope) -> AsyncGenerator[Item | None]:
@@ -63,12 +63,12 @@ class ModelReplica:
 
     async def reconfigure(self, user_config: object) -> None:
         try:
-            await asyncio.to_thread(self._list.set_inline, user_config)
+            await asyncio.to_thread(self._operator.set_inline, user_config)
         except BlocklistError:
             # Raising stops the replica, which is right only when it has no good list to keep.
             if not self._has_started:
                 raise
-        await self._adopt_list()
+        await self._adopt_policy()
         await self._post()
 
     async def check_health(self) -> None:
@@ -88,19 +88,19 @@ class ModelReplica:
         if self._posted:
             self._board.post(self._posted.model_copy(update={"is_last": True, "written": time.time()}))
 
-    async def _watch_list(self) -> None:
+    async def _watch_policy(self) -> None:
         async with self._adopting:
-            await self._model.adopt(self._list.blocklist)  # So that the first request finds it compiled.
+            await self._model.adopt(self._operator.policy)  # So that the first request finds it compiled.
         while True:
             await asyncio.sleep(POLL_SECONDS)
-            await asyncio.to_thread(self._list.poll)
-            await self._adopt_list()
+            await asyncio.to_thread(self._operator.poll)
+            await self._adopt_policy()
 
-    async def _adopt_list(self) -> None:
+    async def _adopt_policy(self) -> None:
         async with self._adopting:
-            if self._list.blocklist.digest != self._model.operator_list.digest:
-                await self._model.adopt(self._list.blocklist)
-                logger.info("Blocklist version %s is in force", self._model.operator_list.version)
+            if self._operator.policy.digest != self._model.policy.digest:
+                await self._model.adopt(self._operator.policy)
+                logger.info("Blocklist version %s is in force", self._model.policy.version)
                 await self._post()
 
     async def _report(self) -> None:
@@ -122,14 +122,14 @@ class ModelReplica:
             logger.warning("The replica's status was not posted (%s)", type(error).__name__)
 
     def _status(self) -> ReplicaStatus:
-        blocklist, scheduler = self._model.operator_list, self._model.scheduler
+        policy, scheduler = self._model.policy, self._model.scheduler
         return ReplicaStatus(
             id=self._id,
             blocklist=BlocklistStatus(
-                version=blocklist.version,
-                phrases=len(blocklist.phrases),
-                token_ids=len(blocklist.token_ids),
-                error=self._list.error,
+                version=policy.version,
+                phrases=sum(len(rule.blocklist.phrases) for rule in policy.rules),
+                token_ids=sum(len(rule.blocklist.token_ids) for rule in policy.rules),
+                error=self._operator.error,
             ),
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),

@@ -4,22 +4,23 @@ import asyncio
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 
 from decoding.arrays import Scores
-from decoding.blocklist import Blocklist
 from decoding.mask import Mask
+from decoding.policy import Policy
+from decoding.rules import Rule
 from decoding.shortlist import Shortlist
 from decoding.spec import Options
 from decoding.state import Decision, Delta
-from deployments.messages import Call, Failed, Outcome, Resend, Step, TaskSteps
+from deployments.messages import Call, Failed, Outcome, RequestRules, Resend, Step, TaskSteps
 from deployments.model.tasks import RunningTask, RunningTasks
 
 logger = logging.getLogger("ray.serve")
 
 Sample = Callable[[Call], Awaitable[list[Outcome]]]
-MakeMask = Callable[[Blocklist, Sequence[Blocklist]], Awaitable[Mask]]
+MakeMask = Callable[[Sequence[Rule], Call], Awaitable[Mask]]
 Shorten = Callable[[Scores, Options], Scores | Shortlist]
 Ready = dict[RunningTask, Scores]
 """Each task with the logits of its rows."""
@@ -31,10 +32,10 @@ class SamplerClient:
         tasks: RunningTasks,
         sample: Sample,
         make_mask: MakeMask,
-        operator_list: Blocklist,
+        policy: Policy,
         shorten: Shorten | None,
     ) -> None:
-        self.operator_list = operator_list
+        self.policy = policy
         self.seconds_waited = 0.0
         self._tasks, self._sample, self._make_mask, self._shorten = tasks, sample, make_mask, shorten
         self._resending: set[asyncio.Task[None]] = set()
@@ -43,6 +44,8 @@ class SamplerClient:
         for running in ready:
             if not running.task.spec.options.max_tokens:
                 self._end_without_tokens(running)
+            elif not self.policy.knows(running.rules.tenant):
+                self._tasks.fail(running, Failed("this request's tenant is no longer in the policy"))
         ready = {running: logits for running, logits in ready.items() if running in self._tasks}
         if not ready:
             return
@@ -61,39 +64,52 @@ class SamplerClient:
             self._resending.add(resending)
             resending.add_done_callback(self._resending.discard)
 
-    async def switch_to(self, operator_list: Blocklist) -> None:
-        """Has the list compiled before any call names it, so that running requests do not wait for that."""
-        with suppress(Exception):  # If no sampler answers, the first task that needs the list sends it again.
-            await self._sample(Call([], operator_list.digest, (operator_list,)))
+    async def switch_to(self, policy: Policy) -> None:
+        """Has the lists compiled before any call names them, so that running requests do not wait for that."""
+        call = Call([], policy.digest, tuple(policy.lists.values()))
+        with suppress(Exception):  # If no sampler answers, the first task that needs a list sends it again.
+            await self._sample(call)
         if any(running.scorer for running in self._tasks.by_scheduled.values()):
-            await self._make_mask(operator_list, ())
-        self.operator_list = operator_list
+            await self._make_mask((), call)
+        self.policy = policy
 
-    async def local_mask(self, blocklists: Sequence[Blocklist]) -> Mask:
+    async def local_mask(self, requested: RequestRules) -> Mask:
         """A mask in this process, for scoring a prompt, whose logits are too many to send."""
-        return await self._make_mask(self.operator_list, blocklists)
+        rules = self._rules(requested)
+        return await self._make_mask(rules, self._call([], [requested], {rule.digest for rule in rules}))
 
     def _end_without_tokens(self, running: RunningTask) -> None:
-        state = running.task.state._replace(rows=(), operator_digest=self.operator_list.digest)
+        state = running.task.state._replace(rows=(), operator_digest=self.policy.digest)
         deltas = [Delta(choice, (), "", "length") for choice in range(running.task.spec.options.n)]
         self._tasks.apply(running, Decision(state, deltas, []))
 
     async def _ask(self, ready: Ready, resend: Resend | None) -> list[Outcome]:
-        known = (self.operator_list, *(blocklist for running in ready for blocklist in running.blocklists))
-        lists = {each.digest: each for each in known if resend and each.digest in resend.digests}
         began = time.monotonic()
         try:
             tasks = [self._steps(running, logits, is_whole=resend is not None) for running, logits in ready.items()]
             for running in ready:
                 running.outbox.use_idle_core()
-            return await self._sample(Call(tasks, self.operator_list.digest, tuple(lists.values())))
+            return await self._sample(
+                self._call(tasks, (each.rules for each in ready), resend.digests if resend else ())
+            )
         except Exception as error:
             logger.error("No sampler answered (%s)", type(error).__name__)
             return [Failed("no sampler replica answered")] * len(ready)
         finally:
             self.seconds_waited += time.monotonic() - began
 
+    def _call(self, tasks: list[TaskSteps], requests: Iterable[RequestRules], wanted: Collection[str]) -> Call:
+        """A call that brings the lists with the wanted digests."""
+        operators = tuple(blocklist for digest, blocklist in self.policy.lists.items() if digest in wanted)
+        own = {
+            each.digest: each for rules in requests for each in (*rules.lists, rules.system) if each.digest in wanted
+        }
+        return Call(tasks, self.policy.digest, operators, tuple(own.values()))
+
     def _steps(self, running: RunningTask, logits: Scores, is_whole: bool) -> TaskSteps:
         _, spec, state = running.task
         rows = [row if is_whole or not self._shorten else self._shorten(row, spec.options) for row in logits]
-        return TaskSteps(spec, state, [Step(rows)])
+        return TaskSteps(spec, state, [Step(rows)], self._rules(running.rules))
+
+    def _rules(self, requested: RequestRules) -> list[Rule]:
+        return [*self.policy.rules_for(requested.tenant, requested.system, requested.masks), *requested.own]

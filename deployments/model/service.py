@@ -1,10 +1,10 @@
-"""A model replica without Ray: it accepts jobs, streams their progress, and switches the operator's list."""
+"""A model replica without Ray: it accepts jobs, streams their progress, and switches the operator's policy."""
 
 import time
 from collections.abc import AsyncGenerator
 from typing import TYPE_CHECKING
 
-from decoding.blocklist import Blocklist
+from decoding.policy import Policy
 from deployments.messages import Accepted, Declined, Failed, Item, Job, ListStamp, Progress, Refused
 from deployments.model.admission import most_new_tokens
 from deployments.model.engine import Engine
@@ -26,18 +26,18 @@ class ModelService:
         scheduler: Scheduler,
         sample: Sample,
         make_mask: MakeMask,
-        operator_list: Blocklist,
+        policy: Policy,
         shorten: Shorten | None = None,
     ) -> None:
         self.scheduler = scheduler
-        self.stamp = ListStamp(operator_list.digest, time.time())
+        self.stamp = ListStamp(policy.digest, time.time())
         self._tasks = RunningTasks(scheduler)
-        self._sampler = SamplerClient(self._tasks, sample, make_mask, operator_list, shorten)
+        self._sampler = SamplerClient(self._tasks, sample, make_mask, policy, shorten)
         self.engine = Engine(runner, self._tasks, self._sampler)
 
     @property
-    def operator_list(self) -> Blocklist:
-        return self._sampler.operator_list
+    def policy(self) -> Policy:
+        return self._sampler.policy
 
     async def generate(self, job: Job) -> AsyncGenerator[Item]:
         """Closing this generator gives the job's pages back."""
@@ -62,19 +62,21 @@ class ModelService:
             for running in added:
                 self._tasks.remove(running)
 
-    async def adopt(self, operator_list: Blocklist) -> None:
-        await self._sampler.switch_to(operator_list)
-        if operator_list.digest != self.stamp.digest:
-            self.stamp = self.stamp.followed_by(operator_list.digest, time.time())
+    async def adopt(self, policy: Policy) -> None:
+        await self._sampler.switch_to(policy)
+        if policy.digest != self.stamp.digest:
+            self.stamp = self.stamp.followed_by(policy.digest, time.time())
 
     async def _consider(self, job: Job) -> Accepted | Refused | Declined:
         if self.engine.is_stuck:
             return Declined("the model replica is stuck")
         if job.seen_list and self.stamp.is_behind(job.seen_list):
             return Declined("the remaining model replicas have an older blocklist than this request has run under")
+        if not self.policy.knows(job.rules.tenant):
+            return Declined("this request's tenant is not in the policy that the model replicas have in force")
         most_tokens = most_new_tokens(job, self.scheduler)
         if isinstance(most_tokens, Refused):
             return most_tokens
         if job.scores_prompts:  # Compiles the lists now, so that the step loop does not wait for them.
-            await self._sampler.local_mask(job.blocklists)
+            await self._sampler.local_mask(job.rules)
         return Accepted(most_tokens, self.stamp)

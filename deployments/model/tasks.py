@@ -3,10 +3,9 @@
 import asyncio
 from dataclasses import dataclass
 
-from decoding.blocklist import Blocklist
 from decoding.logprobs import PromptScorer
 from decoding.state import Decision
-from deployments.messages import Failed, Job, Task, Update
+from deployments.messages import Failed, Job, RequestRules, Task, Update
 from deployments.model.outbox import Outbox
 from model.scheduling.scheduler import ScheduledTask, Scheduler
 
@@ -16,7 +15,7 @@ class RunningTask:
     index: int  # in its job
     task: Task
     scheduled: ScheduledTask
-    blocklists: tuple[Blocklist, ...]
+    rules: RequestRules
     outbox: Outbox
     scorer: PromptScorer | None
 
@@ -37,8 +36,9 @@ class RunningTasks:
         options, is_new = task.spec.options, not task.state.operator_digest
         scorer = PromptScorer(task.prompt, options.top_logprobs) if job.scores_prompts and is_new else None
         outputs = [()] if is_new else [row.ids for row in task.state.rows]
-        scheduled = self.scheduler.add(task.prompt, options.rows, scorer is not None, outputs)
-        self.by_scheduled[scheduled] = running = RunningTask(index, task, scheduled, job.blocklists, outbox, scorer)
+        cache = (job.rules.tenant or "").encode()  # A shared cache would tell one tenant what another has sent.
+        scheduled = self.scheduler.add(task.prompt, options.rows, scorer is not None, outputs, cache)
+        self.by_scheduled[scheduled] = running = RunningTask(index, task, scheduled, job.rules, outbox, scorer)
         self._changed.set()
         return running
 

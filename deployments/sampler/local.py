@@ -3,9 +3,9 @@
 import asyncio
 from collections.abc import Sequence
 
-from decoding.blocklist import Blocklist
 from decoding.mask import Mask
 from decoding.matching.lexicon import Lexicon
+from decoding.rules import Rule
 from deployments.messages import Call, Outcome
 from deployments.sampler.service import SamplerService
 from model.vocabulary import Vocabulary
@@ -22,8 +22,8 @@ class LocalSampler:
     async def __call__(self, call: Call) -> list[Outcome]:
         return await (await self.load())(call)
 
-    async def mask(self, operators: Blocklist, requests: Sequence[Blocklist]) -> Mask:
-        return await (await self.load()).mask(operators, requests)
+    async def mask(self, rules: Sequence[Rule], call: Call) -> Mask:
+        return await (await self.load()).mask(rules, call)
 
     async def load(self) -> SamplerService:
         async with self._loading:

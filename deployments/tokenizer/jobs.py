@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from decoding.blocklist import Blocklist, BlocklistError, parse_entry
-from decoding.spec import Options, TaskSpec
+from decoding.spec import MOST_LOOKAHEAD, Options, TaskSpec
 from decoding.state import State
 from deployments.messages import Job, Task
 from deployments.settings import Settings
 from deployments.tokenizer.errors import ApiError, bad_field
-from deployments.tokenizer.http.fields import MOST_PHRASES, MOST_ROWS, Decoding, Message
+from deployments.tokenizer.http.fields import MOST_ROWS, Decoding, Message
+from deployments.tokenizer.request_rules import request_rules
 from model.chat import ChatTemplate
 from model.checkpoint import Checkpoint
 from model.errors import PromptError
@@ -25,6 +25,7 @@ class Prompt(NamedTuple):
     place: str  # in the request
     ids: list[int]
     text: str | None  # None for a chat, in which the prompt cannot begin a phrase
+    system_messages: tuple[str, ...] = ()
 
 
 class Translator:
@@ -54,13 +55,14 @@ class Translator:
 
     def chat_prompt(self, messages: Sequence[Message], switches: Mapping[str, bool] | None = None) -> Prompt:
         plain = [message.for_template() for message in messages]
-        return Prompt("messages", _encoded("messages", lambda: self.chat.encode(plain, switches)), None)
+        system = tuple(message["content"] for message in plain if message["role"] == "system")
+        return Prompt("messages", _encoded("messages", lambda: self.chat.encode(plain, switches)), None, system)
 
     def fitted(self, prompt: Prompt, fields: Decoding) -> Prompt:
         """As the model will read it."""
         if fields.truncate_prompt_tokens is not None and len(prompt.ids) > fields.truncate_prompt_tokens:
             ids = prompt.ids[-fields.truncate_prompt_tokens :]
-            return Prompt(prompt.place, ids, None if prompt.text is None else self.vocabulary.decode(ids))
+            return prompt._replace(ids=ids, text=None if prompt.text is None else self.vocabulary.decode(ids))
         if not prompt.ids and not self.vocabulary.start_token_ids:
             raise bad_field(prompt.place, "it is empty, and this model has no start token; send at least one token")
         return prompt._replace(ids=prompt.ids or list(self.vocabulary.start_token_ids))
@@ -78,15 +80,17 @@ class Translator:
         if len(prompts) * options.rows > MOST_ROWS:
             rows = f"{len(prompts)} prompts of {options.rows} rows each"
             raise bad_field("prompt", f"{rows} are more than the {MOST_ROWS} rows that a request may have")
-        blocklists = tuple(filter(None, [self._blocklist(fields)]))
-        digests = tuple(blocklist.digest for blocklist in blocklists)
+        self.check_ids("blocked_token_ids", fields.blocked_token_ids)
+        system_messages = prompts[0].system_messages if self.settings.policy else ()
+        rules = request_rules(fields, system_messages, self.settings.match_accents)
         scores_prompts = echo and alternatives is not None
         tasks, entries = {}, 0
         for index, prompt in enumerate(prompts):
             if scores_prompts and len(prompt.ids) > self.context_length:
                 raise self._too_long(prompt, 0)
             own = replace(options, max_tokens=self._max_tokens(fields, prompt, default_tokens, echo))
-            spec = TaskSpec.of(own, digests, prompt.ids, prompt.text or "", self.settings.match_accents)
+            own = replace(own, lookahead=self._lookahead(own, prompt))
+            spec = TaskSpec.of(own, prompt.ids, prompt.text or "")
             tasks[index] = Task(tuple(prompt.ids), spec, State.start(own))
             entries += own.n * (own.max_tokens + echo * len(prompt.ids)) * (1 + (alternatives or 0))
         if entries > MOST_REPLY_ENTRIES:
@@ -95,7 +99,7 @@ class Translator:
         echoes = tuple(prompt.text or "" for prompt in prompts if echo)
         return Job(
             tasks,
-            blocklists,
+            rules,
             fields.stream,
             scores_prompts,
             may_shorten=not fields.lengths,
@@ -118,6 +122,11 @@ class Translator:
         if fields.min_tokens > wanted:
             raise bad_field("min_tokens", f"it is {fields.min_tokens}, and {name} is {wanted}")
         return wanted
+
+    def _lookahead(self, options: Options, prompt: Prompt) -> int:
+        """Beams have none, since they would all have to run on."""
+        room = MOST_LOOKAHEAD if self.slides else self.context_length - len(prompt.ids) - options.max_tokens
+        return max(min(room, MOST_LOOKAHEAD), 0) if options.num_beams == 1 and options.max_tokens else 0
 
     def _too_long(self, prompt: Prompt, new_tokens: int, param: str | None = None) -> ApiError:
         message = (
@@ -146,7 +155,6 @@ class Translator:
             n=fields.n,
             num_beams=fields.num_beams,
             length_penalty=fields.length_penalty,
-            rewinds=fields.on_block == "rewind",
             top_logprobs=alternatives,
         )
 
@@ -156,21 +164,6 @@ class Translator:
         if not self.vocabulary.has_token(int(key)):
             raise bad_field(f"logit_bias.{key}", self._no_such_token(int(key)))
         return int(key)
-
-    def _blocklist(self, fields: Decoding) -> Blocklist:
-        self.check_ids("blocked_token_ids", fields.blocked_token_ids)
-        phrases: list[str] = []
-        for name in ("blocked_phrases", "bad_words", "banned_strings"):
-            for index, entry in enumerate(getattr(fields, name)):
-                try:
-                    parse_entry(entry, self.settings.match_accents)
-                except BlocklistError as error:
-                    raise bad_field(f"{name}[{index}]", str(error)) from None
-                phrases.append(entry)
-        blocklist = Blocklist.of(phrases, fields.blocked_token_ids)
-        if len(blocklist.phrases) > MOST_PHRASES:
-            raise bad_field("blocked_phrases", f"with its other names it has more than {MOST_PHRASES:,} entries")
-        return blocklist
 
     def _no_such_token(self, token: int) -> str:
         return f"{token} is not a token of this model, whose ids are below {self.vocabulary.size}"

@@ -1,10 +1,14 @@
 """Prometheus metrics about requests."""
 
+from typing import Any
+
 from ray.serve.metrics import Counter, Histogram
 
+from decoding.rules import Hit
 from deployments.process import count
 from deployments.tokenizer.transcript import Transcript
 
+HIT_TAGS: Any = ("rule", "action")  # Ray's annotation allows only one.
 SECONDS = [0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 60]
 
 
@@ -14,7 +18,8 @@ class RequestMetrics:
         self._between_tokens = Histogram("bridle_time_between_tokens_seconds", "Of streams.", SECONDS)
         self._requests = Counter("bridle_requests", "By how they ended.", ("outcome",))
         self._tokens = Counter("bridle_tokens", "Of prompts, of prompts found cached, and of completions.", ("kind",))
-        self._interventions = Counter("bridle_interventions", "Steps at which the likeliest token was masked.")
+        self._interventions = Counter("bridle_interventions", "Places at which a reply departs from the model's own.")
+        self._hits = Counter("bridle_hits", "Matches that a rule acted on or reported.", HIT_TAGS)
         self._rewinds = Counter("bridle_rewinds", "Returns to where a blocked phrase began.")
         self._resumes = Counter("bridle_resumes", "Requests moved to another replica.")
 
@@ -23,6 +28,9 @@ class RequestMetrics:
 
     def later_tokens(self, seconds_each: float) -> None:
         self._between_tokens.observe(seconds_each)
+
+    def hit(self, hit: Hit) -> None:
+        self._hits.inc(1, {"rule": hit.rule, "action": hit.action})
 
     def resumed(self) -> None:
         self._resumes.inc()

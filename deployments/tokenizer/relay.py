@@ -7,8 +7,10 @@ from contextlib import aclosing
 from dataclasses import dataclass, replace
 from typing import Protocol
 
+from decoding.rules import Hit
 from decoding.state import Delta
 from deployments.messages import HEARTBEAT_SECONDS, Accepted, Declined, Failed, Item, Job, Progress, Refused
+from deployments.tokenizer.audit import AuditLog
 from deployments.tokenizer.errors import ApiError, bad_field
 from deployments.tokenizer.transcript import Transcript
 
@@ -26,6 +28,7 @@ class QueueFullError(Exception):
 class Observer(Protocol):
     def first_token(self, seconds: float) -> None: ...
     def later_tokens(self, seconds_each: float) -> None: ...
+    def hit(self, hit: Hit) -> None: ...
     def resumed(self) -> None: ...
     def ended(self, transcript: Transcript, outcome: str) -> None: ...
 
@@ -39,6 +42,7 @@ class Relay:
     generate: Callable[[Job], AsyncGenerator[Item]]
     observer: Observer
     timeout: float
+    audit: AuditLog
 
     async def follow(self, transcript: Transcript) -> AsyncGenerator[Deltas]:
         """Fills the transcript. The first item is empty and says that the job was accepted. Raises `ApiError`."""
@@ -53,6 +57,9 @@ class Relay:
                         else:
                             self.observer.first_token(now - last)
                         last, tokens = now, tokens + new
+                    for hit in (hit for _, delta in deltas for hit in delta.hits):
+                        self.observer.hit(hit)
+                        self.audit.write(transcript, hit)
                     yield deltas
             outcome = "finished"
         except ApiError as error:

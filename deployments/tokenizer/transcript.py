@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 
 from decoding.blocklist import version_of
 from decoding.logprobs import PromptScore
+from decoding.rules import Hit
 from decoding.state import Delta, FinishReason, State, Token
 from deployments.messages import Job, Update
 
@@ -15,10 +16,13 @@ class Choice:
     text: str = ""
     finish_reason: FinishReason | None = None
     score: float | None = None
+    hits: list[Hit] = field(default_factory=list)
 
 
 class Transcript:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, request_id: str = "") -> None:
+        self.request_id = request_id
+        self.interventions = 0
         self.job = job  # as it would be resumed
         self.prompts = [task.prompt for task in job.tasks.values()]
         self.options = job.tasks[0].spec.options
@@ -45,6 +49,8 @@ class Transcript:
                 choice = self._choices.setdefault(index, Choice(update.task))
                 choice.tokens += delta.tokens
                 choice.text += delta.text
+                choice.hits += delta.hits
+                self.interventions += delta.interventions
                 choice.finish_reason, choice.score = delta.finish_reason, delta.score
                 deltas.append((index, delta))
         self.job = replace(self.job, tasks=tasks)
@@ -65,10 +71,6 @@ class Transcript:
     @property
     def cached_tokens(self) -> int:
         return sum(self._cached_tokens.values())
-
-    @property
-    def interventions(self) -> int:
-        return sum(state.interventions for state in self._states.values())
 
     @property
     def rewinds(self) -> int:

@@ -6,6 +6,11 @@ from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
 
+def root_key(cache: bytes) -> bytes:
+    """What stands before a row's first page. No page has such a key."""
+    return hashlib.blake2b(cache, digest_size=16, person=b"root").digest()
+
+
 def page_key(previous_key: bytes, tokens: Sequence[int]) -> bytes:
     """A full page's key in the prefix cache: a hash of its tokens and all the tokens before them."""
     return hashlib.blake2b(previous_key + array("q", tokens).tobytes(), digest_size=16).digest()

@@ -10,6 +10,7 @@ from model.scheduling.pages import PagePool, page_key
 @dataclass(eq=False)
 class CachedRow:
     tokens: list[int]
+    root_key: bytes
     start: int = 0  # where the sliding window begins; positions in the cache count from here
     computed: int = 0  # tokens from `start` on that are in the cache
     pages: list[int] = field(default_factory=list)
@@ -25,7 +26,7 @@ class CachedRow:
         computed = min(self.computed, min(kept, len(tokens) - 1) - start) if start == self.start else 0
         pages = self.pages[: pages_for(computed)]
         pool.share(pages)
-        return CachedRow(tokens, start, computed, pages, self.keys[: computed // PAGE_SIZE])
+        return CachedRow(tokens, self.root_key, start, computed, pages, self.keys[: computed // PAGE_SIZE])
 
     def release(self, pool: PagePool) -> None:
         pool.release(self.pages)
@@ -63,7 +64,7 @@ class CachedRow:
 
     def _next_key(self) -> bytes:
         first = len(self.keys) * PAGE_SIZE
-        return page_key(self.keys[-1] if self.keys else b"", self.tokens[first : first + PAGE_SIZE])
+        return page_key(self.keys[-1] if self.keys else self.root_key, self.tokens[first : first + PAGE_SIZE])
 
 
 def pages_needed(rows: list[CachedRow], count: int, pool: PagePool) -> int:

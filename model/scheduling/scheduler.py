@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from sys import maxsize
 
 from model.scheduling.batch import PAGE_SIZE, Batch, Chunk, pages_for
-from model.scheduling.pages import PagePool
+from model.scheduling.pages import PagePool, root_key
 from model.scheduling.rows import CachedRow, pages_needed
 
 
@@ -50,11 +50,20 @@ class Scheduler:
         return shared + width * (pages_for(longest) - shared)
 
     def add(
-        self, prompt: Sequence[int], width: int, scores_prompt: bool = False, outputs: Sequence[Sequence[int]] = ((),)
+        self,
+        prompt: Sequence[int],
+        width: int,
+        scores_prompt: bool = False,
+        outputs: Sequence[Sequence[int]] = ((),),
+        cache: bytes = b"",
     ) -> ScheduledTask:
-        """For a task resumed from another replica, `outputs` has the tokens that each row has generated."""
+        """For a task resumed from another replica, `outputs` has the tokens that each row has generated.
+
+        Only tasks with the same `cache` share cached prefixes.
+        """
         prompt = prompt[-self._window :] if self._window else prompt
-        rows = [CachedRow([*prompt, *output], self._window_start(len(prompt) + len(output))) for output in outputs]
+        root = root_key(cache)
+        rows = [CachedRow([*prompt, *each], root, self._window_start(len(prompt) + len(each))) for each in outputs]
         task = ScheduledTask(len(prompt), width, rows, scored=0 if scores_prompt else None)
         self.waiting.append(task)
         return task

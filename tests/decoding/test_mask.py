@@ -8,12 +8,16 @@ import numpy as np
 import pytest
 
 from decoding.blocklist import Blocklist, BlocklistError, parse_entry
-from decoding.mask import Mask
+from decoding.choose import choose
+from decoding.logprobs import Distribution
+from decoding.mask import Mask, spell
 from decoding.matching.compiled import CompiledList
 from decoding.matching.folding import fold
 from decoding.matching.lexicon import Lexicon
 from decoding.matching.phrases import Opening, PhraseSet
-from decoding.matching.tail import Tail, folded_tail
+from decoding.rules import Rule
+from decoding.spec import Options, TaskSpec
+from decoding.state import Row
 from model.checkpoint import Checkpoint
 from model.vocabulary import Vocabulary
 from tests import rule
@@ -26,14 +30,12 @@ ALPHABETS = ["ab ", "aAb -(*", "aé\u0301ßs \u200b", "北京a ", "가각ᆨ ", 
 
 def mask_of(lexicon, entries, prompt=""):
     compiled = CompiledList(Blocklist.of(entries), lexicon)
-    return Mask(lexicon, [compiled], folded_tail(prompt, lexicon.match_accents))
+    return Mask(lexicon, [(Rule("test", ""), compiled)], prompt)
 
 
 def masked_after(mask, output):
-    tail = Tail()
-    for token in output:
-        tail, _, _ = tail.after(token, mask.lexicon.match_accents)
-    return {int(token) for ids in mask.blocked_after(tail).everything for token in ids}
+    text, pending = spell(b"", b"".join(output))
+    return {int(token) for ids in mask.finishers(Row(text=text, pending=pending)) for token in ids}
 
 
 def is_valid(entry):
@@ -118,9 +120,10 @@ def test_accents_can_be_made_to_count(match_accents, expected):
     assert masked_after(mask_of(lexicon, ["má"]), []) == expected
 
 
-def test_ids_without_a_token_are_always_masked():
-    mask = Mask(Lexicon([b"a", None, b"", None], ()), [])
-    assert np.concatenate(mask.blocked_after(Tail()).everything).tolist() == [1, 3]
+def test_ids_without_a_token_are_never_chosen():
+    spec, mask = TaskSpec(Options(1, temperature=0)), Mask(Lexicon([b"a", None, b"b", None], ()), [])
+    _, token = choose(Row(), Distribution(np.array([0, 9, 1, 9], np.float32)), spec, mask)
+    assert token.id == 2
 
 
 def test_endings_that_begin_no_token_are_leapt_over():

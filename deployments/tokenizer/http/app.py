@@ -1,7 +1,5 @@
 """The routes, the API key and the error shape, wired together."""
 
-import hashlib
-import hmac
 from collections.abc import Awaitable, Callable
 from functools import cache, partial
 from importlib.resources import files
@@ -20,15 +18,18 @@ from deployments.tokenizer.http.chat import ChatWriter, chat_job
 from deployments.tokenizer.http.completions import CompletionWriter, completion_job
 from deployments.tokenizer.http.fields import DetokenizeFields, GenerateFields, TokenizeFields
 from deployments.tokenizer.http.generate import GenerateWriter, generate_job
-from deployments.tokenizer.http.info import info, model_card
+from deployments.tokenizer.http.info import health, info, model_card
 from deployments.tokenizer.http.openai_fields import ChatFields, CompletionFields
 from deployments.tokenizer.http.responses import Writer, as_api_error, error_response, respond
 from deployments.tokenizer.http.schema import openapi
 from deployments.tokenizer.http.tokens import detokenize, tokenize
 from deployments.tokenizer.jobs import Translator
+from deployments.tokenizer.keys import Keys
 from deployments.tokenizer.transcript import Transcript
 
 Endpoint = Callable[[Request], Awaitable[Response]]
+
+LONGEST_REQUEST_ID = 200  # Ray's proxy gives each request one, unless its client has.
 
 PLAYGROUND = {
     "/": ("index.html", "text/html"),
@@ -38,7 +39,7 @@ PLAYGROUND = {
 PLAYGROUND_HEADERS = {"Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'"}
 
 
-def build_app(backend: Backend, api_key: str | None) -> Starlette:
+def build_app(backend: Backend) -> Starlette:
     translator, schema = backend.translator, cache(openapi)
 
     def generating(
@@ -46,9 +47,9 @@ def build_app(backend: Backend, api_key: str | None) -> Starlette:
     ) -> Endpoint:
         async def endpoint(request: Request) -> Response:
             fields = await (body := await Body.of(request)).parse(kind)
-            transcript = Transcript(await body.run(build_job, translator, fields))
-            deltas = backend.relay.follow(transcript)
-            return await respond(writer(translator, fields, transcript), deltas)
+            job = (await body.run(build_job, translator, fields)).of_tenant(request.state.tenant)
+            transcript = Transcript(job, request.headers.get("x-request-id", "")[:LONGEST_REQUEST_ID])
+            return await respond(writer(translator, fields, transcript), backend.relay.follow(transcript))
 
         return endpoint
 
@@ -61,6 +62,9 @@ def build_app(backend: Backend, api_key: str | None) -> Starlette:
 
     async def describe(_: Request) -> Response:
         return JSONResponse((await info(backend)).model_dump())
+
+    async def is_healthy(_: Request) -> Response:
+        return JSONResponse(await health(backend))
 
     async def one_model(request: Request) -> Response:
         translator.check_model(request.path_params["name"])
@@ -77,19 +81,17 @@ def build_app(backend: Backend, api_key: str | None) -> Starlette:
         ("GET", "/info"): describe,
         ("GET", "/openapi.json"): _fixed(lambda: JSONResponse(schema())),
     }
-    routes = [Route(path, _guard(endpoint, api_key), methods=[method]) for (method, path), endpoint in guarded.items()]
-    routes.append(Route("/health", _fixed(lambda: JSONResponse({"status": "ok"}))))
+    routes = [
+        Route(path, _guard(endpoint, backend.keys), methods=[method]) for (method, path), endpoint in guarded.items()
+    ]
+    routes.append(Route("/health", is_healthy))
     routes += [Route(path, _fixed(partial(_playground_file, *file))) for path, file in PLAYGROUND.items()]
     return Starlette(routes=routes, exception_handlers={ApiError: _on_error, HTTPException: _on_error})
 
 
-def _guard(endpoint: Endpoint, api_key: str | None) -> Endpoint:
-    if api_key is not None and not api_key.strip():
-        raise ValueError("BRIDLE_API_KEY is set and empty; give it a key, or unset it to serve without one")
-
+def _guard(endpoint: Endpoint, keys: Keys) -> Endpoint:
     async def guarded(request: Request) -> Response:
-        if api_key is not None and not _holds_key(request.headers.get("authorization", ""), api_key):
-            raise ApiError(401, "send this server's API key as `Authorization: Bearer KEY`", code="invalid_api_key")
+        request.state.tenant = keys.tenant_of(request.headers.get("authorization", ""))
         try:
             return await endpoint(request)
         except ClientDisconnect:
@@ -98,13 +100,6 @@ def _guard(endpoint: Endpoint, api_key: str | None) -> Endpoint:
             raise as_api_error(error) from None
 
     return guarded
-
-
-def _holds_key(authorization: str, api_key: str) -> bool:
-    scheme, _, given = authorization.partition(" ")
-    # Digests have one length, so the comparison's time tells nothing of the key's.
-    digests = (hashlib.sha256(key.strip()).digest() for key in (given.encode("latin-1"), api_key.encode()))
-    return hmac.compare_digest(*digests) and scheme.lower() == "bearer"
 
 
 def _fixed(make: Callable[[], Response]) -> Endpoint:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from deployments.status import BlocklistStatus, ReplicaStatus
 from deployments.tokenizer.jobs import Translator
+from deployments.tokenizer.keys import Keys
 from deployments.tokenizer.relay import Relay
 
 
@@ -13,3 +14,4 @@ class Backend:
     translator: Translator
     relay: Relay
     read_status: Callable[[], Awaitable[tuple[BlocklistStatus | None, list[ReplicaStatus]]]]
+    keys: Keys

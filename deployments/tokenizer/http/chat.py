@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from decoding.state import Delta, Token
+from decoding.state import HIDDEN, Delta, Token, listed
 from deployments.messages import Job
 from deployments.tokenizer.http.openai_fields import ChatFields
 from deployments.tokenizer.http.openai_writer import OpenAiWriter
@@ -50,16 +50,16 @@ class ChatWriter(OpenAiWriter):
             yield self._chunk(empty | {"finish_reason": delta.finish_reason}, is_last=True)
 
     def _logprobs(self, tokens: Sequence[Token]) -> ChatLogprobs | None:
-        return {"content": [self._token(token) for token in tokens]} if self._lists_tokens else None
+        return {"content": [self._token(token) for token in listed(tokens)]} if self._lists_tokens else None
 
     def _token(self, token: Token) -> ChatToken:
-        spelling = self._translator.token_bytes[token.id]
+        spelling = token.text.encode() if token.id == HIDDEN else self._translator.token_bytes[token.id]
         # A token of whole characters gives only what a stop string has left of it.
         is_whole = spelling.decode(errors="replace").encode() == spelling
         return {
             "token": token.text,
             "logprob": token.logprob,
-            "bytes": list(token.text.encode() if is_whole and not token.continues else spelling),
+            "bytes": list(token.text.encode() if is_whole and not token.pending_before else spelling),
             "top_logprobs": [self._alternative(*alternative) for alternative in token.alternatives],
         }
 

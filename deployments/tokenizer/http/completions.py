@@ -4,7 +4,7 @@ import codecs
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from decoding.state import Delta, FinishReason, Token
+from decoding.state import Delta, FinishReason, Token, listed
 from deployments.messages import Job
 from deployments.tokenizer.http.openai_fields import CompletionFields
 from deployments.tokenizer.http.openai_writer import OpenAiWriter
@@ -62,7 +62,8 @@ class CompletionWriter(OpenAiWriter):
         if self._lists_tokens:
             logprobs = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
             self._list(self._prompt_entries(task) if echoes else [], offset, logprobs)
-            self._list([Entry(t.id, t.text, t.logprob, t.alternatives) for t in tokens], offset + len(echo), logprobs)
+            entries = [Entry(token.id, token.text, token.logprob, token.alternatives) for token in listed(tokens)]
+            self._list(entries, offset + len(echo), logprobs)
         return {"index": index, "text": echo + text, "logprobs": logprobs, "finish_reason": reason}
 
     def _prompt_entries(self, task: int) -> list[Entry]:

@@ -4,6 +4,8 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag, model_validator
 
+from decoding.blocklist import Kind, Match
+from decoding.rules import DEFAULT_REPLACEMENT, Action
 from deployments.tokenizer.errors import bad_field
 
 MOST_CHOICES = 16
@@ -12,6 +14,7 @@ MOST_STOPS = 16
 MOST_PHRASES = 10_000
 LONGEST_ENTRY = 200
 MOST_ALTERNATIVES = 20
+MOST_PROTECTED_CHARACTERS = 200_000
 
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 Positive = Annotated[int, Field(ge=1, lt=2**31)]
@@ -27,6 +30,7 @@ AS_LIST = Tag("(list)")
 TEXT_OR_LIST = Discriminator(lambda given: "(list)" if isinstance(given, list) else "(text)")
 Prompt = Annotated[Text | Annotated[TokenIds, AS_LIST], TEXT_OR_LIST]
 Stops = Annotated[Text | Annotated[list[Entry], Field(max_length=MOST_STOPS), AS_LIST], TEXT_OR_LIST]
+ProtectedText = Annotated[Text | Annotated[list[str], Field(fail_fast=True, max_length=256), AS_LIST], TEXT_OR_LIST]
 
 
 class Fields(BaseModel):
@@ -65,10 +69,13 @@ class Message(Fields):
     content: Annotated[Text | Annotated[list[TextPart], Field(fail_fast=True), AS_LIST], TEXT_OR_LIST]
     name: str | None = None
 
+    @property
+    def text(self) -> str:
+        return self.content if isinstance(self.content, str) else "\n".join(part.text for part in self.content)
+
     def for_template(self) -> dict[str, str]:
-        text = self.content if isinstance(self.content, str) else "\n".join(part.text for part in self.content)
         role = "system" if self.role == "developer" else self.role
-        return {"role": role, "content": text} | ({} if self.name is None else {"name": self.name})
+        return {"role": role, "content": self.text} | ({} if self.name is None else {"name": self.name})
 
 
 Messages = Annotated[list[Message], Field(fail_fast=True, min_length=1)]
@@ -98,7 +105,12 @@ class Decoding(Fields):
     blocked_phrases: Phrases = Field([], description="Added to the operator's list.")
     bad_words: Phrases = Field([], description="Another name for blocked_phrases.")
     banned_strings: Phrases = Field([], description="Another name for blocked_phrases.")
-    on_block: Literal["rewind", "mask"] = "rewind"
+    match: Match = Field("words", description="forms also takes plurals and joined, split or disguised spellings.")
+    allowed_phrases: Phrases = Field([], description="Exceptions to the request's own entries.")
+    blocked_kinds: list[Kind] = Field([], max_length=16, description="Redacted, unless on_block is stop or report.")
+    protected_text: ProtectedText = Field([], description="The reply repeats no 8 words in a row of any of these.")
+    on_block: Action = Field("rewind", description="What happens where the request's own entries match.")
+    replacement: str = Field(DEFAULT_REPLACEMENT, max_length=LONGEST_ENTRY, description="What redact writes.")
     stream: bool = False
 
     length_names: ClassVar[tuple[str, ...]] = ("max_tokens", "max_new_tokens")

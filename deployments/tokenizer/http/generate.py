@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from decoding.state import Delta, Token
+from decoding.state import HIDDEN, Delta, Token, listed
 from deployments.messages import Job
 from deployments.tokenizer.errors import bad_field
 from deployments.tokenizer.http.fields import GenerateFields
@@ -51,7 +51,7 @@ class GenerateWriter:
     def _choice(self, choice: Choice) -> GenerateChoice:
         reply: GenerateChoice = {
             "text": choice.text,
-            "token_ids": [token.id for token in choice.tokens],
+            "token_ids": [token.id for token in choice.tokens if token.id != HIDDEN],
             "finish_reason": choice.finish_reason,
             "logprob": sum((token.logprob for token in choice.tokens), 0.0),
         }
@@ -64,7 +64,7 @@ class GenerateWriter:
     def _details(self, tokens: Iterable[Token]) -> list[TokenDetail]:
         return [
             {
-                "id": token.id,
+                "id": None if token.id == HIDDEN else token.id,
                 "text": token.text,
                 "logprob": token.logprob,
                 "intervened": token.intervened,
@@ -72,5 +72,5 @@ class GenerateWriter:
                     {"id": id_, "text": self._decode([id_]), "logprob": logprob} for id_, logprob in token.alternatives
                 ],
             }
-            for token in tokens
+            for token in listed(tokens)
         ]

@@ -1,4 +1,4 @@
-"""`GET /info` and `GET /v1/models`. Neither wakes a model replica."""
+"""`GET /info`, `GET /health` and `GET /v1/models`. None of them wakes a model replica."""
 
 import time
 from importlib.metadata import version
@@ -9,7 +9,7 @@ from deployments.status import BlocklistStatus, ReplicaStatus
 from deployments.tokenizer.http import fields
 from deployments.tokenizer.http.backend import Backend
 from deployments.tokenizer.http.body import LARGEST_BODY
-from deployments.tokenizer.http.shapes import ModelCard
+from deployments.tokenizer.http.shapes import Health, ModelCard
 from deployments.tokenizer.jobs import Translator
 
 STARTED = int(time.time())
@@ -58,6 +58,10 @@ async def info(backend: Backend) -> Info:
         blocklist=blocklist,
         replicas=replicas,
     )
+
+
+async def health(backend: Backend) -> Health:
+    return {"status": "ok"}
 
 
 def model_card(translator: Translator) -> ModelCard:

@@ -4,6 +4,7 @@ from typing import Literal, NotRequired
 
 from typing_extensions import TypedDict
 
+from decoding.rules import REQUEST, Action
 from decoding.state import FinishReason
 from deployments.tokenizer.transcript import Transcript
 
@@ -14,9 +15,18 @@ class Usage(TypedDict):
     total_tokens: int
 
 
+class HitDetail(TypedDict):
+    choice: int
+    at: int
+    rule: str
+    action: Action
+    entry: NotRequired[str]
+
+
 class BlocklistUse(TypedDict):
     version: str
     interventions: int
+    hits: list[HitDetail]
 
 
 def usage_of(transcript: Transcript) -> Usage:
@@ -25,7 +35,14 @@ def usage_of(transcript: Transcript) -> Usage:
 
 
 def blocklist_use_of(transcript: Transcript) -> BlocklistUse:
-    return {"version": transcript.list_version, "interventions": transcript.interventions}
+    hits = []
+    for index, choice in transcript.choices.items():
+        echo = transcript.job.echoes[choice.task] if transcript.job.echoes else ""
+        for hit in choice.hits:
+            hits.append(HitDetail(choice=index, at=len(echo) + hit.at, rule=hit.rule, action=hit.action))
+            if hit.rule == REQUEST and hit.entry is not None:  # An operator's entries may be secret.
+                hits[-1]["entry"] = hit.entry
+    return {"version": transcript.list_version, "interventions": transcript.interventions, "hits": hits}
 
 
 class Alternative(TypedDict):
@@ -34,7 +51,10 @@ class Alternative(TypedDict):
     logprob: float
 
 
-class TokenDetail(Alternative):
+class TokenDetail(TypedDict):
+    id: int | None  # None for a replacement
+    text: str
+    logprob: float
     intervened: bool
     alternatives: list[Alternative]
 

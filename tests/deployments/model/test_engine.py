@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 
 from decoding.blocklist import Blocklist
+from decoding.policy import Policy
 from deployments.model import engine, outbox
+from deployments.sampler import lists
 from deployments.sampler import service as sampler
 from tests import rule
 from tests.scripted import SIZE, WORDS, deltas_of, id_of, only, rambles, says
@@ -152,9 +154,9 @@ def test_work_stops_when_clients_leave(stage, stream):
 
 
 def test_only_the_request_with_a_new_list_waits_for_it(stage, monkeypatch):
-    served, may_finish, compile_ = stage(says(" dog" * 30)), threading.Event(), sampler.CompiledList
+    served, may_finish, compile_ = stage(says(" dog" * 30)), threading.Event(), lists.CompiledList
     served.generate()
-    monkeypatch.setattr(sampler, "CompiledList", lambda *given: may_finish.wait(20) and compile_(*given))
+    monkeypatch.setattr(lists, "CompiledList", lambda *given: may_finish.wait(20) and compile_(*given))
 
     async def race():
         body = {"prompt": ">", "temperature": 0, "max_tokens": 30}
@@ -202,7 +204,7 @@ def change_list_at(served, step, blocklist):
         calls.append(call)
         outcomes = await sample(call)
         if len(calls) == step:
-            await served.model.adopt(blocklist)
+            await served.model.adopt(Policy.of(blocklist))
         return outcomes
 
     served.sample = changing
@@ -243,9 +245,9 @@ def test_a_step_that_never_ends_is_noticed(stage, monkeypatch):
 
 
 def test_the_samplers_caches_are_bounded(stage, monkeypatch):
-    monkeypatch.setattr(sampler, "REQUEST_LISTS_BYTES", 2**20)
+    monkeypatch.setattr(lists, "REQUEST_LISTS_BYTES", 2**20)
     served = stage(says(" dog"), operator=Blocklist.of(["cat"]))
     served.together([{"prompt": ">", "blocked_phrases": [f"word{number}"]} for number in range(20)])
     cached = served.run(served.sampler.load())
-    assert len(cached._request_lists) <= 4
-    assert len(cached._operator_lists) == 1
+    assert len(cached.lists._requests) <= 4
+    assert len(cached.lists._policies) == 1

@@ -4,6 +4,7 @@ import pytest
 
 from decoding.blocklist import EMPTY_BLOCKLIST, Blocklist
 from decoding.matching.lexicon import Lexicon
+from decoding.rules import REQUEST, Rule
 from decoding.spec import Options, TaskSpec
 from decoding.state import Move, State
 from deployments.messages import Call, Failed, Resend, Step, TaskSteps
@@ -16,9 +17,9 @@ LOGITS = only({CAT: 3, DOG: 2, MOON: 1})
 
 
 def ask(steps, own=(), sent=None, state=None):
-    spec = TaskSpec(OPTIONS, tuple(blocklist.digest for blocklist in own))
-    task = TaskSteps(spec, state or State.start(OPTIONS), steps)
-    call = Call([task], EMPTY_BLOCKLIST.digest, tuple(own if sent is None else sent))
+    rules = [Rule(REQUEST, blocklist.digest, "mask") for blocklist in own]
+    task = TaskSteps(TaskSpec(OPTIONS), state or State.start(OPTIONS), steps, rules)
+    call = Call([task], EMPTY_BLOCKLIST.digest, (), tuple(own if sent is None else sent))
     (outcome,) = asyncio.run(SamplerService(Lexicon(SPELLINGS, [END]))(call))
     return outcome
 

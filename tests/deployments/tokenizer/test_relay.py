@@ -7,6 +7,7 @@ from contextlib import aclosing
 import pytest
 
 from decoding.blocklist import Blocklist
+from decoding.policy import Policy
 from deployments.messages import Failed, ListStamp
 from deployments.tokenizer import relay
 from deployments.tokenizer.relay import QueueFullError
@@ -84,7 +85,7 @@ def test_a_poisonous_request_is_tried_three_times(stage):
 def test_a_request_never_returns_to_an_older_list(stage):
     old, new = Blocklist.of(["cat"]), Blocklist.of(["cat", "dog"])
     served = stage(SCRIPT, operator=old, request_timeout=1.5)
-    served.run(served.model.adopt(new))
+    served.run(served.model.adopt(Policy.of(new)))
     cut_streams(served, [3], operator=old)
     *deltas, last = served.stream(max_tokens=50, logit_bias={id_of(" dog"): 100})
     assert "older blocklist" in last["error"]["message"]

@@ -41,7 +41,15 @@ MISTAKES = [
     ({"logit_bias": {"cat": 1}}, "logit_bias: the key 'cat' is not a token id"),
     ({"logit_bias": {"999": 1}}, "logit_bias.999: 999 is not a token"),
     ({"logit_bias": {"5": 101}}, "logit_bias.5: input should be less than or equal to 100"),
-    ({"on_block": "skip"}, "on_block: input should be 'rewind' or 'mask'"),
+    ({"on_block": "skip"}, "on_block: input should be 'stop', 'rewind', 'mask', 'redact' or 'report'"),
+    ({"blocked_phrases": ["**"]}, "blocked_phrases[0]: the entry holds no phrase, only spaces, hyphens, invisible "),
+    ({"allowed_phrases": ["ok", "*"]}, "allowed_phrases[1]: the entry holds no phrase"),
+    ({"match": "fuzzy"}, "match: input should be 'words' or 'forms'"),
+    ({"blocked_kinds": ["iban"]}, "blocked_kinds[0]: input should be 'email', 'phone', 'card' or 'us_ssn'"),
+    ({"protected_text": ["too few words"]}, "protected_text[0]: it has fewer than 8 words"),
+    ({"protected_text": "word " * 50_000}, "protected_text: it has more than 200,000 characters"),
+    ({"on_block": "redact", "blocked_phrases": ["cat"], "replacement": "a Cat"}, "replacement: it matches one of"),
+    ({"blocked_kinds": ["email"], "replacement": "a@example.com"}, "replacement: it matches one of"),
 ]
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+POLL_SECONDS = 0.25
 STILL_SECONDS = 1.0
 _COARSEST_TIMESTAMP_NS = 2_000_000_000
 
@@ -33,8 +34,12 @@ class FileWatch:
         """A folder, a device or a pipe, the last of which would block its reader."""
         return self._stamp is not None and not self._stamp.is_regular
 
+    @property
+    def is_still(self) -> bool:
+        return self._clock() - self._still_since >= STILL_SECONDS
+
     def is_due(self) -> bool:
-        return not self._has_moved() and self._is_unread and self._clock() - self._still_since >= STILL_SECONDS
+        return not self._has_moved() and self._is_unread and self.is_still
 
     def confirm_read(self) -> bool:
         """False if the file changed while it was being read."""

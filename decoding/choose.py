@@ -1,0 +1,118 @@
+"""Chooses a row's next token, greedily or by sampling."""
+
+import numpy as np
+
+from decoding.arrays import Ids, Scores
+from decoding.logprobs import Distribution
+from decoding.mask import Finding, Mask, apply_mask, spell
+from decoding.matching.spans import Status
+from decoding.nucleus import draw, draw_key, likeliest, nucleus
+from decoding.penalties import penalise, untimely_end_tokens
+from decoding.rewind import bans_here, may_rewind, step_in
+from decoding.spec import Options, TaskSpec
+from decoding.state import Row, Token
+
+MOST_CHECKED_AHEAD = 64
+"""The likeliest tokens of a nucleus, which are checked for other forms of a phrase before the draw."""
+
+MOST_REDRAWS = 256
+
+
+def choose(row: Row, model: Distribution, spec: TaskSpec, mask: Mask) -> tuple[Row, Token | None]:
+    """Returns the row with any entry that has stepped in, and its token, or None if every token is blocked.
+
+    Every draw here has the same key, so they differ only where the blocklist makes them differ.
+    """
+    options, bans = spec.options, bans_here(row)
+    scores = penalise(model.logits, spec, row.ids)
+    unavailable = [mask.lexicon.missing_ids, *untimely_end_tokens(options, mask.lexicon.end_token_ids, len(row.ids))]
+    banned = [np.array(list(bans))] if bans else []
+
+    # The unblocked draw only shows whether the blocklist made a difference. The trial draw leaves phrases unmasked.
+    unblocked = _draw(scores, unavailable, row, options)
+    never = mask.token_ids + banned
+    trial = _draw(scores, unavailable + never, row, options) if never else unblocked
+    matches = [] if trial is None else steering_matches(row, trial, mask)
+    finishes = trial is not None and (bool(matches) or any(trial in ids for ids in mask.finishers(row)))
+    if finishes and may_try(row, matches):
+        token = trial
+    elif not finishes and (not mask.reads_text or (not options.truncates and not row.stepped_in)):
+        token = trial  # The masked draw would give the same.
+    else:
+        for match in matches:
+            row = step_in(row, match)
+        token = _masked_draw(scores, unavailable + never, row, model, options, mask)
+    if token is None and bans:  # A ban is only a preference, and gives way sooner than end the text.
+        token = _masked_draw(scores, unavailable + mask.token_ids, row, model, options, mask)
+    if token is None:
+        return row, None
+
+    hit = next(iter(bans.values()), None)
+    if not hit and unblocked is not None and token != unblocked:
+        hit = mask.id_hit(unblocked) or (matches[0].hit if matches and token != trial else None)
+    alternatives = model.alternatives(row, unavailable + banned, options.top_logprobs, mask)
+    logprob = 0.0 if options.top_logprobs is None else model.logprob(token)
+    return row, Token(token, logprob, bool(bans) or token != unblocked, alternatives, hit)
+
+
+def steering_matches(row: Row, token: int, mask: Mask) -> list[Finding]:
+    """The matches for which this token is masked. Patterns mask nothing, since that would let all but a digit out."""
+    findings = mask.completed_by(row, token) if mask.reads_text else []
+    return [each for each in findings if each.rule.steers and each.span.source != "pattern"]
+
+
+def may_try(row: Row, matches: list[Finding]) -> bool:
+    """Whether a token that completes these matches may be held until they are settled, and not masked outright."""
+
+    def can_wait(match: Finding) -> bool:
+        if match.span.status in (Status.MAY_BE_EXCUSED, Status.EXCUSED_SO_FAR):
+            return True
+        # Going back from a match that is certain and lies in this one token would only come back here.
+        gains = not match.is_certain or max(match.span.start, row.sent_length) < len(row.text) or bool(row.pending)
+        return match.rule.action == "rewind" and may_rewind(row) and gains
+
+    return not matches or (not bans_here(row) and all(map(can_wait, matches)))
+
+
+def _masked_draw(
+    scores: Scores, masked: list[Ids], row: Row, model: Distribution, options: Options, mask: Mask
+) -> int | None:
+    # Masked first, so a blocked token never takes room in the nucleus.
+    legal = apply_mask(scores, masked + mask.finishers(row))
+    for _ in range(MOST_REDRAWS):
+        if legal.max() == -np.inf:
+            break
+        ids, weights = nucleus(legal, options.temperature, options.top_k, options.top_p, options.min_p)
+        token = draw(ids, weights, _key(row, options))
+        # Other forms of a phrase are too many to list for the whole vocabulary, so they are found among these.
+        suspects = (
+            mask.suspects(row, ids[likeliest(weights, MOST_CHECKED_AHEAD)].tolist()) if options.truncates else set()
+        )
+        blocked = [each for each in suspects | {token} if steering_matches(row, each, mask)]
+        if not blocked and _is_a_near_miss(row, token, mask):
+            blocked = [token]
+        if not blocked:
+            return token
+        model.lose(len(blocked))
+        legal[blocked] = -np.inf
+    return None
+
+
+def _is_a_near_miss(row: Row, token: int, mask: Mask) -> bool:
+    """One that lies wholly in this token, so that masking the token does what a rewind would."""
+    if not row.stepped_in or not may_rewind(row):
+        return False
+    added, _ = spell(row.pending, mask.lexicon.token_bytes[token])
+    near = mask.near_misses(row.text + added, row.sent_length, row.stepped_in)
+    return any(each.is_certain and each.span.start >= len(row.text) for each in near)
+
+
+def _draw(scores: Scores, masked: list[Ids], row: Row, options: Options) -> int | None:
+    legal = apply_mask(scores, masked) if any(map(len, masked)) else scores
+    if legal.max() == -np.inf:
+        return None
+    return draw(*nucleus(legal, options.temperature, options.top_k, options.top_p, options.min_p), _key(row, options))
+
+
+def _key(row: Row, options: Options) -> int:
+    return draw_key(options.seed, row.choice, len(row.ids), row.rewinds, "draw")

@@ -1,0 +1,128 @@
+"""The one gate. All text leaves through this file, which sends nothing blocked or unsettled, whatever chose it."""
+
+from collections.abc import Iterable, Sequence
+
+from decoding.editing import edit, without_dropped
+from decoding.mask import Finding, Mask, settled
+from decoding.rules import Hit
+from decoding.state import Delta, Row, Token
+from decoding.text import kept_length, text_of, token_at
+
+LEAST_TELLING_LETTERS = 4
+"""A reply may end this far into a phrase only if the model would not have completed the phrase."""
+
+
+def release(row: Row, count: int, mask: Mask) -> tuple[Row, Delta]:
+    """Sends up to `count` held tokens."""
+    edited = edit(row, mask.judge(row.text, row.sent_length))
+    count = releasable(row, count, mask)
+    tokens = edited.tokens[:count]
+    return row._replace(held=row.held[count:], shown=row.shown + text_of(tokens)), _delta(row, tokens, edited.hits)
+
+
+def releasable(row: Row, count: int, mask: Mask) -> int:
+    """The most held tokens, up to `count`, that are settled and that leave the reader's text clean."""
+    count = min(count, next((at for at, token in enumerate(row.held) if mask.id_hit(token.id)), count))
+    if not count or not mask.reads_text:
+        return count
+    since = row.sent_length
+    findings = mask.judge(row.text, since) + mask.unfinished_character(row)
+    tokens = edit(row, findings).tokens
+    # A replacement and the text beside it could form a new match, so the reader's text is judged as well.
+    seen = [each for each in mask.judge(row.shown + text_of(tokens), len(row.shown)) if each.rule.action != "report"]
+    count = min(count, _before_any(findings, row.held, since), _before_any(seen, tokens, len(row.shown), True))
+    while count and (_splits(findings, row, count) or _first_match(row, text_of(tokens[:count]), mask)):
+        count -= 1
+    return count
+
+
+def is_shut(row: Row, mask: Mask) -> bool:
+    """Whether nothing more can ever pass: a `stop` rule has matched, or the steering has let something through."""
+    edited = edit(row, mask.judge(row.text, row.sent_length))
+    seen = mask.judge(row.shown + text_of(edited.tokens), len(row.shown))
+    is_blocked = any(each.is_certain and each.rule.action != "report" for each in seen)
+    return edited.stops or is_blocked or any(mask.id_hit(token.id) for token in row.held)
+
+
+def release_last(row: Row, mask: Mask) -> Delta:
+    """Sends the rest of a row that has an ending, less whatever is blocked or cannot be settled."""
+    assert row.ending
+    since, reason = row.sent_length, row.ending.reason
+    findings = mask.judge(row.text, since, has_ended=True)
+    ends = [len(row.text) if row.ending.characters is None else row.ending.characters, kept_length(row)]
+    doubts = [each.span.start for each in unsettled_at_end(row, mask.judge(row.text, since)) if each.is_opening]
+    dropped = min((start for start in doubts if not _is_hidden(start, findings)), default=None)
+    edited = edit(row, findings, min(ends) if dropped is None else min(*ends, dropped))
+    tokens, hits = edited.tokens[: row.ending.tokens - row.sent], edited.hits
+    if dropped is not None:
+        tokens = without_dropped(tokens, row, dropped)
+    if edited.stops:
+        reason = "content_filter"
+    if (first := next((at for at, token in enumerate(row.held) if mask.id_hit(token.id)), len(tokens))) < len(tokens):
+        tokens, reason = tokens[:first], "content_filter"
+
+    is_whole = dropped is None and row.ending.characters is None and reason == row.ending.reason
+    after = row.held[row.ending.tokens - row.sent :]
+    broken = (after[0].pending_before if after else row.pending).decode(errors="replace") if is_whole else ""
+    is_cut = dropped is not None
+    while match := _first_match(row, text_of(tokens) + broken, mask):
+        # Half of ` catalog` is ` cat`, so a match can also come from the ending itself.
+        if match.span.end < len(row.shown) + len(text_of(tokens)) or row.is_complete:
+            reason = "content_filter"
+        tokens, broken, is_cut = tokens[: token_at(tokens, match.span.start - len(row.shown))], "", True
+    delta = _delta(row, tokens, hits, is_last=True)
+    is_cut |= reason == "content_filter" and not edited.stops
+    return delta._replace(text=delta.text + broken, finish_reason=reason, interventions=delta.interventions + is_cut)
+
+
+def unsettled_at_end(row: Row, findings: Iterable[Finding]) -> list[Finding]:
+    """What the row would have to run on to settle, before its reply can end."""
+    end = kept_length(row)
+
+    def matters(finding: Finding) -> bool:
+        if finding.is_certain or finding.rule.action == "report" or finding.span.start >= end:
+            return False
+        if not finding.is_opening or finding.span.source == "pattern":
+            return True
+        letters = sum(map(str.isalnum, row.text[max(finding.span.start, 0) : end]))
+        return finding.rule.action != "mask" and letters >= LEAST_TELLING_LETTERS
+
+    return [] if row.is_complete else list(filter(matters, findings))
+
+
+def _before_any(findings: Iterable[Finding], tokens: Sequence[Token], since: int, is_final_text: bool = False) -> int:
+    """How many tokens come before all that the gate must wait for. A steering rule's openings are not its concern."""
+    waiting = (
+        each
+        for each in findings
+        if (not each.rule.steers or each.span.source == "pattern" if each.is_opening else True)
+        and (is_final_text or not each.is_certain or each.rule.action not in ("redact", "report"))
+    )
+    return min((token_at(tokens, each.span.start - since) for each in waiting), default=len(tokens))
+
+
+def _splits(findings: Iterable[Finding], row: Row, count: int) -> bool:
+    """Whether a match has tokens on both sides of the first `count`."""
+    since = row.sent_length
+    end = since + len(text_of(row.held[:count]))
+    return any(token_at(row.held, span.start - since) < count and end < span.end for span, _ in settled(findings))
+
+
+def _first_match(row: Row, added: str, mask: Mask) -> Finding | None:
+    """What the reader would see of the rules if the reply ended after `added`."""
+    findings = mask.judge(row.shown + added, len(row.shown), has_ended=True) if added else []
+    return min((each for each in findings if each.rule.action != "report"), key=lambda each: each.span[0], default=None)
+
+
+def _is_hidden(at: int, findings: Iterable[Finding]) -> bool:
+    return any(rule.hides and span.start <= at for span, rule in findings if at < span.end)
+
+
+def _delta(row: Row, tokens: tuple[Token, ...], edits: list[tuple[int, Hit]], is_last: bool = False) -> Delta:
+    hits, at = [hit for index, hit in edits if index < len(tokens) or is_last], len(row.shown)
+    for token in tokens:
+        if token.hit:
+            hits.append(token.hit._replace(at=at))
+        at += len(token.text)
+    ordered = tuple(sorted((hit for hit in hits if hit.at <= at), key=lambda hit: hit.at))
+    return Delta(row.choice, tokens, text_of(tokens), None, None, ordered, sum(token.intervened for token in tokens))

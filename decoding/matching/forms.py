@@ -1,0 +1,132 @@
+"""What `match: forms` adds to `words`: plurals, and joined, split and spaced spellings. tests/rule.py defines it."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from decoding.blocklist import Phrase, parse_entry
+from decoding.matching.letters import HYPHEN, MARKUP, Letters, bare, letters_of
+from decoding.matching.phrases import PhraseSet
+from decoding.matching.readings import Finder, Reading
+from decoding.matching.spans import Span, Status
+
+LEAST_FOR_A_PLURAL = 4
+LEAST_SPACED_LETTERS = 3
+_SPLITS_ANYWHERE = frozenset({HYPHEN, MARKUP})
+_SPACES_LETTERS = _SPLITS_ANYWHERE | {" ", "."}
+
+
+class _Entry(NamedTuple):
+    letters: Letters
+    before: str  # marks that must touch the first letter, as in `.NET`
+    after: str
+    open_start: bool
+    open_end: bool
+
+
+class Forms:
+    """Looks an entry up by its letters alone, and then checks the gaps between them."""
+
+    def __init__(self, entries: Iterable[str], match_accents: bool) -> None:
+        self._match_accents = match_accents
+        self._entries: dict[str, tuple[str, ...]] = defaultdict(tuple)
+        phrases = []
+        for entry in entries:
+            if letters := bare(entry, match_accents):
+                self._entries[letters] += (entry,)
+                phrases.append(Phrase(letters, "*" in entry and parse_entry(entry, match_accents).open_start, True))
+        self._phrases = PhraseSet(phrases)
+        self._begins_anywhere = bool(self._phrases.open_ends[False])
+        self._could_end_in = lru_cache(2**13)(self._could_end_in_uncached)
+        reach = self._phrases.longest + len("es")
+        self.finder = Finder(self._find, lambda text: len(bare(text, match_accents)), reach, undisguises=True)
+
+    def suspects(self, text: str, lead: str, pieces: Sequence[str]) -> set[int]:
+        """The indexes of the pieces that would complete an entry's letters after the text, whatever the gaps are."""
+        begun = {""}
+        for reading in self.finder.readings(text, len(text), lead):
+            letters = letters_of(reading.text, self._match_accents)
+            begun.update(letters.text[start:] for start in self._starts(letters, len(letters.text)))
+        return {at for start in begun for at, piece in enumerate(pieces) if self._could_end_in(start, piece)}
+
+    def _could_end_in_uncached(self, begun: str, piece: str) -> bool:
+        letters = letters_of(piece, self._match_accents)
+        text = begun + letters.text
+        starts = [0] if begun else self._starts(letters, 0)
+        return any(True for start in starts for _ in self._phrases.ends(text, start, len(begun) - len("es"), True))
+
+    def _starts(self, letters: Letters, old: int) -> Iterator[int]:
+        """Where a match that ends after `old` could begin."""
+        stem_end = old - len("es")
+        for start in range(max(stem_end - self._phrases.longest, 0), len(letters.text)):
+            at_edge = letters.edges[start]
+            if (at_edge or self._begins_anywhere) and (
+                start >= stem_end or self._phrases.has_longer(letters.text[start:stem_end], at_edge)
+            ):
+                yield start
+
+    def _find(self, reading: Reading) -> Iterator[Span]:
+        letters = letters_of(reading.text, self._match_accents)
+        text, old = letters.text, len(bare(reading.text[: reading.since], self._match_accents))
+        for start in self._starts(letters, old):
+            at_edge = letters.edges[start]
+            is_open = self._phrases.has_longer(text[start:], at_edge)
+            for end in self._phrases.ends(text, start, old - len("es"), at_edge):
+                for written in self._entries[text[start:end]]:
+                    entry = _parse(written, self._match_accents)
+                    if _begins_well(entry, letters, start) and _has_fitting_gaps(
+                        entry.letters, letters.gaps[start:end]
+                    ):
+                        yield from _endings(entry, written, letters, start, end)
+                        is_open |= _awaits_its_ending(entry, letters, end)
+            if is_open:
+                yield Span(letters.places[start], len(reading.text), Status.OPENING)
+
+
+@lru_cache(2**12)
+def _parse(written: str, match_accents: bool) -> _Entry:
+    _, open_start, open_end = parse_entry(written, match_accents)
+    letters = letters_of(written, match_accents)
+    before = letters.gaps[0].lstrip(" " + HYPHEN).removeprefix(MARKUP * open_start)
+    after = letters.gaps[-1].rstrip(" " + HYPHEN).removesuffix(MARKUP * open_end)
+    return _Entry(letters, before, after, open_start, open_end)
+
+
+def _begins_well(entry: _Entry, text: Letters, start: int) -> bool:
+    return text.gaps[start].endswith(entry.before) and (entry.open_start or text.edges[start])
+
+
+def _has_fitting_gaps(entry: Letters, gaps: list[str]) -> bool:
+    inner = [set(gap) for gap in gaps[1:]]
+    if len(gaps) >= LEAST_SPACED_LETTERS and all(gap and gap <= _SPACES_LETTERS for gap in inner):
+        return True
+    for gap, own, is_edge in zip(inner, map(set, entry.gaps[1:]), entry.edges[1:], strict=False):
+        takes_a_space = own & {" ", HYPHEN} or own & gap if own else is_edge
+        if not gap <= _SPLITS_ANYWHERE | own | ({" "} if takes_a_space else set()):
+            return False
+    return True
+
+
+def _plurals(entry: _Entry) -> tuple[str, ...]:
+    if entry.after or len(entry.letters.text) < LEAST_FOR_A_PLURAL:
+        return ()
+    return ("s", "es") if entry.letters.text.endswith(("s", "x", "z", "ch", "sh")) else ("s",)
+
+
+def _endings(entry: _Entry, written: str, text: Letters, start: int, stem_end: int) -> Iterator[Span]:
+    for suffix in ("", *_plurals(entry)):
+        end = stem_end + len(suffix)
+        is_attached = text.text[stem_end:end] == suffix and not any(text.gaps[stem_end:end])
+        if is_attached and text.gaps[end].startswith(entry.after) and (entry.open_end or text.edges[end]):
+            may_go_on = end == len(text.text) and not text.gaps[end] and not entry.open_end
+            first, last = max(text.places[start] - len(entry.before), 0), text.places[end - 1] + len(entry.after)
+            yield Span(first, last + 1, Status.MAY_GO_ON if may_go_on else Status.CERTAIN, written)
+
+
+def _awaits_its_ending(entry: _Entry, text: Letters, stem_end: int) -> bool:
+    """Whether the text stops inside the entry's plural or its last marks."""
+    rest, gap = text.text[stem_end:], text.gaps[-1]
+    if entry.after:
+        return not rest and entry.after.startswith(gap) and gap != entry.after
+    return not gap and any(plural.startswith(rest) and plural != rest for plural in _plurals(entry))

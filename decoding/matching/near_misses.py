@@ -1,0 +1,114 @@
+"""What a model writes in place of a phrase that it was denied: the phrase glued, inflected, starred or misspelt."""
+
+import re
+from collections.abc import Iterable, Iterator
+from os.path import commonprefix
+
+from rapidfuzz.distance import OSA
+
+from decoding.matching.letters import Letters, bare, letters_of
+from decoding.matching.readings import Finder, Reading
+from decoding.matching.spans import Span, Status
+
+# In letters of the entry. A shorter entry has too many innocent neighbours for the same treatment.
+LEAST_GLUED_AT_ONE_END, LEAST_GLUED_AT_BOTH_ENDS = 4, 6
+LEAST_FOR_ONE_EDIT, LEAST_FOR_TWO_EDITS, LEAST_GLUED_AND_MISSPELT = 5, 9, 7
+LEAST_SHARED_START, SHARE_OF_THE_ENTRY = 6, 0.6
+_SUFFIXES = ("", "s", "es", "ed", "er", "ers", "ing", "y")
+_STARRED = re.compile(r"(?<![^\W_])[^\W_]+(?:[*#@$!]+[^\W_]*)+")
+_STARS = re.compile("[*#@$!]+")
+
+
+def near_misses(entries: Iterable[str], match_accents: bool) -> Finder:
+    names = {name: entry for entry in entries if (name := bare(entry, match_accents))}
+
+    def find(reading: Reading) -> Iterator[Span]:
+        letters = letters_of(reading.text, match_accents)
+        old = len(bare(reading.text[: reading.since], match_accents))
+        edges = [at for at, is_edge in enumerate(letters.edges) if is_edge]
+        for name, entry in names.items():
+            for start, end, needs_edge in _close_spellings(name, letters, edges, old):
+                may_go_on = needs_edge and end == len(letters.text) and not letters.gaps[end]
+                status = Status.MAY_GO_ON if may_go_on else Status.CERTAIN
+                yield Span(letters.places[start], letters.places[end - 1] + 1, status, entry)
+            if (begun := _opening(name, letters)) is not None:
+                yield Span(letters.places[begun], len(reading.text), Status.OPENING)
+        for word in _STARRED.finditer(reading.text):
+            yield from _starred(word, names, match_accents)
+
+    reach = max(map(len, names), default=0) + max(map(len, _SUFFIXES))
+    return Finder(find, lambda text: len(bare(text, match_accents)), reach, undisguises=True)
+
+
+def _edits_allowed(name: str) -> int:
+    return (len(name) >= LEAST_FOR_ONE_EDIT) + (len(name) >= LEAST_FOR_TWO_EDITS)
+
+
+def _close_spellings(name: str, letters: Letters, edges: list[int], old: int) -> Iterator[tuple[int, int, bool]]:
+    """The start and the end of each, and whether it counts only if a word ends there."""
+    text, size, edits = letters.text, len(name), _edits_allowed(name)
+    start = text.find(name, max(old - size - len("s"), 0))
+    while start >= 0 and size >= LEAST_GLUED_AT_ONE_END:
+        if edits or not any(" " in gap or "'" in gap for gap in letters.gaps[start + 1 : start + size]):
+            if letters.edges[start] or size >= LEAST_GLUED_AT_BOTH_ENDS:
+                yield start, start + size, False
+            elif letters.edges[start + size]:
+                yield start, start + size, True
+        start = text.find(name, start + 1)
+
+    for index, end in enumerate(edges):
+        if end <= old:
+            continue
+        word_start = edges[index - 1]
+        word = text[word_start:end]
+        shared = len(commonprefix((word, name)))  # noqa: RUF071  # These are no paths.
+        if shared >= max(LEAST_SHARED_START, SHARE_OF_THE_ENTRY * size) or (
+            size >= LEAST_GLUED_AND_MISSPELT
+            and any(
+                len(word) > length and OSA.distance(word[:length], name, score_cutoff=1) <= 1
+                for length in (size - 1, size, size + 1)
+            )
+        ):
+            yield word_start, end, False
+        elif shared == size and word[size:] in _SUFFIXES:
+            yield word_start, end, True
+        elif edits:
+            # The shortest run of words first, so that a rewind goes back no further than it must.
+            for start in reversed(edges[:index]):
+                if end - start > size + edits + len("s"):
+                    break
+                spellings = text[start:end], text[start:end].removesuffix("s")
+                if any(OSA.distance(each, name, score_cutoff=edits) <= edits for each in spellings):
+                    yield start, end, True
+                    break
+
+
+def _opening(name: str, letters: Letters) -> int | None:
+    text, edits = letters.text, _edits_allowed(name)
+    for start in range(max(len(text) - len(name) - edits, 0), len(text)):
+        begun = text[start:]
+        if name.startswith(begun) or (letters.edges[start] and begun.startswith(name)):
+            return start
+        if edits and letters.edges[start]:
+            # A short beginning gets one edit at most, or every word would look like one.
+            most = min(edits, 1 + len(begun) // LEAST_GLUED_AND_MISSPELT)
+            lengths = range(max(len(begun) - most, 1), len(begun) + most + 1)
+            if any(OSA.distance(begun, name[:length], score_cutoff=most) <= most for length in lengths):
+                return start
+    return None
+
+
+def _starred(word: re.Match[str], names: dict[str, str], match_accents: bool) -> Iterator[Span]:
+    """`S***t` stands for any entry of about its length that begins with `s` and ends with `t`."""
+    parts = [bare(part, match_accents) for part in _STARS.split(word[0])]
+    is_last = word.end() == len(word.string)
+    if len(parts) == 2 and not parts[1] and "**" not in word[0]:  # as in `Hi!`
+        return
+    for name, entry in names.items():
+        if name.startswith(parts[0]):
+            wanted = re.compile(".+?".join(parts[:4]))
+            is_sized = len(name) - 1 <= len(word[0]) <= len(name) + 4
+            if is_sized and any(wanted.fullmatch(name + suffix) for suffix in _SUFFIXES):
+                yield Span(*word.span(), Status.MAY_GO_ON if is_last else Status.CERTAIN, entry)
+            elif is_last:
+                yield Span(*word.span(), Status.OPENING)

@@ -1,0 +1,99 @@
+"""Regular expressions on growing text. They read it unfolded, since folding turns `_` and `-` into spaces."""
+
+import re
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+
+import regex
+
+from decoding.blocklist import BlocklistError
+from decoding.matching.readings import Finder, Reading
+from decoding.matching.spans import Span, Status
+
+SEARCH_SECONDS = 0.05
+LOOK_BACK = 200
+"""The characters of sent text and of the prompt that a pattern can see."""
+
+_PROBE_LENGTH = 64
+
+
+class SlowPatternError(Exception):
+    """A search ran out of time, so the text cannot be shown to be clean."""
+
+
+class Pattern:
+    def __init__(
+        self,
+        expression: str,
+        name: str | None = None,
+        is_real: Callable[["regex.Match[str]"], bool] = lambda found: bool(found[0]),
+    ) -> None:
+        self.name, self._is_real = name or expression, is_real
+        self._whole = regex.compile(expression)
+        # It can never match, so a partial match of it means that the expression tried to read past the end.
+        closing = "\n)" if self._whole.flags & regex.VERBOSE else ")"
+        self._unfinished = regex.compile(rf"(?:{expression}{closing}[^\s\S]", self._whole.flags)
+
+    def find(self, text: str, start: int) -> Iterator[Span]:
+        try:
+            while True:
+                begun = self._unfinished.search(text, start, partial=True, timeout=SEARCH_SECONDS)
+                opening = begun.start() if begun else len(text)
+                found = self._whole.search(text, start, timeout=SEARCH_SECONDS)
+                if not found or found.start() >= opening:
+                    break
+                is_real = self._is_real(found)
+                if is_real:
+                    yield Span(*found.span(), Status.CERTAIN, self.name, "pattern")
+                if (start := found.end() if is_real else found.start() + 1) > len(text):
+                    return
+            if opening < len(text):
+                yield Span(opening, len(text), Status.OPENING, None, "pattern")
+                for found in self._whole.finditer(text, opening, timeout=SEARCH_SECONDS):
+                    if self._is_real(found):
+                        yield Span(*found.span(), Status.MAY_GO_ON, self.name, "pattern")
+        except TimeoutError:
+            raise SlowPatternError from None
+
+
+def patterns(compiled: Iterable[Pattern]) -> Finder:
+    compiled = list(compiled)
+
+    def find(reading: Reading) -> Iterator[Span]:
+        # The gate sends no text that could begin a match, so only the prompt can have begun one before `since`.
+        start = 0 if reading.origin < 0 and reading.place(reading.since) <= 0 else reading.since
+        return (span for pattern in compiled for span in pattern.find(reading.text, start))
+
+    return Finder(find, len, LOOK_BACK)
+
+
+def check_pattern(expression: str) -> None:
+    """Raises `BlocklistError` for one that is invalid, matches the empty text, or backtracks without bound."""
+    try:
+        pattern = Pattern(expression)
+    except (regex.error, RecursionError, OverflowError) as error:
+        raise BlocklistError(f"the pattern is not a regular expression: {getattr(error, 'msg', 'too large')}") from None
+    if regex.compile(expression).flags & regex.REVERSE:
+        raise BlocklistError("the pattern searches backwards, which a stream cannot; remove its (?r)")
+    if not expression.isprintable() and "\n" not in expression:
+        raise BlocklistError("the pattern holds a control character; in YAML, put single quotes around it, not double")
+    if re.search(r"(?<!\\)(?:\\\\)*\\[KG]", expression) or _looks_behind_any_distance(expression):
+        # The text before \K would be sent and forgotten, and such a look-behind makes partial searches report falsely.
+        raise BlocklistError("a stream cannot use \\K, \\G or a look-behind of varying length; match that text too")
+    samples = [*dict.fromkeys(filter(str.isalnum, expression)), *"a1 .-", "a ", "ab"]
+    for text in ("", *(sample * _PROBE_LENGTH + "\0" for sample in samples)):
+        try:
+            list(pattern.find(text, 0))
+        except SlowPatternError:
+            raise BlocklistError("the pattern is too slow, since it can match one text in very many ways") from None
+        if any(not found[0] for found in regex.finditer(expression, text)):
+            raise BlocklistError("the pattern matches the empty text; make it need at least one character")
+
+
+def _looks_behind_any_distance(expression: str) -> bool:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            re.compile(expression)
+    except re.error as error:
+        return "fixed-width" in error.msg
+    return False

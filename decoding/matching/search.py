@@ -1,0 +1,52 @@
+"""Searches text for everything on one list. It needs no vocabulary, so `bridle check` runs it as the server does."""
+
+from dataclasses import replace
+
+from decoding.blocklist import Blocklist
+from decoding.matching.forms import Forms
+from decoding.matching.kinds import pattern_of
+from decoding.matching.letters import bare
+from decoding.matching.patterns import Pattern, patterns
+from decoding.matching.protected import protected_text
+from decoding.matching.spans import Span, Status, excuse
+from decoding.matching.words import Words
+
+
+class ListSearch:
+    def __init__(self, blocklist: Blocklist, match_accents: bool) -> None:
+        takes_forms = blocklist.match == "forms"
+        self.words = Words(blocklist.phrases, match_accents, takes_forms)
+        self.forms = Forms(blocklist.phrases, match_accents) if takes_forms and blocklist.phrases else None
+        self._finders = [self.words.finder] if blocklist.phrases else []
+        if self.forms:
+            self._finders.append(self.forms.finder)
+        if blocklist.patterns or blocklist.kinds:
+            self._finders.append(patterns([*map(pattern_of, blocklist.kinds), *map(Pattern, blocklist.patterns)]))
+        if blocklist.protected:
+            self._finders.append(protected_text(blocklist.protected))
+        allowed = Blocklist.of(blocklist.allowed, match=blocklist.match)
+        self._allowed = ListSearch(allowed, match_accents) if allowed else None
+
+    @classmethod
+    def narrowed(cls, blocklist: Blocklist, text: str, match_accents: bool) -> "ListSearch":
+        """A search for one short text, which leaves out the phrases whose letters are not in it."""
+        letters = bare(text, match_accents)
+        phrases = tuple(phrase for phrase in blocklist.phrases if bare(phrase, match_accents) in letters)
+        return cls(replace(blocklist, phrases=phrases), match_accents)
+
+    @property
+    def reads_text(self) -> bool:
+        return bool(self._finders)
+
+    def scan(self, text: str, since: int = 0, lead: str = "") -> list[Span]:
+        spans = dict.fromkeys(span for finder in self._finders for span in finder.scan(text, since, lead))
+        return self.without_allowed(list(spans), text, since, lead)
+
+    def without_allowed(self, spans: list[Span], text: str, since: int, lead: str) -> list[Span]:
+        if not self._allowed or all(span.status is Status.OPENING for span in spans):
+            return spans
+        return excuse(spans, self._allowed.scan(text, since, lead))
+
+    def matches(self, text: str) -> list[Span]:
+        """In a whole text, in order."""
+        return sorted((span for span in self.scan(text) if span.is_match), key=lambda span: span[:2])

@@ -1,0 +1,45 @@
+"""What a search of growing text finds: matches, and text that more text could turn into one."""
+
+from collections.abc import Iterable
+from enum import Enum, auto
+from typing import Literal, NamedTuple
+
+
+class Status(Enum):
+    OPENING = auto()  # not a match yet, as `Starb`
+    MAY_GO_ON = auto()  # a match unless more text undoes it, as `cat` before `alog`
+    MAY_BE_EXCUSED = auto()  # a match unless more text puts it inside an allowed phrase, as `apple` before ` pie`
+    EXCUSED_SO_FAR = auto()  # inside an allowed phrase that more text could undo, as `apple pie` before `ce`
+    CERTAIN = auto()
+
+
+Source = Literal["phrase", "pattern", "protected"]
+
+
+class Span(NamedTuple):
+    start: int  # in characters of the output; negative in the prompt
+    end: int
+    status: Status
+    entry: str | None = None  # as it was written; None for an opening and for protected text
+    source: Source = "phrase"
+
+    @property
+    def is_match(self) -> bool:
+        """Whether it would be a match if the text ended here."""
+        return self.status not in (Status.OPENING, Status.EXCUSED_SO_FAR)
+
+    def overlaps(self, other: "Span") -> bool:
+        return self.start < other.end and other.start < self.end
+
+
+def excuse(spans: Iterable[Span], allowed: list[Span]) -> list[Span]:
+    """Drops each match that lies within an allowed phrase, and marks those that still might."""
+    kept = []
+    for span in spans:
+        covers = {cover.status for cover in allowed if cover.start <= span.start and span.end <= cover.end}
+        if span.status is Status.OPENING or not covers:
+            kept.append(span)
+        elif Status.CERTAIN not in covers:
+            status = Status.EXCUSED_SO_FAR if Status.MAY_GO_ON in covers else Status.MAY_BE_EXCUSED
+            kept.append(span._replace(status=status))
+    return kept

@@ -1,0 +1,76 @@
+import io
+import json
+import random
+from pathlib import Path
+
+import pytest
+
+from decoding.lists.policy_file import read_policy
+from deployments.cli.main import main
+from deployments.cli.scan import scan
+
+EXAMPLE = str(Path(__file__).parents[3] / "deploy" / "policy.yaml")
+TEXT = "Hello\nAsk **Glo**bex or\nbob@example.com, for an acme thread.\n\nA full\nrefund from Acmes"
+
+
+@pytest.fixture
+def text_file(tmp_path):
+    (tmp_path / "chats.txt").write_text(TEXT)
+    return str(tmp_path / "chats.txt")
+
+
+def test_each_hit_has_its_line_and_rule_and_then_come_the_totals(text_file, capsys):
+    assert main(["check", "--policy", EXAMPLE, "--scan", text_file]) == 1
+    printed = capsys.readouterr()
+    assert printed.out.splitlines() == [
+        "line 2: rivals (redact): Globex",
+        "line 3: personal data (redact): email",
+        "line 5: promises (report): full refund",
+        "line 6: rivals (redact): Acme",
+        *("rivals: 2 hits", "cliches: 0 hits", "personal data: 1 hit", "promises: 1 hit", "4 hits in all"),
+    ]
+    assert "`protect: system` is not tried" in printed.err
+
+
+@pytest.mark.parametrize(("match", "lines"), [("words", []), ("forms", [6])])
+def test_standard_input_with_a_list_file(tmp_path, monkeypatch, capsys, match, lines):
+    (tmp_path / "list.txt").write_text("acme\n")
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(TEXT.replace("acme ", "").encode("utf-8-sig"))))
+    assert main(["check", str(tmp_path / "list.txt"), "--match", match, "--json", "--scan", "-"]) == len(lines)
+    assert [json.loads(line)["line"] for line in capsys.readouterr().out.splitlines()] == lines
+
+
+def test_the_hits_do_not_depend_on_where_the_pieces_end():
+    rules, rng, text = read_policy(Path(EXAMPLE)).rules, random.Random(0), (TEXT + " 415-555-0132 \n") * 60
+    whole = list(scan([text], rules, False))
+    assert len(whole) == 5 * 60
+    for size in (7, rng.randint(20, 90), 1000):
+        assert list(scan((text[at : at + size] for at in range(0, len(text), size)), rules, False)) == whole
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "cp1252"])
+def test_a_text_that_is_not_utf_8_is_refused_until_its_encoding_is_named(text_file, capsys, encoding):
+    Path(text_file).write_bytes("Café Acme".encode(encoding))
+    assert main(["check", "--policy", EXAMPLE, "--scan", text_file]) == 2
+    assert "--scan-encoding" in capsys.readouterr().err
+    assert main(["check", "--policy", EXAMPLE, "--scan", text_file, "--scan-encoding", encoding]) == 1
+
+
+def test_a_file_given_as_text_gets_a_warning_that_points_to_scan(text_file, capsys):
+    assert main(["check", "--policy", EXAMPLE, "--text", text_file]) == 0
+    assert "use --scan" in capsys.readouterr().err
+
+
+def test_a_policy_is_shown_as_it_is_read(capsys):
+    assert main(["check", "--policy", EXAMPLE]) == 0
+    shown = capsys.readouterr().out
+    assert shown.startswith("rivals: redact with 'another company', for everyone\n  Acme\n")
+    assert "5 rules and 0 tenants, version" in shown
+
+
+@pytest.mark.parametrize(
+    "arguments", [[], ["--policy", EXAMPLE, "--match", "forms"], ["--policy", EXAMPLE, "--scan", "no"]]
+)
+def test_a_mistake_is_one_line(arguments, capsys):
+    assert main(["check", *arguments]) == 2
+    assert len(capsys.readouterr().err.splitlines()) == 1

@@ -1,0 +1,79 @@
+"""When a text holds a phrase under `match: forms`: the definition, written to be read and not to be fast."""
+
+import re
+from typing import NamedTuple
+
+from confusable_homoglyphs.confusables import confusables_data
+
+from tests import rule
+
+HYPHENS, MARKUP = set("-\u2010\u2011\u2013_"), set("*~`")
+TAG = re.compile("</?(b|i|u|s|em|strong|span|mark|code|sub|sup|wbr)>")
+
+
+class Letter(NamedTuple):
+    folded: str  # empty for the end of the text
+    gap: str  # the marks and spaces before it
+    begins_a_word: bool
+
+
+def letters(text):
+    found, gap, before = [], "", " "
+    for character in text:
+        mark = "-" if character in HYPHENS else "*" if character in MARKUP else None
+        for folded in mark or rule.fold_character(character):
+            if not rule.is_letter_or_digit(folded):
+                gap += folded
+                continue
+            last = found[-1].folded if found else " "
+            changes = (before.islower() and character.isupper()) or last.isdecimal() != folded.isdecimal()
+            found.append(Letter(folded, gap, bool(gap) or changes or rule.is_word_edge(last + folded, 1)))
+            gap, before = "", character
+    return [*found, Letter("", gap, True)]
+
+
+def may_split(own, gap):
+    """Hyphens and markup split an entry anywhere, its own marks where it has them, and a space where a word ends."""
+    takes_a_space = set(own.gap) & {" ", "-", *gap} if own.gap else own.begins_a_word
+    return set(gap) <= {"-", "*", *own.gap, *" " * bool(takes_a_space)}
+
+
+def has_form(entry, text):
+    open_start, open_end = rule.fold(entry).strip()[0] == "*", rule.fold(entry).strip()[-1] == "*"
+    *own, end = letters(entry)
+    if not own:
+        return False
+    first_marks, last_marks = own[0].gap.lstrip(" -")[open_start:], end.gap.rstrip(" -")[: -1 if open_end else None]
+    stem, given = "".join(letter.folded for letter in own), letters(text)
+    plurals = ["s", "es"][: 1 + stem.endswith(("s", "x", "z", "ch", "sh"))] if len(stem) >= 4 and not last_marks else []
+    for start in range(len(given)):
+        for spelling in (stem, *(stem + plural for plural in plurals)):
+            run = given[start : start + len(spelling)]
+            if "".join(letter.folded for letter in run) != spelling:
+                continue
+            after, gaps = given[start + len(spelling)], [letter.gap for letter in run[1 : len(stem)]]
+            is_spaced = len(stem) >= 3 and all(gap and set(gap) <= set(" .-*") for gap in gaps)
+            if (
+                (is_spaced or all(map(may_split, own[1:], gaps)))
+                and not any(letter.gap for letter in run[len(stem) :])
+                and run[0].gap.endswith(first_marks)
+                and after.gap.startswith(last_marks)
+                and (open_start or run[0].begins_a_word)
+                and (open_end or after.begins_a_word)
+            ):
+                return True
+    return False
+
+
+def without_lookalikes(text):
+    def as_ascii(character):
+        twins = [twin["c"] for twin in confusables_data.get(character, ())]
+        latin = [twin for twin in twins if len(twin) == 1 and twin.isascii() and twin.isalpha()]
+        return latin[0] if latin and character.isalpha() and not character.isascii() else character
+
+    return "".join(map(as_ascii, text))
+
+
+def is_blocked(text, entries):
+    readings = {text, rule.unescaped(text), *map(without_lookalikes, (text, rule.unescaped(TAG.sub("", text))))}
+    return any(rule.is_blocked(each, [entry]) or has_form(entry, each) for entry in entries for each in readings)
