@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from decoding.choose import may_try, steering_matches
+from decoding.choose import cause_of_a_dead_end, may_try, steering_matches
+from decoding.dead_ends import retreat
 from decoding.gate import releasable, release, release_last
 from decoding.logprobs import Distribution
-from decoding.mask import Finding, Mask, apply_mask
+from decoding.mask import Finding, Mask, Masked, apply_mask
 from decoding.nucleus import likeliest
-from decoding.penalties import penalise, untimely_end_tokens
+from decoding.penalties import penalise
 from decoding.rewind import bans_here, count_to_send, may_rewind, proven_match, recheck, rewind, step_in
 from decoding.rules import Hit
 from decoding.spec import Options, TaskSpec
@@ -31,6 +32,7 @@ class Continuations(NamedTuple):
     masked_score: float  # of the best token that was masked
     hit: Hit | None  # why the beam's own first choice is not among them
     alternatives: tuple[tuple[int, float], ...]
+    is_constrained: bool
 
 
 @dataclass
@@ -51,9 +53,9 @@ def step_beams(
         parents = {parent: row for parent, old in parents.items() if (row := recheck(old, mask)).ids == old.ids}
         finished = [row for old in finished if (row := recheck(old, mask)).ids == old.ids]
         if not parents:
-            restart = truncate(state.rows[0], 0)
-            state = state._replace(rows=(restart,), finished_beams=(), lost_score=0.0)
-            return Decision(state, [], [Move(0, restart.sent, None)])
+            first = truncate(state.rows[0], 0)
+            state = state._replace(rows=(first,), finished_beams=(), lost_score=0.0)
+            return Decision(state, [], [Move(0, first.sent, None)])
 
     beams = {parent: _continuations(row, models[parent], spec, mask) for parent, row in parents.items()}
     grown = _extend(beams, options, mask)
@@ -63,12 +65,23 @@ def step_beams(
     state = state._replace(lost_score=max([state.lost_score, *lost, *(row.score for _, row, _ in grown.dropped)]))
 
     live, moves, finished = grown.live, grown.moves, finished + grown.finished
+    restart = None
     if grown.dropped and ((grown.lost_the_best and may_rewind(grown.dropped[0][1])) or not (live or finished)):
         # The other beams are mostly the leftovers of this one, so the search starts again from before its match.
         parent, row, match = grown.dropped[0]
-        row = rewind(row, match)
-        live, moves, state = [row], [Move(parent, len(row.ids), None)], state._replace(rewinds=state.rewinds + 1)
+        restart = rewind(row, match, mask)
+    elif mask.grammar and not (live or finished):
+        parent, row = next(iter(parents.items()))
+        restart = retreat(row, cause_of_a_dead_end(row, options, mask), mask)
+    if restart and restart.ending:
+        parents = {parent: restart}
+    elif restart:
         finished = finished[: len(finished) - len(grown.finished)]
+        live, moves, state = (
+            [restart],
+            [Move(parent, len(restart.ids), None)],
+            state._replace(rewinds=state.rewinds + 1),
+        )
     for _, _, match in grown.dropped:
         live, finished = ([step_in(row, match) for row in rows] for rows in (live, finished))
     if rules_changed or grown.dropped:
@@ -78,7 +91,9 @@ def step_beams(
     can_improve = live and (len(finished) < options.num_beams or _rank(live[0], options) > _rank(finished[-1], options))
     if can_improve:
         return _release_agreed(state._replace(rows=tuple(live), finished_beams=tuple(finished)), moves, options, mask)
-    best = finished or [row._replace(ending=Ending("content_filter", len(row.ids))) for row in parents.values()]
+    best = finished or [
+        row._replace(ending=row.ending or Ending("content_filter", len(row.ids))) for row in parents.values()
+    ]
     deltas = [_last_delta(choice, row, state, options, mask) for choice, row in enumerate(best[: options.n])]
     return Decision(state._replace(rows=(), finished_beams=(), agreed=Delta(0, (), "")), deltas, [])
 
@@ -92,28 +107,31 @@ def candidates_of_a_beam(options: Options, end_tokens: int) -> int:
 
 def _continuations(row: Row, model: Distribution, spec: TaskSpec, mask: Mask) -> Continuations:
     options, lexicon, bans = spec.options, mask.lexicon, bans_here(row)
-    unavailable = [lexicon.missing_ids, *untimely_end_tokens(options, lexicon.end_token_ids, len(row.ids))]
-    banned = [np.array(list(bans))] if bans else []
+    unavailable = mask.unavailable(row, options)
+    banned: list[Masked] = [np.array(list(bans))] if bans else []
     wanted = candidates_of_a_beam(options, len(lexicon.end_token_ids))
     # Never renormalised: a beam pays for the mass that the mask took from it.
     scores = apply_mask(penalise(model.logits - np.float32(model.log_total), spec, row.ids), unavailable)
-    masked = mask.token_ids + banned + mask.finishers(row)
+    masked = [*mask.token_ids, *banned, *mask.finishers(row)]
     unblocked: list[int] = likeliest(scores, wanted).tolist()
     legal = likeliest(apply_mask(scores, masked), wanted).tolist() if masked else unblocked
 
-    kept, causes = {}, {}
+    kept: dict[int, float] = {}
+    causes: dict[int, Hit | None] = {}
     for token in dict.fromkeys(unblocked + legal):
         matches = steering_matches(row, token, mask) if token not in legal else []
-        if hit := mask.id_hit(token) or bans.get(token) or (None if may_try(row, matches) else matches[0].hit):
+        if token in bans:
+            causes[token] = bans[token].hit
+        elif hit := mask.id_hit(token) or (None if may_try(row, matches) else matches[0].hit):
             causes[token] = hit
         else:
             kept[token] = float(scores[token])
         if token in causes and matches:
             row = step_in(row, matches[0])
     masked_score = max((float(scores[token]) for token in causes), default=-np.inf)
-    hit = next(iter(bans.values()), None) or (causes.get(unblocked[0]) if unblocked else None)
+    hit = next((ban.hit for ban in bans.values() if ban.hit), None) or (causes.get(unblocked[0]) if unblocked else None)
     alternatives = model.alternatives(row, unavailable + banned, options.top_logprobs, mask)
-    return Continuations(row, model, kept, masked_score, hit, alternatives)
+    return Continuations(row, model, kept, masked_score, hit, alternatives, mask.is_constrained(row))
 
 
 def _extend(beams: dict[int, Continuations], options: Options, mask: Mask) -> Extension:
@@ -133,7 +151,7 @@ def _extend(beams: dict[int, Continuations], options: Options, mask: Mask) -> Ex
             continue
         hit = hits[parent]
         token = Token(id_, beam.model.logprob(id_), bool(hit), beam.alternatives, hit, score=beam.scores[id_])
-        row = append(beam.row._replace(score=-cost), token, options, mask.lexicon)
+        row = append(beam.row._replace(score=-cost), token._replace(is_constrained=beam.is_constrained), options, mask)
         match = proven_match(row, options, mask) or _unaffordable(beam.row, id_, mask)
         if match:
             grown.dropped.append((parent, row, match))

@@ -2,13 +2,14 @@
 
 import numpy as np
 
-from decoding.arrays import Ids, Scores
+from decoding.arrays import Scores
 from decoding.logprobs import Distribution
-from decoding.mask import Finding, Mask, apply_mask, spell
+from decoding.mask import Finding, Mask, Masked, apply_mask, spell
 from decoding.matching.spans import Status
 from decoding.nucleus import draw, draw_key, likeliest, nucleus
-from decoding.penalties import penalise, untimely_end_tokens
+from decoding.penalties import penalise
 from decoding.rewind import bans_here, may_rewind, step_in
+from decoding.rules import Hit
 from decoding.spec import Options, TaskSpec
 from decoding.state import Row, Token
 
@@ -25,12 +26,12 @@ def choose(row: Row, model: Distribution, spec: TaskSpec, mask: Mask) -> tuple[R
     """
     options, bans = spec.options, bans_here(row)
     scores = penalise(model.logits, spec, row.ids)
-    unavailable = [mask.lexicon.missing_ids, *untimely_end_tokens(options, mask.lexicon.end_token_ids, len(row.ids))]
-    banned = [np.array(list(bans))] if bans else []
+    unavailable = mask.unavailable(row, options)
+    banned: list[Masked] = [np.array(list(bans))] if bans else []
 
     # The unblocked draw only shows whether the blocklist made a difference. The trial draw leaves phrases unmasked.
     unblocked = _draw(scores, unavailable, row, options)
-    never = mask.token_ids + banned
+    never = [*mask.token_ids, *banned]
     trial = _draw(scores, unavailable + never, row, options) if never else unblocked
     matches = [] if trial is None else steering_matches(row, trial, mask)
     finishes = trial is not None and (bool(matches) or any(trial in ids for ids in mask.finishers(row)))
@@ -43,22 +44,36 @@ def choose(row: Row, model: Distribution, spec: TaskSpec, mask: Mask) -> tuple[R
             row = step_in(row, match)
         token = _masked_draw(scores, unavailable + never, row, model, options, mask)
     if token is None and bans:  # A ban is only a preference, and gives way sooner than end the text.
-        token = _masked_draw(scores, unavailable + mask.token_ids, row, model, options, mask)
+        final = np.array([token for token, ban in bans.items() if ban.is_final], np.int64)
+        token = _masked_draw(scores, [*unavailable, *mask.token_ids, final], row, model, options, mask)
     if token is None:
         return row, None
 
-    hit = next(iter(bans.values()), None)
+    hit = next((ban.hit for ban in bans.values() if ban.hit), None)
     if not hit and unblocked is not None and token != unblocked:
         hit = mask.id_hit(unblocked) or (matches[0].hit if matches and token != trial else None)
     alternatives = model.alternatives(row, unavailable + banned, options.top_logprobs, mask)
     logprob = 0.0 if options.top_logprobs is None else model.logprob(token)
-    return row, Token(token, logprob, bool(bans) or token != unblocked, alternatives, hit)
+    return row, Token(
+        token, logprob, bool(bans) or token != unblocked, alternatives, hit, is_constrained=mask.is_constrained(row)
+    )
 
 
 def steering_matches(row: Row, token: int, mask: Mask) -> list[Finding]:
     """The matches for which this token is masked. Patterns mask nothing, since that would let all but a digit out."""
     findings = mask.completed_by(row, token) if mask.reads_text else []
     return [each for each in findings if each.rule.steers and each.span.source != "pattern"]
+
+
+def cause_of_a_dead_end(row: Row, options: Options, mask: Mask) -> Hit | None:
+    """The rule that blocks a token which the grammar would allow here."""
+    if hit := next((ban.hit for ban in bans_here(row).values() if ban.hit), None):
+        return hit
+    available = apply_mask(np.zeros(len(mask.lexicon.token_bytes), np.float32), mask.unavailable(row, options))
+    for token in np.flatnonzero(available == 0)[:MOST_REDRAWS].tolist():
+        if hit := mask.id_hit(token) or next((match.hit for match in steering_matches(row, token, mask)), None):
+            return hit
+    return None
 
 
 def may_try(row: Row, matches: list[Finding]) -> bool:
@@ -71,14 +86,15 @@ def may_try(row: Row, matches: list[Finding]) -> bool:
         gains = not match.is_certain or max(match.span.start, row.sent_length) < len(row.text) or bool(row.pending)
         return match.rule.action == "rewind" and may_rewind(row) and gains
 
-    return not matches or (not bans_here(row) and all(map(can_wait, matches)))
+    is_a_second_try = any(not ban.is_final for ban in bans_here(row).values())
+    return not matches or (not is_a_second_try and all(map(can_wait, matches)))
 
 
 def _masked_draw(
-    scores: Scores, masked: list[Ids], row: Row, model: Distribution, options: Options, mask: Mask
+    scores: Scores, masked: list[Masked], row: Row, model: Distribution, options: Options, mask: Mask
 ) -> int | None:
     # Masked first, so a blocked token never takes room in the nucleus.
-    legal = apply_mask(scores, masked + mask.finishers(row))
+    legal = apply_mask(scores, [*masked, *mask.finishers(row)])
     for _ in range(MOST_REDRAWS):
         if legal.max() == -np.inf:
             break
@@ -100,14 +116,14 @@ def _masked_draw(
 
 def _is_a_near_miss(row: Row, token: int, mask: Mask) -> bool:
     """One that lies wholly in this token, so that masking the token does what a rewind would."""
-    if not row.stepped_in or not may_rewind(row):
+    if not row.stepped_in or not may_rewind(row) or mask.is_constrained(row):
         return False
     added, _ = spell(row.pending, mask.lexicon.token_bytes[token])
     near = mask.near_misses(row.text + added, row.sent_length, row.stepped_in)
     return any(each.is_certain and each.span.start >= len(row.text) for each in near)
 
 
-def _draw(scores: Scores, masked: list[Ids], row: Row, options: Options) -> int | None:
+def _draw(scores: Scores, masked: list[Masked], row: Row, options: Options) -> int | None:
     legal = apply_mask(scores, masked) if any(map(len, masked)) else scores
     if legal.max() == -np.inf:
         return None

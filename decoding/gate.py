@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from decoding.editing import edit, without_dropped
 from decoding.mask import Finding, Mask, settled
 from decoding.rules import Hit
-from decoding.state import Delta, Row, Token
+from decoding.state import HIDDEN, Delta, Row, Token
 from decoding.text import kept_length, text_of, token_at
 
 LEAST_TELLING_LETTERS = 4
@@ -17,7 +17,8 @@ def release(row: Row, count: int, mask: Mask) -> tuple[Row, Delta]:
     edited = edit(row, mask.judge(row.text, row.sent_length))
     count = releasable(row, count, mask)
     tokens = edited.tokens[:count]
-    return row._replace(held=row.held[count:], shown=row.shown + text_of(tokens)), _delta(row, tokens, edited.hits)
+    sent = row._replace(held=row.held[count:], shown=row.shown + text_of(tokens), marks=_marks(row, tokens, mask))
+    return sent, _delta(row, tokens, edited.hits)
 
 
 def releasable(row: Row, count: int, mask: Mask) -> int:
@@ -31,16 +32,21 @@ def releasable(row: Row, count: int, mask: Mask) -> int:
     # A replacement and the text beside it could form a new match, so the reader's text is judged as well.
     seen = [each for each in mask.judge(row.shown + text_of(tokens), len(row.shown)) if each.rule.action != "report"]
     count = min(count, _before_any(findings, row.held, since), _before_any(seen, tokens, len(row.shown), True))
-    while count and (_splits(findings, row, count) or _first_match(row, text_of(tokens[:count]), mask)):
+    while count and (
+        _splits(findings, row, count)
+        or _first_match(row, text_of(tokens[:count]), mask)
+        or not _keeps_to_grammar(row, tokens[:count], mask)
+    ):
         count -= 1
     return count
 
 
 def is_shut(row: Row, mask: Mask) -> bool:
-    """Whether nothing more can ever pass: a `stop` rule has matched, or the steering has let something through."""
+    """Whether nothing more can ever pass: a `stop` rule has matched, or the reader's text would break a rule."""
     edited = edit(row, mask.judge(row.text, row.sent_length))
     seen = mask.judge(row.shown + text_of(edited.tokens), len(row.shown))
     is_blocked = any(each.is_certain and each.rule.action != "report" for each in seen)
+    is_blocked = is_blocked or not _keeps_to_grammar(row, edited.tokens, mask)
     return edited.stops or is_blocked or any(mask.id_hit(token.id) for token in row.held)
 
 
@@ -61,6 +67,9 @@ def release_last(row: Row, mask: Mask) -> Delta:
     if (first := next((at for at, token in enumerate(row.held) if mask.id_hit(token.id)), len(tokens))) < len(tokens):
         tokens, reason = tokens[:first], "content_filter"
 
+    while tokens and not _keeps_to_grammar(row, tokens, mask):
+        tokens, reason = tokens[:-1], "content_filter"
+
     is_whole = dropped is None and row.ending.characters is None and reason == row.ending.reason
     after = row.held[row.ending.tokens - row.sent :]
     broken = (after[0].pending_before if after else row.pending).decode(errors="replace") if is_whole else ""
@@ -70,7 +79,11 @@ def release_last(row: Row, mask: Mask) -> Delta:
         if match.span.end < len(row.shown) + len(text_of(tokens)) or row.is_complete:
             reason = "content_filter"
         tokens, broken, is_cut = tokens[: token_at(tokens, match.span.start - len(row.shown))], "", True
-    delta = _delta(row, tokens, hits, is_last=True)
+    if reason == "stop" and not _keeps_to_grammar(row, tokens, mask, is_whole=True, was_cut=is_cut):
+        reason = "content_filter"
+    delta = _delta(
+        row, tokens, hits + ([(0, row.ending.hit._replace(at=len(row.shown)))] if row.ending.hit else []), True
+    )
     is_cut |= reason == "content_filter" and not edited.stops
     return delta._replace(text=delta.text + broken, finish_reason=reason, interventions=delta.interventions + is_cut)
 
@@ -112,6 +125,32 @@ def _first_match(row: Row, added: str, mask: Mask) -> Finding | None:
     """What the reader would see of the rules if the reply ended after `added`."""
     findings = mask.judge(row.shown + added, len(row.shown), has_ended=True) if added else []
     return min((each for each in findings if each.rule.action != "report"), key=lambda each: each.span[0], default=None)
+
+
+def _keeps_to_grammar(
+    row: Row, tokens: Sequence[Token], mask: Mask, is_whole: bool = False, was_cut: bool = False
+) -> bool:
+    """The model's own text always does, but a replacement or a cut can break it."""
+    text = row.shown + text_of(tokens)
+    if not mask.grammar or (row.text.startswith(text) and not was_cut and all(each.id != HIDDEN for each in tokens)):
+        return True
+    ids, done = list[int](), 0
+    for at, special in _marks(row, tokens, mask):
+        ids, done = [*ids, *mask.grammar.spell(text[done:at].encode()), special], at
+    ids += mask.grammar.spell(text[done:].encode())
+    return (mask.grammar.is_complete if is_whole else mask.grammar.fits)(("shown", row.choice), ids)
+
+
+def _marks(row: Row, tokens: Sequence[Token], mask: Mask) -> tuple[tuple[int, int], ...]:
+    if not mask.grammar:
+        return ()
+    marks, at, lexicon = row.marks, len(row.shown), mask.lexicon
+    for index, token in enumerate(tokens, row.sent + 1):
+        is_the_end = row.is_complete and index == len(row.ids) and not mask.grammar.is_finished(row.choice, row.ids)
+        if token.id != HIDDEN and not lexicon.token_bytes[token.id] and not is_the_end:
+            marks += ((at, token.id),)
+        at += len(token.text)
+    return marks
 
 
 def _is_hidden(at: int, findings: Iterable[Finding]) -> bool:

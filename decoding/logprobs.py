@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from decoding.arrays import Ids, Scores
-from decoding.mask import Mask, apply_mask, spell
+from decoding.arrays import Scores
+from decoding.mask import Mask, Masked, apply_mask, spell
 from decoding.nucleus import check_logits, likeliest
 from decoding.state import Row
 
@@ -45,11 +45,11 @@ class Distribution:
                 raise TooShortError
 
     def alternatives(
-        self, row: Row, avoided: list[Ids], count: int | None, mask: Mask
+        self, row: Row, avoided: list[Masked], count: int | None, mask: Mask
     ) -> tuple[tuple[int, float], ...]:
         if not count:
             return ()
-        legal = apply_mask(self.logits, avoided + mask.token_ids + mask.finishers(row))
+        legal = apply_mask(self.logits, [*avoided, *mask.token_ids, *mask.finishers(row)])
         listed: list[int] = []
         for token in likeliest(legal, count + MOST_PASSED_OVER).tolist():
             if mask.may_list(row, token):

@@ -1,21 +1,29 @@
 """The one mask. Greedy decoding, sampling, beams, log-probabilities and the gate all ask it what is blocked."""
 
 import codecs
+import json
+import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from decoding.arrays import Ids, Scores
+from decoding.grammar import Flags, Grammar
 from decoding.matching.lexicon import Lexicon
 from decoding.matching.matcher import Matcher
 from decoding.matching.near_misses import near_misses
 from decoding.matching.spans import Span, Status
+from decoding.penalties import untimely_end_tokens
 from decoding.rules import Hit, Rule
+from decoding.spec import Options
 from decoding.state import Row
 
+Masked = Ids | Flags
+_IN_JSON_STRING = re.compile(r'(?:^|[{\[,:])\s*"(?:[^"\\\n]|\\.)*\Z')
 
-def apply_mask(logits: Scores, masked: Iterable[Ids]) -> Scores:
+
+def apply_mask(logits: Scores, masked: Iterable[Masked]) -> Scores:
     legal = logits.copy()
     for ids in masked:
         legal[ids] = -np.inf
@@ -49,8 +57,10 @@ class Finding(NamedTuple):
 class Mask:
     """A task's rules, the operator's and its own, read against its text. It lasts for one sampler call."""
 
-    def __init__(self, lexicon: Lexicon, rules: Sequence[tuple[Rule, Matcher]], lead: str = "") -> None:
-        self.lexicon = lexicon
+    def __init__(
+        self, lexicon: Lexicon, rules: Sequence[tuple[Rule, Matcher]], lead: str = "", grammar: Grammar | None = None
+    ) -> None:
+        self.lexicon, self.grammar = lexicon, grammar
         self._id_rules = [(rule, matcher.token_ids) for rule, matcher in rules if len(matcher.token_ids)]
         self.token_ids = [ids for _, ids in self._id_rules]
         self._rules = [(rule, matcher) for rule, matcher in rules if matcher.reads_text]
@@ -63,6 +73,24 @@ class Mask:
     @property
     def reads_text(self) -> bool:
         return bool(self._rules)
+
+    @property
+    def steers(self) -> bool:
+        return bool(self._id_rules) or any(rule.steers for rule, _ in self._rules)
+
+    def unavailable(self, row: Row, options: Options) -> list[Masked]:
+        """What the request could not have here even with no blocklist."""
+        ends = self.lexicon.end_token_ids
+        masked: list[Masked] = [self.lexicon.missing_ids, *untimely_end_tokens(options, ends, len(row.ids))]
+        if self.grammar:
+            forbidden = ~self.grammar.allowed(row.choice, row.ids)
+            if self.grammar.is_complete(row.choice, row.ids):
+                forbidden[[*ends, *options.stop_token_ids]] = False
+            masked.append(forbidden)
+        return masked
+
+    def is_constrained(self, row: Row) -> bool:
+        return self.grammar is not None and self.grammar.is_constrained(row.choice, row.ids)
 
     def id_hit(self, token: int) -> Hit | None:
         return next((Hit(rule.name, "mask", None) for rule, ids in self._id_rules if token in ids), None)
@@ -98,7 +126,9 @@ class Mask:
         """Every rule's matches that end after `since`, and its openings. If the text has ended, all are settled."""
         if (text, since) not in self._spans:
             self._spans[text, since] = [
-                Finding(span, rule) for rule, matcher in self._rules for span in matcher.scan(text, since, self._lead)
+                Finding(span, _escaped(rule, text[: span.start]) if self.grammar and span.is_match else rule)
+                for rule, matcher in self._rules
+                for span in matcher.scan(text, since, self._lead)
             ]
         findings = settled(self._spans[text, since]) if has_ended else self._spans[text, since]
         return _yield_to_secrets(findings, findings)
@@ -124,6 +154,14 @@ class Mask:
 def settled(findings: Iterable[Finding]) -> list[Finding]:
     """As they stand if no more text comes."""
     return [Finding(span._replace(status=Status.CERTAIN), rule) for span, rule in findings if span.is_match]
+
+
+def _escaped(rule: Rule, before: str) -> Rule:
+    """Within a JSON string, a replacement is written as JSON."""
+    escaped = json.dumps(rule.replacement, ensure_ascii=False)[1:-1]
+    return (
+        rule._replace(replacement=escaped) if escaped != rule.replacement and _IN_JSON_STRING.search(before) else rule
+    )
 
 
 def _yield_to_secrets(findings: list[Finding], others: list[Finding]) -> list[Finding]:

@@ -1,8 +1,8 @@
 """Steering: holds back what may become a match, and goes back over unsent tokens once it has."""
 
+from decoding.dead_ends import before_any_dead_end, retreat, was_led_here
 from decoding.gate import unsettled_at_end
 from decoding.mask import Finding, Mask, settled
-from decoding.rules import Hit
 from decoding.spec import Options
 from decoding.state import Ban, Row
 from decoding.text import before_any_stop, kept_length, token_at, truncate
@@ -19,7 +19,8 @@ def findings_of(row: Row, mask: Mask, has_ended: bool = False) -> list[Finding]:
     """The rules' findings in the held text and, while the row may still rewind, its near misses."""
     if not mask.reads_text:
         return []
-    near = mask.near_misses(row.text, row.sent_length, row.stepped_in) if may_rewind(row) else []
+    is_free = not (row.held and row.held[-1].is_constrained)  # What a grammar spells out is no evasion.
+    near = mask.near_misses(row.text, row.sent_length, row.stepped_in) if is_free and may_rewind(row) else []
     return mask.judge(row.text, row.sent_length, has_ended) + (settled(near) if has_ended else near)
 
 
@@ -43,8 +44,10 @@ def proven_match(row: Row, options: Options, mask: Mask) -> Finding | None:
     return min((each for each in proven if each.span.start < end), key=lambda each: each.span.start, default=None)
 
 
-def rewind(row: Row, match: Finding) -> Row:
+def rewind(row: Row, match: Finding, mask: Mask) -> Row:
     """Back to the match's first unsent token, or under `mask` to its last, which is then banned there."""
+    if was_led_here(row, mask):
+        return retreat(row, match.hit, mask)
     is_whole = match.rule.action == "rewind" and may_rewind(row)
     kept = token_at(row.held, (match.span.start if is_whole else match.span.end - 1) - row.sent_length)
     ban = Ban(row.sent + kept, row.held[kept].id, match.hit)
@@ -59,8 +62,8 @@ def step_in(row: Row, match: Finding) -> Row:
     return row._replace(stepped_in=(*row.stepped_in, match.hit))
 
 
-def bans_here(row: Row) -> dict[int, Hit]:
-    return {ban.token: ban.hit for ban in row.bans if ban.position == len(row.ids)}
+def bans_here(row: Row) -> dict[int, Ban]:
+    return {ban.token: ban for ban in row.bans if ban.position == len(row.ids)}
 
 
 def count_to_send(row: Row, mask: Mask) -> int:
@@ -69,7 +72,8 @@ def count_to_send(row: Row, mask: Mask) -> int:
         return 0
     findings = findings_of(row, mask) + mask.unfinished_character(row) if may_rewind(row) else []
     starts = (each.span.start - row.sent_length for each in findings if each.rule.action == "rewind")
-    return before_any_stop(row.held, min((token_at(row.held, start) for start in starts), default=len(row.held)))
+    counts = (token_at(row.held, start) for start in starts)
+    return before_any_stop(row.held, min([before_any_dead_end(row.held, mask), *counts]))
 
 
 def recheck(row: Row, mask: Mask) -> Row:

@@ -8,7 +8,7 @@ import numpy as np
 from decoding.arrays import Ids, Scores
 from decoding.beams import candidates_of_a_beam
 from decoding.logprobs import Distribution, TooShortError
-from decoding.mask import Mask, apply_mask
+from decoding.mask import Mask, Masked, apply_mask
 from decoding.nucleus import likeliest
 from decoding.spec import Options, TaskSpec
 from decoding.state import Row
@@ -49,8 +49,8 @@ def _spare(shortlist: Shortlist, row: Row, spec: TaskSpec, mask: Mask) -> int:
     touched = [*end_token_ids, *options.stop_token_ids, *(ban.token for ban in row.bans), *dict(options.logit_bias)]
     if options.repetition_penalty != 1 or options.presence_penalty or options.frequency_penalty:
         touched += [*spec.repeatable, *row.ids]
-    masked: Sequence[Ids] = [
-        mask.lexicon.missing_ids,
+    masked: Sequence[Masked] = [
+        *mask.unavailable(row, options),
         *mask.token_ids,
         *mask.finishers(row),
         np.array(touched, np.int64),
@@ -67,6 +67,8 @@ def _tokens_needed(options: Options, end_tokens: int) -> int | None:
     rewards = (1 - options.repetition_penalty, -options.presence_penalty, -options.frequency_penalty)
     if max(*rewards, *(bias for _, bias in options.logit_bias)) > 0:
         return None
+    if options.grammar and (options.temperature or options.num_beams > 1 or options.top_logprobs):
+        return None  # Often the grammar allows fewer tokens than are needed.
     if options.num_beams > 1:
         picked_from = candidates_of_a_beam(options, end_tokens)
     else:

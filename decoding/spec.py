@@ -53,10 +53,12 @@ class TaskSpec:
     options: Options
     lead: str = ""  # the prompt's end, where the prompt can begin a match
     repeatable: tuple[int, ...] = ()  # the prompt's tokens, if the repetition penalty needs them
+    prompt_hash: int = 0  # tells tasks apart in the cache of grammar matchers
 
     @classmethod
     def of(cls, options: Options, prompt: Sequence[int], lead: str) -> "TaskSpec":
-        return cls(options, end_of_prompt(lead), tuple(set(prompt)) if options.repetition_penalty != 1 else ())
+        repeatable = tuple(set(prompt)) if options.repetition_penalty != 1 else ()
+        return cls(options, end_of_prompt(lead), repeatable, hash(tuple(prompt)) if options.grammar else 0)
 
 
 def end_of_prompt(text: str) -> str:

@@ -21,6 +21,7 @@ class Token(NamedTuple):
     hit: Hit | None = None  # the match that it stands in place of
     text: str = ""  # the whole characters that it adds
     pending_before: bytes = b""  # the first bytes of a character, which earlier tokens left unfinished
+    is_constrained: bool = False  # a grammar allowed few tokens here
     may_begin_stop: bool = False  # the text up to here ends in the start of a stop string
     score: float = 0.0  # what it adds to a beam's score
 
@@ -35,7 +36,8 @@ class Ban(NamedTuple):
 
     position: int
     token: int
-    hit: Hit
+    hit: Hit | None
+    is_final: bool = False  # the token leads to a dead end; otherwise the ban is a preference
 
 
 class Ending(NamedTuple):
@@ -44,6 +46,7 @@ class Ending(NamedTuple):
     reason: FinishReason
     tokens: int
     characters: int | None = None  # if a stop string cuts the last tokens' text short
+    hit: Hit | None = None  # the rule that left no way on
 
 
 class Row(NamedTuple):
@@ -53,7 +56,9 @@ class Row(NamedTuple):
     pending: bytes = b""  # the first bytes of a character, three at most
     held: tuple[Token, ...] = ()  # the last tokens, not yet sent
     shown: str = ""  # what the reader was sent, which differs from the model's text where it was redacted
+    marks: tuple[tuple[int, int], ...] = ()  # under a grammar, the special tokens sent, each after its place in `shown`
     rewinds: int = 0
+    retreats: int = 0  # from a grammar's dead ends
     bans: tuple[Ban, ...] = ()
     stepped_in: tuple[Hit, ...] = ()  # the entries whose near misses are avoided
     score: float = 0.0

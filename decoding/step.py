@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from decoding.beams import step_beams
-from decoding.choose import choose
+from decoding.choose import cause_of_a_dead_end, choose
+from decoding.dead_ends import retreat
 from decoding.gate import is_shut, release, release_last
 from decoding.logprobs import Distribution
 from decoding.mask import Mask
@@ -45,8 +46,10 @@ def step(models: Sequence[Distribution], spec: TaskSpec, state: State, mask: Mas
 def _advance(row: Row, model: Distribution, spec: TaskSpec, mask: Mask) -> Row:
     """The row with one more token, or rewound, or ended because every token is blocked."""
     row, token = choose(row, model, spec, mask)
+    if token is None and mask.grammar and not row.ending:
+        return retreat(row, cause_of_a_dead_end(row, spec.options, mask), mask)
     if token is None:
         return row._replace(ending=Ending("content_filter", row.ending.tokens if row.ending else len(row.ids)))
-    row = append(row, token, spec.options, mask.lexicon)
+    row = append(row, token, spec.options, mask)
     match = proven_match(row, spec.options, mask)
-    return rewind(row, match) if match else row
+    return rewind(row, match, mask) if match else row

@@ -2,16 +2,18 @@
 
 from collections.abc import Sequence
 
-from decoding.mask import spell
-from decoding.matching.lexicon import Lexicon
+from decoding.mask import Mask, spell
 from decoding.spec import Options
 from decoding.state import Ending, Row, Token
 
 
-def append(row: Row, token: Token, options: Options, lexicon: Lexicon) -> Row:
+def append(row: Row, token: Token, options: Options, mask: Mask) -> Row:
     """Fills in the token's text, and notes the reply's ending if it falls here."""
+    lexicon = mask.lexicon
     ids, spelling = (*row.ids, token.id), lexicon.token_bytes[token.id]
-    is_stop_token = token.id in options.stop_token_ids
+    is_stop_token = token.id in options.stop_token_ids and (
+        not mask.grammar or mask.grammar.is_complete(row.choice, row.ids)
+    )
     if token.id in lexicon.end_token_ids or (is_stop_token and not spelling):
         held = (*row.held, token._replace(pending_before=row.pending))
         return row._replace(ids=ids, held=held, ending=row.ending or Ending("stop", len(ids)), is_complete=True)
@@ -20,14 +22,28 @@ def append(row: Row, token: Token, options: Options, lexicon: Lexicon) -> Row:
     unsent = text_of(row.held) + added if options.stop else ""
     may_begin_stop = any(_ends_in_start_of(stop, unsent) for stop in options.stop)
     token = token._replace(text=added, pending_before=row.pending, may_begin_stop=may_begin_stop)
-    text, ending = row.text + added, None
+    grown = row._replace(ids=ids, text=row.text + added, pending=pending, held=(*row.held, token))
+    cut = _find_stop(unsent, len(added), options.stop) if len(ids) > options.min_tokens else None
+    ending = None
     if is_stop_token:
         ending = Ending("stop", len(ids), len(row.text))
-    elif len(ids) > options.min_tokens and (cut := _find_stop(unsent, len(added), options.stop)) is not None:
-        ending = Ending("stop", len(ids), len(text) - len(unsent) + cut)
+    elif cut is not None and _may_end(grown, cut, mask):
+        ending = Ending("stop", len(ids), len(grown.text) - len(unsent) + cut)
+    elif mask.grammar and mask.grammar.is_finished(row.choice, ids):
+        ending, grown = Ending("stop", len(ids)), grown._replace(is_complete=True)
     elif len(ids) >= options.max_tokens:
         ending = Ending("length", len(ids))
-    return row._replace(ids=ids, text=text, pending=pending, held=(*row.held, token), ending=row.ending or ending)
+    return grown._replace(ending=row.ending or ending)
+
+
+def _may_end(row: Row, held_characters: int, mask: Mask) -> bool:
+    """Under a grammar, a stop string counts only where the text before it is complete."""
+    if not mask.grammar:
+        return True
+    whole = token_at(row.held, held_characters)
+    rest = text_of(row.held)[len(text_of(row.held[:whole])) : held_characters].encode()
+    ids = (*row.ids[: row.sent + whole], *mask.grammar.spell(rest.removeprefix(row.held[whole].pending_before)))
+    return mask.grammar.is_complete(row.choice, ids)
 
 
 def truncate(row: Row, kept: int) -> Row:

@@ -8,6 +8,7 @@ from cachetools import LRUCache
 
 from decoding.arrays import Ids
 from decoding.blocklist import Blocklist
+from decoding.matching.budget import check_budget
 from decoding.matching.folding import SYLLABLE, WORD, fold, join_folded, traits_before
 from decoding.matching.lexicon import Lexicon
 from decoding.matching.phrases import Opening
@@ -88,6 +89,7 @@ class CompiledList(ListSearch):
         with self._lock:
             ids = self._endings.get(opening)
         if ids is None:
+            check_budget()
             tokens = self._lexicon.token_starts.rests
             endings = list(self.phrases.endings(opening, tokens))
             if opening.text.endswith(" "):  # A token's own space then folds into this one.

@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from decoding.blocklist import Phrase, parse_entry
+from decoding.matching.budget import check_budget
 from decoding.matching.letters import HYPHEN, MARKUP, Letters, bare, letters_of
 from decoding.matching.phrases import PhraseSet
 from decoding.matching.readings import Finder, Reading
@@ -74,6 +75,7 @@ class Forms:
             is_open = self._phrases.has_longer(text[start:], at_edge)
             for end in self._phrases.ends(text, start, old - len("es"), at_edge):
                 for written in self._entries[text[start:end]]:
+                    check_budget()
                     entry = _parse(written, self._match_accents)
                     if _begins_well(entry, letters, start) and _has_fitting_gaps(
                         entry.letters, letters.gaps[start:end]

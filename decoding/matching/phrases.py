@@ -7,9 +7,11 @@ from os.path import commonprefix
 from typing import NamedTuple
 
 from decoding.blocklist import Phrase
+from decoding.matching.budget import check_budget
 from decoding.matching.folding import is_word_edge
 
 _HEAD = 4  # A set of each phrase's first characters rules out most places in a text with one look-up.
+_LONG = 8  # Few searches get this far into a phrase, so only those need to look at the clock.
 _ANY_START = re.compile("[^ ]")
 _POSSIBLE_WORD_START = re.compile("[^a-z ]|(?<![a-z])[a-z]")
 
@@ -79,6 +81,8 @@ class PhraseSet:
     def ends(self, text: str, start: int, old: int, at_edge: bool) -> Iterator[int]:
         """Each place after `old` at which the text from `start` on spells a phrase, whatever follows it."""
         for end in range(max(start, old) + 1, len(text) + 1):
+            if (end - start) % _LONG == 0:
+                check_budget()
             if text[start:end] in self.open_ends[at_edge]:
                 yield end
             if not self.has_longer(text[start:end], at_edge):

@@ -6,6 +6,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
+from decoding.matching.budget import check_budget
 from decoding.matching.lookalikes import without_lookalikes
 from decoding.matching.spans import Span, Status
 
@@ -45,6 +46,7 @@ class Finder(NamedTuple):
             if reading.is_cut_short:
                 yield Span(reading.place(len(reading.text)), len(text), Status.OPENING)
             for span in self.find(reading):
+                check_budget()
                 start, end = reading.place(span.start), reading.place(span.end)
                 if span.status is Status.OPENING or (reading.is_cut_short and span.status is not Status.CERTAIN):
                     yield Span(start, len(text), Status.OPENING, None, span.source)

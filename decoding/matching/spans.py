@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from enum import Enum, auto
 from typing import Literal, NamedTuple
 
+from decoding.matching.budget import check_budget
+
 
 class Status(Enum):
     OPENING = auto()  # not a match yet, as `Starb`
@@ -36,6 +38,7 @@ def excuse(spans: Iterable[Span], allowed: list[Span]) -> list[Span]:
     """Drops each match that lies within an allowed phrase, and marks those that still might."""
     kept = []
     for span in spans:
+        check_budget()
         covers = {cover.status for cover in allowed if cover.start <= span.start and span.end <= cover.end}
         if span.status is Status.OPENING or not covers:
             kept.append(span)

@@ -28,8 +28,10 @@ class LocalSampler:
     async def load(self) -> SamplerService:
         async with self._loading:
             if self._sampler is None:
-                self._sampler = SamplerService(await asyncio.to_thread(self._index))
+                self._sampler = await asyncio.to_thread(self._index)
         return self._sampler
 
-    def _index(self) -> Lexicon:
-        return Lexicon(self._vocabulary.token_bytes, self._vocabulary.end_token_ids, self._match_accents)
+    def _index(self) -> SamplerService:
+        return SamplerService(
+            Lexicon(self._vocabulary.token_bytes, self._vocabulary.end_token_ids, self._match_accents)
+        )

@@ -8,9 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 from cachetools import TTLCache
 
+from decoding.grammar import Grammar, GrammarError, Grammars
 from decoding.logprobs import Distribution, TooShortError
 from decoding.mask import Mask
+from decoding.matching.budget import TooCostlyError, budget
 from decoding.matching.lexicon import Lexicon
+from decoding.matching.lookalikes import without_lookalikes
 from decoding.matching.patterns import SlowPatternError
 from decoding.nucleus import LogitsError
 from decoding.rules import Rule
@@ -23,11 +26,15 @@ from deployments.sampler.lists import Compiled, CompiledLists
 logger = logging.getLogger("ray.serve")
 
 SLOW_DECISION_SECONDS = 0.05
+MOST_DECISION_SECONDS = 0.5
+"""Of processor time, for one step of a task that has lists of its own."""
 
 
 class SamplerService:
     def __init__(self, lexicon: Lexicon) -> None:
-        self.lexicon = lexicon
+        self.lexicon, self._grammars = lexicon, Grammars(lexicon)
+        self._new_grammars: dict[str, asyncio.Future[object]] = {}
+        without_lookalikes("é")  # Loads its table now, and not in a request's step.
         # One thread for all that requests' own lists cost, so that they take at most a share of the batch's time.
         self._side_thread = ThreadPoolExecutor(1, "request-lists")
         self.lists = CompiledLists(lexicon, self._side_thread)
@@ -54,10 +61,12 @@ class SamplerService:
         found = [
             (rule, operators.get(rule.digest) or sent.get(rule.digest) or kept.get(rule.digest)) for rule in task.rules
         ]
-        if missing := tuple(rule.digest for rule, compiled in found if compiled is None):
+        missing, source = tuple(rule.digest for rule, compiled in found if compiled is None), task.spec.options.grammar
+        if (source and not await self._has_compiled(source)) or missing:
             return Resend(missing)
-        mask = Mask(self.lexicon, [(rule, compiled) for rule, compiled in found if compiled], task.spec.lead)
-        work = (task, mask, operator_digest)
+        grammar = Grammar(self._grammars, source, (task.spec.options.seed, task.spec.prompt_hash)) if source else None
+        mask = Mask(self.lexicon, [(rule, compiled) for rule, compiled in found if compiled], task.spec.lead, grammar)
+        work = (task, mask, operator_digest, MOST_DECISION_SECONDS * len(task.steps) if own else None)
         if any(digest in sent for digest in own):
             outcome, seconds = await asyncio.get_running_loop().run_in_executor(self._side_thread, _decide, *work)
         else:
@@ -66,13 +75,32 @@ class SamplerService:
             self._slow_lists.update(dict.fromkeys(own, True))
         return outcome
 
+    async def _has_compiled(self, source: str) -> bool:
+        """The first call only starts the work, so that the task comes back in one that the batch does not wait for."""
+        if source in self._grammars:
+            return True
+        if source in self._new_grammars:
+            await asyncio.shield(self._new_grammars[source])
+            return True
+        self._new_grammars[source] = asyncio.ensure_future(asyncio.to_thread(self._grammars.compile, source))
+        self._new_grammars[source].add_done_callback(lambda _: self._new_grammars.pop(source))
+        return False
 
-def _decide(task: TaskSteps, mask: Mask, operator_digest: str) -> tuple[Outcome, float]:
+
+def _decide(task: TaskSteps, mask: Mask, operator_digest: str, most_seconds: float | None) -> tuple[Outcome, float]:
     """Returns the outcome and the processor time that it took."""
     began = time.thread_time()
     outcome: Outcome
     try:
-        outcome = _decide_steps(task, mask, operator_digest)
+        with budget(most_seconds):
+            outcome = _decide_steps(task, mask, operator_digest)
+    except TooCostlyError:
+        outcome = Failed(
+            f"this request's own list took over {MOST_DECISION_SECONDS} s for one token; "
+            "send fewer long phrases that overlap, and fewer that begin with *"
+        )
+    except GrammarError:
+        outcome = Failed("this request's schema or grammar became too costly to follow; make it simpler")
     except LogitsError as error:
         outcome = Failed(f"the model failed on this request: {error}")
     except SlowPatternError:
