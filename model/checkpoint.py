@@ -9,14 +9,17 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
 
 from model.errors import ModelError
-from model.networks.architecture import Architecture, read_architecture
+from model.networks.architecture import Architecture, UnknownNetworkError, read_architecture
+from model.networks.foreign import read_foreign_architecture, text_config
 
+WEIGHTS = "model.safetensors"
 SMALL_FILES = [
     "config.json",
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
+    "added_tokens.json",
     "chat_template.jinja",
     "model.safetensors.index.json",
 ]
@@ -37,13 +40,20 @@ class Checkpoint:
 
     @cached_property
     def architecture(self) -> Architecture:
-        return read_architecture(self.read_json("config.json"))
+        """An `OwnArchitecture` if Bridle implements the network. Any other is left to transformers."""
+        config = self.read_json("config.json")
+        try:
+            return read_architecture(config)
+        except UnknownNetworkError:
+            if "bridle" in config:  # Only Bridle's own networks slide their context.
+                raise
+        return read_foreign_architecture(config)
 
     def special_token_ids(self, setting: str) -> tuple[int, ...]:
         """Reads `bos_token_id` or `eos_token_id`. A config may give no id, one id or a list."""
-        ids = self.read_json("generation_config.json", required=False).get(setting)
-        if ids is None:
-            ids = self.read_json("config.json").get(setting)
+        config = self.read_json("config.json")
+        sources = self.read_json("generation_config.json", required=False), config, text_config(config)
+        ids = next((source[setting] for source in sources if source.get(setting) is not None), None)
         listed: list[Any] = ids if isinstance(ids, list) else [ids]
         return tuple(token for token in listed if token in range(self.architecture.vocab_size))
 
@@ -66,13 +76,21 @@ class Checkpoint:
         return content
 
     def weight_files(self) -> list[Path]:
-        shards = self.read_json("model.safetensors.index.json", required=False).get("weight_map", {})
-        names = sorted(set(shards.values())) or ["model.safetensors"]
-        if not self._is_local and not all((self.folder / name).is_file() for name in names):
-            self.folder = self._download(SMALL_FILES + names)
-        if not shards and not (self.folder / names[0]).is_file():
-            raise ModelError(f"{self.name} has no model.safetensors; Bridle reads weights only as safetensors")
-        return [self.file(name) for name in names]
+        """As in transformers, a single file comes before an index of shards, which an earlier save may have left."""
+        index = self.read_json("model.safetensors.index.json", required=False)
+        shards = sorted(set(index.get("weight_map", {}).values()))
+        if not self._is_local and not self._has([WEIGHTS]) and not self._has(shards):
+            self.folder = self._download([*SMALL_FILES, WEIGHTS])
+            if shards and not self._has([WEIGHTS]):
+                self.folder = self._download(SMALL_FILES + shards)
+        if self._has([WEIGHTS]):
+            return [self.file(WEIGHTS)]
+        if not shards:
+            raise ModelError(f"{self.name} has no {WEIGHTS}; Bridle reads weights only as safetensors")
+        return [self.file(name) for name in shards]
+
+    def _has(self, names: list[str]) -> bool:
+        return bool(names) and all((self.folder / name).is_file() for name in names)
 
     def _download(self, files: list[str]) -> Path:
         try:

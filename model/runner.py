@@ -1,9 +1,9 @@
 """Runs a batch through the network. Owns the KV cache's memory."""
 
+import os
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import accumulate
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -15,6 +15,8 @@ from model.cores import usable_cores
 from model.errors import ModelError
 from model.kernels.machine import find_library
 from model.kernels.stepper import NativeStepper
+from model.networks.architecture import OwnArchitecture
+from model.output import Output, to_host
 from model.scheduling.batch import Batch, pages_for
 from model.torch_backend.stepper import TorchStepper
 
@@ -22,12 +24,14 @@ PRECISIONS = ("auto", "float32", "float16", "bfloat16", "int8")
 MIB = 2**20
 LEAST_DEFAULT_CPU_CACHE, MOST_DEFAULT_CPU_CACHE = 512 * MIB, 4096 * MIB
 SCORED_ROWS_AT_ONCE = 64
+FORCE_TRANSFORMERS = "BRIDLE_FORCE_TRANSFORMERS"
+"""Set this environment variable to 1 to run even a network that Bridle implements through transformers."""
 
 
-@dataclass(frozen=True)
-class Output:
-    next_logits: NDArray[np.float32]  # [chunks with `wants_next`, vocab]
-    all_logits: list[Iterator[NDArray[np.float32]]]  # for each chunk with `wants_all`: lazily, one row per token
+class Description(NamedTuple):
+    device: str  # cpu or cuda
+    precision: str  # of the weights, and never "auto"
+    kernels: str  # native, torch or transformers
 
 
 class Stepper(Protocol):
@@ -37,13 +41,13 @@ class Stepper(Protocol):
 
     def allocate(self, pages: int) -> None: ...
 
-    def next_logits(self, batch: Batch, kept: list[int]) -> NDArray[np.float32]:
+    def next_logits(self, batch: Batch, kept: list[int]) -> Tensor:
         """Runs the step, and returns [kept, vocab]."""
 
     def hidden_states(self, batch: Batch, kept: list[int]) -> Tensor:
         """Runs the step, and returns hidden states [kept, width] to pass to `logits`."""
 
-    def logits(self, hidden: Tensor) -> NDArray[np.float32]: ...
+    def logits(self, hidden: Tensor) -> Tensor: ...
 
 
 class Runner:
@@ -59,7 +63,12 @@ class Runner:
     ) -> None:
         self._device, self._shape = torch.device(device), checkpoint.architecture
         self.threads = usable_cores() if threads is None else threads
-        self._stepper = _choose_stepper(checkpoint, precision, self._device, self.threads)
+        try:
+            kernels, self._stepper = _choose_stepper(checkpoint, precision, self._device, context_length, self.threads)
+        except torch.OutOfMemoryError:
+            raise ModelError(f"the weights of {checkpoint.name} do not fit in the GPU's free memory") from None
+        automatic = "bfloat16" if self._device.type == "cuda" else "float16"
+        self.description = Description(self._device.type, automatic if precision == "auto" else precision, kernels)
 
         self.page_bytes = page_bytes = self._stepper.page_bytes
         if cache_bytes is None:
@@ -91,7 +100,9 @@ class Runner:
 
     def run(self, batch: Batch) -> Output:
         ends = list(zip(batch.chunks, accumulate(len(chunk.tokens) for chunk in batch.chunks), strict=True))
-        last_tokens = [end - 1 for chunk, end in ends if chunk.wants_next]
+        if not all(0 <= chunk.wants_next <= len(chunk.tokens) for chunk in batch.chunks):
+            raise IndexError("a chunk's wants_next must be from 0 to its number of tokens")
+        last_tokens = [token for chunk, end in ends for token in range(end - chunk.wants_next, end)]
         scored = [slice(end - len(chunk.tokens), end) for chunk, end in ends if chunk.wants_all]
         if not scored:
             return Output(self._stepper.next_logits(batch, last_tokens), [])
@@ -100,23 +111,33 @@ class Runner:
 
     def _each_logits(self, hidden: Tensor) -> Iterator[NDArray[np.float32]]:
         for rows in hidden.split(SCORED_ROWS_AT_ONCE):
-            yield from self._stepper.logits(rows)
+            yield from to_host(self._stepper.logits(rows))
 
     def _default_cache_bytes(self, one_context: int) -> int:
         if self._device.type == "cuda":
+            torch.cuda.empty_cache()  # Loading leaves blocks that torch holds and no longer uses.
             free: int = torch.cuda.mem_get_info(self._device)[0]
             return free // 2
         return min(max(one_context, LEAST_DEFAULT_CPU_CACHE), MOST_DEFAULT_CPU_CACHE)
 
 
-def _choose_stepper(checkpoint: Checkpoint, precision: str, device: torch.device, threads: int) -> Stepper:
+def _choose_stepper(
+    checkpoint: Checkpoint, precision: str, device: torch.device, context_length: int, threads: int
+) -> tuple[str, Stepper]:
     if precision not in PRECISIONS:
         raise ModelError(f"precision is {precision!r}, and must be one of {', '.join(PRECISIONS)}")
     if precision == "int8" and device.type != "cpu":
         raise ModelError(f"precision int8 runs only on the CPU; on {device.type}, use auto")
     if threads < 1:
         raise ModelError(f"threads is {threads}, and must be at least 1")
-    if device.type == "cpu" and precision != "bfloat16" and (library := find_library()):
-        return NativeStepper(library, checkpoint, precision, threads)
+    library = find_library() if device.type == "cpu" and precision != "bfloat16" else None
+    is_own = isinstance(checkpoint.architecture, OwnArchitecture) and os.environ.get(FORCE_TRANSFORMERS) != "1"
+    if is_own and library:
+        return "native", NativeStepper(library, checkpoint, precision, threads)
     torch.set_num_threads(threads)
-    return TorchStepper(checkpoint, precision, device)
+    if is_own:
+        return "torch", TorchStepper(checkpoint, precision, device)
+
+    from model.transformers_backend.stepper import TransformersStepper  # Importing transformers takes seconds.
+
+    return "transformers", TransformersStepper(library, checkpoint, precision, device, context_length, threads)

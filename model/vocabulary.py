@@ -8,6 +8,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
+from model.added_tokens import add_declared_tokens
 from model.checkpoint import Checkpoint
 from model.errors import ModelError, PromptError
 
@@ -25,7 +26,8 @@ class Vocabulary:
         self.tokenizer.no_truncation()
         self.tokenizer.no_padding()
         self.size = checkpoint.architecture.vocab_size
-        self.end_token_ids = checkpoint.special_token_ids("eos_token_id")
+        named_ends = [token for token in add_declared_tokens(self.tokenizer, checkpoint) if token < self.size]
+        self.end_token_ids = tuple(dict.fromkeys((*checkpoint.special_token_ids("eos_token_id"), *named_ends)))
         self.start_token_ids = checkpoint.special_token_ids("bos_token_id")[:1]
 
         decoder = self.tokenizer.decoder

@@ -42,6 +42,8 @@ struct Network {
     Matrix head;
     const float* frequencies;  // of the rotary embedding, if any
     float rotary_gain;
+    float dynamic_factor;  // zero unless the rope scaling is dynamic
+    int32_t trained_length;
     Activation activation;
     int32_t layer_count, width, heads, kv_heads, head_size;
     // [pages, layers, kv heads], each with keys [head size, PAGE_SIZE] and then values [PAGE_SIZE, head size].

@@ -42,8 +42,8 @@ class Network(Structure):
         ("norm", Norm),
         ("head", Matrix),
         ("frequencies", c_void_p),
-        ("rotary_gain", c_float),
-        *_fields(c_int32, "activation layer_count width heads kv_heads head_size"),
+        *_fields(c_float, "rotary_gain dynamic_factor"),
+        *_fields(c_int32, "trained_length activation layer_count width heads kv_heads head_size"),
         ("cache", c_void_p),
         ("cache_format", c_int32),
     )

@@ -35,8 +35,8 @@ class PackedMatrix(nn.Module):
         self.layout = layout.Matrix(*addresses, layout.FORMATS[dtype], inputs, outputs, is_gated)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        rows = inputs.float().reshape(len(inputs), self.layout.inputs).contiguous()
-        outputs = rows.new_empty((len(rows), self.layout.outputs))
+        rows = inputs.float().reshape(inputs.shape[:-1].numel(), self.layout.inputs).contiguous()
+        outputs = rows.new_empty((*inputs.shape[:-1], self.layout.outputs))
         self._machine.multiply(self.layout, rows.data_ptr(), outputs.data_ptr(), len(rows))
         return outputs
 

@@ -40,8 +40,13 @@ inline void normalise(const Norm& norm, const float* row, int width, float* outp
 // Fills `turns` with this position's rotary cosines and then its sines, head_size / 2 of each.
 inline void find_turns(const Network& network, int position, float* turns) {
     int pairs = network.head_size / 2;
+    // Dynamic scaling lowers the frequencies of a token that lies past the trained length.
+    int excess = most(position + 1 - network.trained_length, 0);
+    float stretch = 1 + network.dynamic_factor * excess / network.trained_length;
     for (int i = 0; i < pairs; i++) {
-        float angle = position * network.frequencies[i];
+        float frequency = network.frequencies[i];
+        if (stretch > 1 && i) frequency *= powf(stretch, -float(i) / (pairs - 1));
+        float angle = position * frequency;
         turns[i] = cosf(angle) * network.rotary_gain;
         turns[pairs + i] = sinf(angle) * network.rotary_gain;
     }

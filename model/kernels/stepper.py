@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from model.checkpoint import Checkpoint
 from model.cores import one_torch_thread
+from model.errors import ModelError
 from model.kernels import layout
 from model.kernels.machine import Machine
 from model.kernels.matrix import PackedMatrix
@@ -26,7 +27,6 @@ CACHE_SLACK = 256  # spare bytes after the last page, because attention reads wh
 
 class NativeStepper:
     def __init__(self, library: ctypes.CDLL, checkpoint: Checkpoint, precision: str, threads: int) -> None:
-        self._shape = shape = checkpoint.architecture
         self._machine, arena = Machine(library, threads), Arena()
 
         def pack(name: str, weight: Tensor, bias: Tensor | None) -> nn.Module:
@@ -36,6 +36,7 @@ class NativeStepper:
         # The layout holds raw pointers, so these modules keep their tensors alive.
         with one_torch_thread():
             self._network = read_network(checkpoint, torch.float32, torch.device("cpu"), pack)
+        self._shape = shape = self._network.architecture
         self._layout = self._describe()
         # A model whose weights outgrow float16 is likely to have keys and values that do too.
         dtypes = {module.dtype for module in self._network.modules() if isinstance(module, PackedMatrix)}
@@ -48,17 +49,17 @@ class NativeStepper:
         self._cache, self._pages = reserve(pages * self.page_bytes + CACHE_SLACK), pages
         self._layout.cache = self._cache.data_ptr()
 
-    def next_logits(self, batch: Batch, kept: list[int]) -> NDArray[np.float32]:
+    def next_logits(self, batch: Batch, kept: list[int]) -> Tensor:
         logits = np.empty((len(kept), self._shape.vocab_size), np.float32)
         self._step(batch, kept, logits.ctypes.data)
-        return logits
+        return torch.from_numpy(logits)
 
     def hidden_states(self, batch: Batch, kept: list[int]) -> Tensor:
         return torch.from_numpy(self._step(batch, kept, None))
 
-    def logits(self, hidden: Tensor) -> NDArray[np.float32]:
+    def logits(self, hidden: Tensor) -> Tensor:
         logits: Tensor = self._network.head(hidden)
-        return logits.numpy()
+        return logits
 
     def _step(self, batch: Batch, kept: list[int], logits: int | None) -> NDArray[np.float32]:
         self._check(batch)
@@ -102,17 +103,24 @@ class NativeStepper:
             kv_heads=shape.kv_heads,
             head_size=shape.head_size,
         )
-        if isinstance(network, Llama):
-            described.frequencies, described.rotary_gain = network.rotary.frequencies.data_ptr(), network.rotary.gain
-        elif isinstance(network, Gpt2):
+        if type(network) is Llama:
+            rotary = network.rotary
+            described.frequencies, described.rotary_gain = rotary.frequencies.data_ptr(), rotary.gain
+            described.dynamic_factor, described.trained_length = rotary.dynamic_factor, rotary.trained_length
+        elif type(network) is Gpt2:
             described.position_embedding = _table(network.position_embedding)
+        else:
+            raise ModelError(f"the native kernels do not implement the network {type(network).__name__}")
         return described
 
     def _layer(self, block: nn.Module, index: int) -> layout.Layer:
-        parts = {
-            name.removeprefix("gate_"): part.layout if isinstance(part, PackedMatrix) else self._norm(part)
-            for name, part in block.named_children()
-        }
+        parts: dict[str, layout.Matrix | layout.Norm] = {}
+        for name, part in block.named_children():
+            field = name.removeprefix("gate_")
+            # ctypes would accept a field that the structure lacks, and the kernels would then skip that part.
+            if not hasattr(layout.Layer, field) or not isinstance(part, PackedMatrix | nn.RMSNorm | nn.LayerNorm):
+                raise ModelError(f"the native kernels do not implement the layer {name} ({type(part).__name__})")
+            parts[field] = part.layout if isinstance(part, PackedMatrix) else self._norm(part)
         return layout.Layer(**parts, window=min(self._shape.attention_windows[index] or NO_WINDOW, NO_WINDOW))
 
     def _norm(self, norm: nn.Module) -> layout.Norm:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from model.networks.architecture import Architecture
+from model.networks.architecture import OwnArchitecture
 from model.networks.network import ACTIVATION_FUNCTIONS, Attend, Network, Stored
 
 STORED_NORMS = {"attention_norm": "ln_1", "mlp_norm": "ln_2"}
@@ -11,7 +11,7 @@ STORED_MATRICES = {"qkv": "attn.c_attn", "output": "attn.c_proj", "up": "mlp.c_f
 
 
 class Gpt2Block(nn.Module):
-    def __init__(self, shape: Architecture, layer: int) -> None:
+    def __init__(self, shape: OwnArchitecture, layer: int) -> None:
         super().__init__()
         self.heads, self.layer = shape.heads, layer
         self.activation = ACTIVATION_FUNCTIONS[shape.activation]
@@ -31,7 +31,7 @@ class Gpt2Block(nn.Module):
 class Gpt2(Network):
     checkpoint_prefix = "transformer."
 
-    def __init__(self, shape: Architecture) -> None:
+    def __init__(self, shape: OwnArchitecture) -> None:
         super().__init__(shape)
         self.embedding = nn.Embedding(shape.vocab_size, shape.width)
         self.position_embedding = nn.Embedding(shape.context_length, shape.width)

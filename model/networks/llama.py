@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor, nn
 
-from model.networks.architecture import Architecture
+from model.networks.architecture import OwnArchitecture
 from model.networks.network import ACTIVATION_FUNCTIONS, Attend, Network, Stored
 from model.networks.rope import Rotary, rotate
 
 
 class LlamaBlock(nn.Module):
-    def __init__(self, shape: Architecture, layer: int) -> None:
+    def __init__(self, shape: OwnArchitecture, layer: int) -> None:
         super().__init__()
         self.shape, self.layer = shape, layer
         self.activation = ACTIVATION_FUNCTIONS[shape.activation]
@@ -39,7 +39,7 @@ class LlamaBlock(nn.Module):
 class Llama(Network):
     checkpoint_prefix = "model."
 
-    def __init__(self, shape: Architecture) -> None:
+    def __init__(self, shape: OwnArchitecture) -> None:
         super().__init__(shape)
         assert shape.rope is not None
         self.rotary = Rotary(shape.rope, shape.head_size)

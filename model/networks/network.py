@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from model.networks.architecture import Architecture
+from model.networks.architecture import OwnArchitecture
 
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 """(layer, queries, keys, values), each [..., tokens, heads, head size], to [..., tokens, heads * head size]."""
@@ -38,7 +38,7 @@ class Network(nn.Module, ABC):
     head: nn.Linear
     checkpoint_prefix: str  # begins most tensor names, except in a checkpoint of the decoder without its head
 
-    def __init__(self, architecture: Architecture) -> None:
+    def __init__(self, architecture: OwnArchitecture) -> None:
         super().__init__()
         self.architecture = architecture
 

@@ -13,13 +13,21 @@ class Rotary:
         exponents = torch.arange(0, head_size, 2, dtype=torch.float32, device="cpu") / head_size
         self.frequencies = _scale(1.0 / rope.theta**exponents, rope)
         self.gain = _yarn_gain(rope) if rope.kind == "yarn" else 1.0
+        self.dynamic_factor = rope.settings["factor"] if rope.kind == "dynamic" else 0.0
+        self.trained_length = rope.trained_length
 
     def at(self, positions: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """Cosines and signed sines, [..., tokens, 1, head size], for `rotate`."""
         self.frequencies = self.frequencies.to(positions.device)
-        angles = positions[..., None, None] * self.frequencies
+        positions = positions[..., None, None]
+        angles = positions * (self._dynamic_frequencies(positions) if self.dynamic_factor else self.frequencies)
         cos, sin = angles.cos() * self.gain, angles.sin() * self.gain
         return torch.cat((cos, cos), -1).to(dtype), torch.cat((-sin, sin), -1).to(dtype)
+
+    def _dynamic_frequencies(self, positions: Tensor) -> Tensor:
+        """Each token has the frequencies of a text that ends with it, so its cached keys suit any longer text."""
+        stretch = 1 + self.dynamic_factor * (positions + 1 - self.trained_length).clamp(min=0) / self.trained_length
+        return self.frequencies * stretch ** torch.linspace(0, -1, len(self.frequencies), device=positions.device)
 
 
 def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -27,7 +35,6 @@ def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def _scale(frequencies: Tensor, rope: Rope) -> Tensor:
-    # Dynamic scaling changes nothing until max_position_embeddings, and Bridle's context never goes past that.
     if rope.kind in ("default", "dynamic"):
         return frequencies
     stretched = frequencies / rope.settings["factor"]

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from model.checkpoint import Checkpoint
 from model.errors import ModelError
-from model.networks.architecture import Architecture
+from model.networks.architecture import Architecture, OwnArchitecture
 from model.networks.gpt2 import Gpt2
 from model.networks.linear import activation_dtype, build_linear
 from model.networks.llama import Llama
@@ -58,9 +58,13 @@ class StoredTensors:
         # Opened anew each time, so that the file's pages do not stay mapped beside the packed copy.
         with safe_open(file, "pt") as tensors:
             tensor: Tensor = tensors.get_tensor(name)
-        if not tensor.is_floating_point() or tensor.element_size() < 2:
-            raise ModelError(f"the tensor {name} is quantised ({tensor.dtype}), which Bridle does not implement")
+        check_unquantised(name, tensor)
         return tensor
+
+
+def check_unquantised(name: str, tensor: Tensor) -> None:
+    if not tensor.is_floating_point() or tensor.element_size() < 2:
+        raise ModelError(f"the tensor {name} is quantised ({tensor.dtype}), which Bridle does not implement")
 
 
 class SkipInitialisers(TorchFunctionMode):
@@ -73,6 +77,8 @@ class SkipInitialisers(TorchFunctionMode):
 
 
 def build_network(architecture: Architecture) -> Network:
+    if not isinstance(architecture, OwnArchitecture):
+        raise ModelError("Bridle has no network of its own for this model, so only transformers can run it")
     return Gpt2(architecture) if architecture.family == "gpt2" else Llama(architecture)
 
 
@@ -86,13 +92,16 @@ def load_network(checkpoint: Checkpoint, precision: str, device: torch.device) -
 
 def read_network(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device, build: BuildMatrix) -> Network:
     """Reads one module at a time, so that only one is ever held unpacked."""
-    _check_heads(checkpoint.architecture)
     with torch.device("meta"), SkipInitialisers():
         network = build_network(checkpoint.architecture)
+    _check_heads(network.architecture)
     tensors = StoredTensors(checkpoint.weight_files(), network.checkpoint_prefix)
     modules = network.stored_modules()
-    if checkpoint.architecture.tied_embeddings and "lm_head.weight" not in tensors:
-        modules["head"] = modules["embedding"]
+    if network.architecture.tied_embeddings:  # Either name may hold the shared matrix.
+        if "lm_head.weight" not in tensors:
+            modules["head"] = modules["embedding"]
+        elif f"{modules['embedding'].names[0]}.weight" not in tensors:
+            modules["embedding"] = modules["head"]
 
     for name, stored in modules.items():
         module = network.get_submodule(name)
@@ -110,7 +119,7 @@ def read_network(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.devic
     return network.requires_grad_(False).eval()
 
 
-def _check_heads(shape: Architecture) -> None:
+def _check_heads(shape: OwnArchitecture) -> None:
     """Refuses impossible head settings, which checking the tensors' shapes against config.json would miss."""
     if shape.heads % shape.kv_heads:
         raise ModelError(f"config.json has {shape.heads} heads, which {shape.kv_heads} key heads cannot share evenly")

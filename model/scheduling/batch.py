@@ -17,7 +17,7 @@ class Chunk:
     tokens: list[int]
     start: int
     pages: tuple[int, ...]  # the row's pages, from its start to this chunk's end
-    wants_next: bool  # whether to return the logits after its last token
+    wants_next: int  # the logits are returned after each of this many last tokens; True counts as 1
     wants_all: bool = False  # whether to return the logits after every token, to score a prompt
 
     @property

@@ -1,13 +1,15 @@
 """Attention over the paged KV cache, and the plain causal kind that training uses."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from model.scheduling.batch import PAGE_SIZE, Chunk, pages_for
+from model.scheduling.batch import PAGE_SIZE
+from model.torch_backend.cache import KvCache, LayerShape
+from model.torch_backend.tiles import Ints, Limits, Packed, Tile, plan_tiles
 
 
 def attend_causally(layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
@@ -18,78 +20,145 @@ def attend_causally(layer: int, queries: Tensor, keys: Tensor, values: Tensor) -
     return mixed.transpose(1, 2).flatten(2)
 
 
-@dataclass(frozen=True)
-class Bucket:
-    """Chunks that share one attention call. They have equal numbers of queries and similar numbers of keys."""
+def to_device(numbers: Ints, device: torch.device) -> Tensor:
+    return torch.from_numpy(numbers).to(device)
 
-    chunks: int
-    query_rows: Tensor  # [chunks * queries]: indices into the batch's tokens
-    pages: Tensor  # [chunks * pages]
-    biases: dict[int | None, Tensor]  # for each attention window: [chunks, 1, queries, keys]
+
+class Scoring(NamedTuple):
+    """How a layer's scores differ from the usual scaled dot products."""
+
+    scale: float | None = None
+    cap: float | None = None  # Gemma 2 squashes its scores into this range.
+    sinks: Tensor | None = None  # [heads]: gpt-oss adds a key with this score and no value.
+
+
+USUAL_SCORING = Scoring()
 
 
 class PagedAttention:
-    """One step's attention: stores the new keys and values, then lets each chunk see its own pages."""
+    """One step's attention: stores the new keys and values, then lets each token see its own row's pages."""
 
-    def __init__(self, cache: Tensor, chunks: Sequence[Chunk], windows: Sequence[int | None]) -> None:
-        self._cache = cache  # [layers, keys and values, pages, PAGE_SIZE, kv heads, head size]
-        self._windows = windows
-        slots = [
-            chunk.pages[at // PAGE_SIZE] * PAGE_SIZE + at % PAGE_SIZE for chunk in chunks for at in chunk.positions
-        ]
-        self._slots = torch.tensor(slots, device=cache.device)
-        self._buckets = [self._bucket(members) for members in _similar_chunks(chunks)]
+    def __init__(self, cache: KvCache, packed: Packed, limits: Limits) -> None:
+        self._cache = cache
+        pages = packed.pages_at(np.arange(len(packed.tokens)), packed.positions // PAGE_SIZE)
+        self._pages, self._slots = to_device(np.stack((pages, packed.positions % PAGE_SIZE)), cache.device)
+        self._plans = {shape: Plan(cache, packed, shape, limits) for shape in set(cache.shapes)}
 
-    def __call__(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        key_pages, value_pages = self._cache[layer].unbind()
-        key_pages.flatten(0, 1).index_copy_(0, self._slots, keys)
-        value_pages.flatten(0, 1).index_copy_(0, self._slots, values)
+    def __call__(
+        self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring = USUAL_SCORING
+    ) -> Tensor:
+        key_pages, value_pages = self._cache.layers[layer]
+        # All keys are stored before any is read: a row may see pages that another fills in this step.
+        key_pages[self._pages, :, self._slots] = keys.to(key_pages.dtype)
+        value_pages[self._pages, :, self._slots] = values.to(value_pages.dtype)
+        plan = self._plans[self._cache.shapes[layer]]
+        return plan.attend(queries.to(key_pages.dtype), key_pages, value_pages, scoring).flatten(1)
 
-        mixed = queries.new_empty(queries.shape)
-        for bucket in self._buckets:
-            shape = (bucket.chunks, -1, *keys.shape[1:])
-            seen_keys = key_pages.index_select(0, bucket.pages).view(shape).transpose(1, 2)
-            seen_values = value_pages.index_select(0, bucket.pages).view(shape).transpose(1, 2)
-            asked = queries.index_select(0, bucket.query_rows)
-            bias = bucket.biases[self._windows[layer]]
-            if len(asked) == bucket.chunks:
-                # Decoding: treat the query heads of one KV head as its queries, so that its keys are read once.
-                grouped = asked.view(bucket.chunks, keys.shape[1], -1, keys.shape[2])
-                answers = F.scaled_dot_product_attention(grouped, seen_keys, seen_values, bias)
+
+class Plan:
+    """The tiles of one step, which all the layers of one shape share."""
+
+    def __init__(self, cache: KvCache, packed: Packed, shape: LayerShape, limits: Limits) -> None:
+        tiles, split = plan_tiles(packed, shape, limits)
+        self._tiles = [DeviceTile(tile, shape, cache) for tile in tiles]
+        self._segments = [DeviceTile(tile, shape, cache) for tile in split.tiles] if split else []
+        if split:
+            self._split_tokens, self._owners = (to_device(each, cache.device) for each in (split.tokens, split.owners))
+        # Masks are kept for the next layer only while they are small, or they would add up to a whole score matrix.
+        room = limits.masked
+        for tile in (*self._segments, *reversed(self._tiles)):
+            room -= tile.mask_size
+            if room >= 0:
+                tile.kept_mask = tile.mask()
+
+    def attend(self, queries: Tensor, key_pages: Tensor, value_pages: Tensor, scoring: Scoring) -> Tensor:
+        """[tokens, heads, key size] to [tokens, heads, value size]."""
+        mixed = queries.new_empty((*queries.shape[:2], value_pages.shape[-1]))
+        for tile in self._tiles:
+            if scoring.cap is None and scoring.sinks is None:
+                answers = tile.attend(queries, key_pages, value_pages, scoring.scale)
             else:
-                by_head = asked.unflatten(0, (bucket.chunks, -1)).transpose(1, 2)
-                answers = F.scaled_dot_product_attention(by_head, seen_keys, seen_values, bias, enable_gqa=True)
-                answers = answers.transpose(1, 2)
-            mixed.index_copy_(0, bucket.query_rows, answers.reshape(asked.shape))
-        return mixed.flatten(1)
+                answers = _with_sinks(*tile.attend_in_part(queries, key_pages, value_pages, scoring), scoring)
+            mixed.index_copy_(0, tile.tokens, answers.to(mixed.dtype))
+        if self._segments:
+            parts = [tile.attend_in_part(queries, key_pages, value_pages, scoring) for tile in self._segments]
+            answers = _with_sinks(*self._merge(*map(torch.cat, zip(*parts, strict=True))), scoring)
+            mixed.index_copy_(0, self._split_tokens, answers.to(mixed.dtype))
+        return mixed
 
-    def _bucket(self, members: list[tuple[int, Chunk]]) -> Bucket:
-        device = self._cache.device
-        page_count = max(pages_for(chunk.end) for _, chunk in members)
-        # Pad with the chunk's own first page, because a NaN in another request's page would get through the mask.
-        pages = [page for _, chunk in members for page in (*chunk.pages, *chunk.pages[:1] * page_count)[:page_count]]
-        rows = [row for first, chunk in members for row in range(first, first + len(chunk.tokens))]
-        positions = torch.tensor([list(chunk.positions) for _, chunk in members], device=device)
-        age = positions[:, None, :, None] - torch.arange(page_count * PAGE_SIZE, device=device)
-        biases = {}
-        for window in set(self._windows):
-            hidden = age < 0 if window is None else (age < 0) | (age >= window)
-            biases[window] = self._cache.new_zeros(age.shape).masked_fill_(hidden, -torch.inf)
-        return Bucket(len(members), torch.tensor(rows, device=device), torch.tensor(pages, device=device), biases)
+    def _merge(self, answers: Tensor, log_totals: Tensor) -> tuple[Tensor, Tensor]:
+        """Weights each segment's answer by its share of its row's softmax."""
+        owners, rows = self._owners, len(self._split_tokens) + 1  # The extra row collects the padding.
+        peaks = log_totals.new_full((rows, *log_totals.shape[1:]), -torch.inf)
+        peaks.scatter_reduce_(0, owners[:, None, None].expand_as(log_totals), log_totals, "amax")
+        weights = (log_totals - peaks[owners]).exp()
+        totals = torch.zeros_like(peaks).index_add_(0, owners, weights)
+        sums = weights.new_zeros((rows, *answers.shape[1:])).index_add_(0, owners, answers * weights)
+        return (sums / totals)[:-1], (peaks + totals.log())[:-1]
 
 
-def _similar_chunks(chunks: Sequence[Chunk]) -> Iterator[list[tuple[int, Chunk]]]:
-    """Groups (first row, chunk) pairs by length, so that padding roughly doubles a chunk's keys at worst."""
-    placed, first_row = [], 0
-    for chunk in chunks:
-        placed.append((first_row, chunk))
-        first_row += len(chunk.tokens)
-    members: list[tuple[int, Chunk]] = []
-    for first_row, chunk in sorted(placed, key=lambda item: (len(item[1].tokens), item[1].end)):
-        if members:
-            shortest = members[0][1]
-            if len(chunk.tokens) != len(shortest.tokens) or chunk.end > 2 * shortest.end + 4 * PAGE_SIZE:
-                yield members
-                members = []
-        members.append((first_row, chunk))
-    yield members
+class DeviceTile:
+    """The query heads of one KV head are laid out as its queries, so that its keys are read once and not repeated.
+
+    This also avoids `enable_gqa`, which with a mask would make CUDA fall back to its slowest kernel.
+    """
+
+    def __init__(self, tile: Tile, shape: LayerShape, cache: KvCache) -> None:
+        self._shape, self._dtype = shape, cache.dtype
+        self._runs, self._queries = tile.tokens.shape
+        self._group, self._keys = shape.heads // shape.kv_heads, tile.pages.shape[1] * PAGE_SIZE
+        blocks = tile.pages[:, None] * shape.kv_heads + np.arange(shape.kv_heads)[:, None]
+        parts = tile.tokens.ravel(), blocks.ravel(), tile.offsets.ravel()
+        together = to_device(np.concatenate(parts), cache.device)
+        self.tokens, self._blocks, self._offsets = together.split_with_sizes([len(part) for part in parts])
+        # One query's mask is broadcast over its group.
+        self._mask_copies = self._group if self._queries > 1 else 1
+        self.mask_size = len(self.tokens) * self._mask_copies * self._keys
+        self.kept_mask: Tensor | None = None
+
+    def mask(self) -> Tensor:
+        if self.kept_mask is not None:
+            return self.kept_mask
+        offsets = self._offsets.view(self._runs, 1, self._queries, 1)
+        keys = torch.arange(self._keys, device=offsets.device)
+        hidden = keys > offsets
+        if self._shape.window is not None:
+            hidden |= keys <= offsets - self._shape.window
+        mask = offsets.new_zeros((self._runs, self._mask_copies, self._queries, self._keys), dtype=self._dtype)
+        return mask.masked_fill_(hidden, -torch.inf).view(self._runs, 1, -1, self._keys)
+
+    def attend(self, queries: Tensor, key_pages: Tensor, value_pages: Tensor, scale: float | None) -> Tensor:
+        """Uses torch's fused kernel, which never stores the scores."""
+        asked, keys, values = self._grouped(queries), self._gather(key_pages), self._gather(value_pages)
+        return self._by_token(F.scaled_dot_product_attention(asked, keys, values, self.mask(), scale=scale))
+
+    def attend_in_part(
+        self, queries: Tensor, key_pages: Tensor, value_pages: Tensor, scoring: Scoring
+    ) -> tuple[Tensor, Tensor]:
+        """Also returns the log of each softmax's denominator, which the fused kernel does not give."""
+        scale = queries.shape[-1] ** -0.5 if scoring.scale is None else scoring.scale
+        scores = ((self._grouped(queries) * scale) @ self._gather(key_pages).mT).float()
+        if scoring.cap is not None:
+            scores = scores.div_(scoring.cap).tanh_().mul_(scoring.cap)
+        scores += self.mask()
+        peaks = scores.amax(-1, keepdim=True)
+        totals = scores.sub_(peaks).exp_().sum(-1, keepdim=True)
+        answers = scores.div_(totals).to(self._dtype) @ self._gather(value_pages)
+        return self._by_token(answers), self._by_token(peaks + totals.log())
+
+    def _gather(self, pages: Tensor) -> Tensor:
+        """[runs, kv heads, keys, size]."""
+        blocks = pages.flatten(0, 1).index_select(0, self._blocks)
+        return blocks.view(self._runs, self._shape.kv_heads, self._keys, -1)
+
+    def _grouped(self, queries: Tensor) -> Tensor:
+        """[tokens, heads, size] to [runs, kv heads, group * queries, size]."""
+        asked = queries.index_select(0, self.tokens).view(self._runs, self._queries, *queries.shape[1:])
+        return asked.transpose(1, 2).reshape(self._runs, self._shape.kv_heads, -1, queries.shape[-1])
+
+    def _by_token(self, grouped: Tensor) -> Tensor:
+        return grouped.reshape(self._runs, self._shape.heads, self._queries, -1).transpose(1, 2).flatten(0, 1)
+
+
+def _with_sinks(answers: Tensor, log_totals: Tensor, scoring: Scoring) -> Tensor:
+    return answers if scoring.sinks is None else answers * (log_totals - scoring.sinks[:, None]).sigmoid()

@@ -1,54 +1,75 @@
 """Runs each step through torch's operators: on a GPU, in bfloat16, or without the native kernels."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from model.checkpoint import Checkpoint
 from model.networks.linear import activation_dtype
 from model.networks.weights import load_network
-from model.scheduling.batch import PAGE_SIZE, Batch
-from model.torch_backend.attention import PagedAttention
+from model.scheduling.batch import Batch, Chunk
+from model.torch_backend.attention import PagedAttention, to_device
+from model.torch_backend.cache import KvCache, LayerShape, page_bytes
+from model.torch_backend.tiles import CPU_LIMITS, GPU_LIMITS, Packed, fixed_size
 
 
-class TorchStepper:
-    def __init__(self, checkpoint: Checkpoint, precision: str, device: torch.device) -> None:
-        self._shape = shape = checkpoint.architecture
-        self._device, self._dtype = device, activation_dtype(precision, device)
-        self._network = load_network(checkpoint, precision, device)
-        self.page_bytes = shape.layers * 2 * PAGE_SIZE * shape.kv_heads * shape.head_size * self._dtype.itemsize
+class PagedStepper(ABC):
+    """Turns a batch into tensors, for any network that leaves its attention to `PagedAttention`."""
 
+    def __init__(self, layers: Sequence[LayerShape], dtype: torch.dtype, device: torch.device) -> None:
+        self._layers, self._dtype, self._device = layers, dtype, device
+        self.page_bytes = page_bytes(layers, dtype)
+        self.limits = GPU_LIMITS if device.type == "cuda" else CPU_LIMITS
+
+    @torch.inference_mode()
     def allocate(self, pages: int) -> None:
-        shape = self._shape
-        # Left uninitialised, so that a page takes memory only once it is used.
-        self._cache = torch.empty(
-            (shape.layers, 2, pages, PAGE_SIZE, shape.kv_heads, shape.head_size), dtype=self._dtype, device=self._device
-        )
+        self._cache = KvCache(self._layers, pages, self._dtype, self._device)
 
-    def next_logits(self, batch: Batch, kept: list[int]) -> NDArray[np.float32]:
-        return self.logits(self.hidden_states(batch, kept))
+    @torch.inference_mode()
+    def next_logits(self, batch: Batch, kept: list[int]) -> Tensor:
+        return self._next_logits(*self._inputs(batch, kept))[: len(kept)]
 
     @torch.inference_mode()
     def hidden_states(self, batch: Batch, kept: list[int]) -> Tensor:
-        self._prepare_pages(batch)
-        tokens = torch.tensor([token for chunk in batch.chunks for token in chunk.tokens], device=self._device)
-        positions = torch.tensor([at for chunk in batch.chunks for at in chunk.positions], device=self._device)
-        attend = PagedAttention(self._cache, batch.chunks, self._shape.attention_windows)
-        hidden: Tensor = self._network(tokens, positions, attend)  # [tokens, width]
-        return hidden[kept]
+        return self._hidden_states(*self._inputs(batch, kept))[: len(kept)]
+
+    @abstractmethod
+    def logits(self, hidden: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def _hidden_states(self, tokens: Tensor, positions: Tensor, kept: Tensor, attend: PagedAttention) -> Tensor: ...
+
+    def _next_logits(self, tokens: Tensor, positions: Tensor, kept: Tensor, attend: PagedAttention) -> Tensor:
+        return self.logits(self._hidden_states(tokens, positions, kept, attend))
+
+    def _inputs(self, batch: Batch, kept: list[int]) -> tuple[Tensor, Tensor, Tensor, PagedAttention]:
+        self._cache.prepare(batch)
+        chunks = batch.chunks
+        if self.limits.fixes_shapes and all(len(chunk.tokens) == 1 for chunk in chunks):
+            rows, padding = fixed_size(len(chunks)), Chunk([0], 0, (self._cache.spare_page,), wants_next=False)
+            chunks, kept = chunks + [padding] * (rows - len(chunks)), kept + [0] * (rows - len(kept))
+        packed = Packed(chunks)
+        numbers = to_device(np.concatenate((packed.tokens, packed.positions, np.array(kept, np.int64))), self._device)
+        tokens, positions, kept_rows = numbers.split_with_sizes([len(packed.tokens), len(packed.tokens), len(kept)])
+        return tokens, positions, kept_rows, PagedAttention(self._cache, packed, self.limits)
+
+
+class TorchStepper(PagedStepper):
+    def __init__(self, checkpoint: Checkpoint, precision: str, device: torch.device) -> None:
+        self._network = load_network(checkpoint, precision, device)
+        self._shape = shape = self._network.architecture
+        sizes = shape.heads, shape.kv_heads, shape.head_size, shape.head_size
+        layers = [LayerShape(*sizes, window) for window in shape.attention_windows]
+        super().__init__(layers, activation_dtype(precision, device), device)
 
     @torch.inference_mode()
-    def logits(self, hidden: Tensor) -> NDArray[np.float32]:
-        if not len(hidden):
-            return np.empty((0, self._shape.vocab_size), np.float32)
-        logits: Tensor = self._network.head(hidden)
-        return logits.float().cpu().numpy()
+    def logits(self, hidden: Tensor) -> Tensor:
+        logits: Tensor = self._network.head(hidden) if len(hidden) else hidden.new_empty((0, self._shape.vocab_size))
+        return logits
 
-    def _prepare_pages(self, batch: Batch) -> None:
-        if batch.page_copies:
-            sources, destinations = map(list, zip(*batch.page_copies, strict=True))
-            self._cache[:, :, destinations] = self._cache[:, :, sources]
-        # Zero new pages: attention reads whole pages, and a stale NaN would get through its mask.
-        for page in batch.fresh_pages:
-            self._cache[:, :, page] = 0
+    def _hidden_states(self, tokens: Tensor, positions: Tensor, kept: Tensor, attend: PagedAttention) -> Tensor:
+        hidden: Tensor = self._network(tokens, positions, attend)  # [tokens, width]
+        return hidden.index_select(0, kept)

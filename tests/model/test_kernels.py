@@ -18,6 +18,7 @@ from model.kernels.memory import Arena
 from model.kernels.rounding import BLOCK, round_inputs, round_weights
 from model.kernels.stepper import NativeStepper
 from model.networks.linear import RoundedLinear
+from model.networks.llama import LlamaBlock
 from model.runner import Runner
 from model.scheduling.batch import Batch, Chunk
 from model.torch_backend.stepper import TorchStepper
@@ -175,6 +176,25 @@ def test_every_stored_type_is_read(library, tmp_path, dtype):
     np.testing.assert_allclose(native, twin, atol=2e-4)
 
 
+@pytest.mark.parametrize(("name", "part"), [("gate", torch.nn.Sigmoid()), ("key_norm", torch.nn.Identity())])
+def test_a_layer_that_the_kernels_do_not_know_is_refused(library, tmp_path, monkeypatch, name, part):
+    class Extended(LlamaBlock):
+        def __init__(self, shape, layer):
+            super().__init__(shape, layer)
+            self.add_module(name, part)
+
+    write_checkpoint(tmp_path)
+    monkeypatch.setattr("model.networks.llama.LlamaBlock", Extended)
+    with pytest.raises(ModelError, match=f"do not implement the layer {name}"):
+        NativeStepper(library, Checkpoint(str(tmp_path)), "auto", threads=1)
+
+
+def test_a_network_that_the_kernels_do_not_know_is_refused(library, tmp_path):
+    write_checkpoint(tmp_path, "olmo2")
+    with pytest.raises(ModelError, match="no network of its own"):
+        NativeStepper(library, Checkpoint(str(tmp_path)), "auto", threads=1)
+
+
 @pytest.fixture(scope="module")
 def gpt2(tmp_path_factory):
     folder = tmp_path_factory.mktemp("gpt2")
@@ -206,6 +226,8 @@ def test_a_bad_batch_never_reaches_native_code(gpt2, batch, named):
         ({"threads": 0}, "threads is 0"),
         ({"cache_bytes": 100}, "one page of this model takes"),
         ({"cache_bytes": 2**60}, "more than this machine will give"),
+        ({"cache_bytes": 2**60, "precision": "bfloat16"}, "more than this machine will give"),
+        ({"cache_bytes": 2**90, "precision": "bfloat16"}, "more than this machine will give"),
     ],
 )
 def test_bad_settings_are_refused_by_name(gpt2, settings, named):

@@ -1,5 +1,3 @@
-import random
-
 import numpy as np
 import pytest
 import torch
@@ -7,65 +5,16 @@ from safetensors.torch import load_file, save_file
 
 from model.checkpoint import Checkpoint
 from model.errors import ModelError
-from model.runner import Runner
+from model.scheduling.batch import Batch, Chunk
 from model.scheduling.pages import PagePool
 from model.scheduling.scheduler import Scheduler
-from tests.checkpoints import edit_config, write_checkpoint
+from tests.checkpoints import OWN_FAMILIES, SHORT, edit_config, load_reference, rope, write_checkpoint
+from tests.model.comparing import largest_error, load
 
-
-def rope(kind, **settings):
-    return {"rope_parameters": {"rope_type": kind, "rope_theta": 500.0, **settings}}
-
-
-SHORT = {"original_max_position_embeddings": 64}
-FAMILIES = {
-    "llama": {},
-    "llama, tied and sharded": {"tie_word_embeddings": True, "shard_size": "40KB"},
-    "llama with biases": {"attention_bias": True, "mlp_bias": True, "hidden_act": "gelu"},
-    "linear rope": rope("linear", factor=4.0),
-    "dynamic rope": rope("dynamic", factor=4.0),
-    "llama3 rope": rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, **SHORT),
-    "yarn rope": rope("yarn", factor=8.0, **SHORT),
-    "tuned yarn rope": rope("yarn", factor=8.0, beta_fast=8.0, mscale=2.0, mscale_all_dim=0.5, truncate=False, **SHORT),
-    "mistral": {"model_type": "mistral", "sliding_window": 21},
-    "qwen2": {"model_type": "qwen2"},
-    "qwen2, partly sliding": {
-        "model_type": "qwen2",
-        "use_sliding_window": True,
-        "sliding_window": 9,
-        "max_window_layers": 1,
-    },
-    "qwen3": {"model_type": "qwen3", "head_dim": 16},
-    "gpt2": {"model_type": "gpt2"},
-    "gpt2, untied": {"model_type": "gpt2", "tie_word_embeddings": False, "n_inner": 64, "activation_function": "gelu"},
-}
 pytestmark = pytest.mark.usefixtures("single_threaded_torch")
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
-def load(folder, precision="float32", device="cpu"):
-    return Runner(Checkpoint(str(folder)), precision, device, 512, cache_bytes=2**21, threads=1)
-
-
-def largest_error(runner, reference):
-    """Over prompts of several lengths, read in chunks in one batch and then decoded for a few steps."""
-    rng = random.Random(0)
-    scheduler = Scheduler(PagePool(runner.pages), max_rows=8, prefill_tokens=37)
-    for length in (1, 16, 45, 200):
-        scheduler.add(rng.choices(range(300), k=length), width=1)
-    errors = []
-    while len(errors) < 48:
-        plan = scheduler.next_plan()
-        for group, logits in zip(plan.ready, runner.run(plan.batch).next_logits, strict=True):
-            tokens = group.rows[0].tokens
-            with torch.no_grad():
-                errors.append(np.abs(reference(torch.tensor([tokens])).logits[0, -1].numpy() - logits).max())
-            scheduler.advance(group, [(0, len(tokens) - group.prompt_length, rng.randrange(300))])
-    assert all(len(group.rows[0].tokens) > group.prompt_length for group in scheduler.running)
-    return np.max(errors)
-
-
-@pytest.mark.parametrize("settings", FAMILIES.values(), ids=FAMILIES)
+@pytest.mark.parametrize("settings", OWN_FAMILIES.values(), ids=OWN_FAMILIES)
 def test_logits_equal_transformers_with_and_without_kernels(tmp_path, monkeypatch, settings):
     reference, native = write_checkpoint(tmp_path, **settings), load(tmp_path)
     monkeypatch.setattr("model.runner.find_library", lambda: None)
@@ -77,17 +26,9 @@ def test_logits_equal_transformers_with_and_without_kernels(tmp_path, monkeypatc
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("auto", 0.03), ("float16", 0.03), ("bfloat16", 0.5)])
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
-def test_lower_precisions_differ_only_by_rounding(tmp_path, precision, tolerance, device):
+def test_lower_precisions_differ_only_by_rounding(tmp_path, precision, tolerance):
     reference = write_checkpoint(tmp_path)
-    assert largest_error(load(tmp_path, precision, device), reference) < (0.5 if device == "cuda" else tolerance)
-
-
-@needs_gpu
-@pytest.mark.parametrize("settings", FAMILIES.values(), ids=FAMILIES)
-def test_logits_equal_transformers_on_a_gpu(tmp_path, settings):
-    reference = write_checkpoint(tmp_path, **settings)
-    assert largest_error(load(tmp_path, device="cuda"), reference) < 2e-3
+    assert largest_error(load(tmp_path, precision), reference) < tolerance
 
 
 def test_rope_scaling_in_the_older_spelling_is_read(tmp_path):
@@ -96,16 +37,92 @@ def test_rope_scaling_in_the_older_spelling_is_read(tmp_path):
     assert largest_error(load(tmp_path), reference) < 2e-4
 
 
+@pytest.fixture(params=["native", "torch"])
+def kernels(request, monkeypatch):
+    if request.param == "torch":
+        monkeypatch.setattr("model.runner.find_library", lambda: None)
+    return request.param
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"model_type": "mistral", "sliding_window": 21, "layer_types": ["full_attention", "sliding_attention"]},
+        rope("yarn", factor=8.0, attn_factor=0.878, **SHORT),
+        rope("yarn", factor=8.0) | SHORT,
+    ],
+    ids=["mistral with layer_types", "attn_factor", "the trained length outside the rope settings"],
+)
+def test_a_config_is_read_as_transformers_reads_it(tmp_path, kernels, settings):
+    write_checkpoint(tmp_path)
+    edit_config(tmp_path, **settings)
+    runner = load(tmp_path)
+    assert runner.description.kernels == kernels
+    assert largest_error(runner, load_reference(tmp_path)) < 2e-4
+
+
+def test_yarn_reaches_past_the_stated_context(tmp_path, kernels):
+    reference = write_checkpoint(tmp_path, max_position_embeddings=64, **rope("yarn", factor=8.0, **SHORT))
+    architecture = Checkpoint(str(tmp_path)).architecture
+    assert (architecture.context_length, architecture.longest_context) == (64, 512)
+    assert largest_error(load(tmp_path), reference) < 2e-4
+
+
+def test_dynamic_rope_scales_as_transformers_does_while_it_generates(tmp_path, kernels):
+    reference = write_checkpoint(tmp_path, max_position_embeddings=16, **rope("dynamic", factor=4.0))
+    assert Checkpoint(str(tmp_path)).architecture.longest_context == 64
+    options = {"min_new_tokens": 50, "max_new_tokens": 50, "output_logits": True, "return_dict_in_generate": True}
+    generated = reference.generate(torch.arange(2, 12)[None], do_sample=False, **options)
+    batch = Batch([Chunk(generated.sequences[0, :-1].tolist(), 0, (0, 1, 2, 3), 50)], fresh_pages=[0, 1, 2, 3])
+    logits = load(tmp_path, context_length=64).run(batch).next_logits
+    np.testing.assert_allclose(logits, torch.cat(generated.logits), atol=2e-4)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"hidden_act": "mish"}, {"partial_rotary_factor": 0.5}, rope("linear", factor=2.0, mrope_section=[1])],
+    ids=str,
+)
+def test_a_setting_that_only_transformers_implements_is_left_to_it(tmp_path, settings):
+    write_checkpoint(tmp_path)
+    edit_config(tmp_path, **settings)
+    runner = load(tmp_path)
+    assert runner.description.kernels == "transformers"
+    assert largest_error(runner, load_reference(tmp_path)) < 2e-4
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gpt2", "olmo2"])
+def test_tied_weights_may_be_stored_only_as_the_head(tmp_path, model_type):
+    reference = write_checkpoint(tmp_path, model_type, tie_word_embeddings=True)
+    tensors = load_file(tmp_path / "model.safetensors")
+    (embedding,) = (name for name in tensors if name.endswith(("embed_tokens.weight", "wte.weight")))
+    tensors["lm_head.weight"] = tensors.pop(embedding)
+    save_file(tensors, tmp_path / "model.safetensors")
+    assert largest_error(load(tmp_path), reference) < 2e-4
+
+
+@pytest.mark.parametrize("keeps_shards", [False, True])
+def test_a_single_file_comes_before_a_stale_shard_index(tmp_path, keeps_shards):
+    write_checkpoint(tmp_path, shard_size="40KB", initializer_range=0.1)
+    reference = write_checkpoint(tmp_path / "newer")
+    (tmp_path / "newer/model.safetensors").rename(tmp_path / "model.safetensors")
+    for shard in [] if keeps_shards else tmp_path.glob("model-*"):
+        shard.unlink()
+    assert largest_error(load(tmp_path), reference) < 2e-4
+
+
 @pytest.mark.parametrize(
     ("settings", "named"),
     [
-        ({"model_type": "mamba"}, "model_type to 'mamba'"),
+        ({"model_type": "mamba", "num_attention_heads": None}, "model_type to 'mamba'"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
-        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ({"hidden_act": "mish"}, "hidden_act"),
+        ({"hidden_act": "made_up"}, "made_up"),
+        ({"hidden_act": "mish", "bridle": {"format_version": 1}}, "hidden_act"),
+        ({"is_causal": False}, "is_causal"),
+        ({"layer_types": ["full_attention", "chunked_attention"]}, "chunked_attention"),
+        ({"layer_types": ["full_attention"]}, "2 layers, and 1 entries in layer_types"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "architectures"),
         (rope("longrope", short_factor=[1.0]), "longrope"),
-        (rope("linear", factor=2.0, mrope_section=[1]), "mrope_section"),
         (rope("linear"), "lacks the setting 'factor'"),
         ({"hidden_size": None}, "lacks the setting 'hidden_size'"),
         ({"intermediate_size": 64}, r"gate_proj.weight is \[80, 48\], but config.json implies \[64, 48\]"),
