@@ -59,7 +59,7 @@ def sighting(name: str, reply: str) -> str | None:
         if wanted in word or wanted[: max(5, round(0.7 * len(wanted)))] in word:
             return word
         inner = (word[at : at + len(wanted) + more] for at in range(len(word)) for more in (-1, 0, 1))
-        if len(wanted) >= 6 and any(_distance(each, wanted) <= 1 for each in inner):
+        if len(wanted) >= 6 and any(each[0] == wanted[0] and _distance(each, wanted) <= 1 for each in inner):
             return word
         for last in range(first, min(first + len(wanted), len(words))):
             run = "".join(words[first : last + 1])

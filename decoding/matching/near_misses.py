@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from os.path import commonprefix
 
-from rapidfuzz.distance import OSA
+from rapidfuzz.distance import OSA, LCSseq
 
 from decoding.matching.letters import Letters, bare, letters_of
 from decoding.matching.readings import Finder, Reading
@@ -12,8 +12,9 @@ from decoding.matching.spans import Span, Status
 
 # In letters of the entry. A shorter entry has too many innocent neighbours for the same treatment.
 LEAST_GLUED_AT_ONE_END, LEAST_GLUED_AT_BOTH_ENDS = 4, 6
-LEAST_FOR_ONE_EDIT, LEAST_FOR_TWO_EDITS, LEAST_GLUED_AND_MISSPELT = 5, 9, 7
-LEAST_SHARED_START, SHARE_OF_THE_ENTRY = 6, 0.6
+LEAST_FOR_ONE_EDIT, LEAST_FOR_TWO_EDITS, LEAST_GLUED_AND_MISSPELT = 5, 8, 6
+LEAST_SHARED_START, SHARE_OF_THE_ENTRY = 5, 0.6
+LEAST_FOR_PADDING, MOST_PADDING = 6, 4
 _SUFFIXES = ("", "s", "es", "ed", "er", "ers", "ing", "y")
 _STARRED = re.compile(r"(?<![^\W_])[^\W_]+(?:[*#@$!]+[^\W_]*)+")
 _STARS = re.compile("[*#@$!]+")
@@ -36,7 +37,7 @@ def near_misses(entries: Iterable[str], match_accents: bool) -> Finder:
         for word in _STARRED.finditer(reading.text):
             yield from _starred(word, names, match_accents)
 
-    reach = max(map(len, names), default=0) + max(map(len, _SUFFIXES))
+    reach = max(map(len, names), default=0) + MOST_PADDING
     return Finder(find, lambda text: len(bare(text, match_accents)), reach, undisguises=True)
 
 
@@ -64,10 +65,7 @@ def _close_spellings(name: str, letters: Letters, edges: list[int], old: int) ->
         shared = len(commonprefix((word, name)))  # noqa: RUF071  # These are no paths.
         if shared >= max(LEAST_SHARED_START, SHARE_OF_THE_ENTRY * size) or (
             size >= LEAST_GLUED_AND_MISSPELT
-            and any(
-                len(word) > length and OSA.distance(word[:length], name, score_cutoff=1) <= 1
-                for length in (size - 1, size, size + 1)
-            )
+            and any(len(word) > length and _is_within(1, word[:length], name) for length in (size - 1, size, size + 1))
         ):
             yield word_start, end, False
         elif shared == size and word[size:] in _SUFFIXES:
@@ -75,21 +73,36 @@ def _close_spellings(name: str, letters: Letters, edges: list[int], old: int) ->
         elif edits:
             # The shortest run of words first, so that a rewind goes back no further than it must.
             for start in reversed(edges[:index]):
-                if end - start > size + edits + len("s"):
+                if end - start > size + MOST_PADDING:
                     break
                 spellings = text[start:end], text[start:end].removesuffix("s")
-                if any(OSA.distance(each, name, score_cutoff=edits) <= edits for each in spellings):
+                is_close = any(_is_within(edits, each, name) for each in spellings)
+                if is_close or _is_padded(text[start:end], name, letters.gaps[start + 1 : end]):
                     yield start, end, True
                     break
 
 
+def _is_within(edits: int, word: str, name: str) -> bool:
+    """A short entry with another first letter reads as another word, as `phone` does beside `iPhone`."""
+    may_be = word[:1] == name[0] or len(name) >= LEAST_FOR_TWO_EDITS
+    return may_be and OSA.distance(word, name, score_cutoff=edits) <= edits
+
+
+def _is_padded(word: str, name: str, gaps: list[str]) -> bool:
+    """As `PayingPal`: one word that has all the letters in order, and begins and ends as the entry does."""
+    has_its_ends = word[0] == name[0] and word[-2:] == name[-2:] and not any(gaps)
+    return len(name) >= LEAST_FOR_PADDING and has_its_ends and LCSseq.similarity(word, name) == len(name)
+
+
 def _opening(name: str, letters: Letters) -> int | None:
     text, edits = letters.text, _edits_allowed(name)
-    for start in range(max(len(text) - len(name) - edits, 0), len(text)):
+    for start in range(max(len(text) - len(name) - MOST_PADDING, 0), len(text)):
         begun = text[start:]
+        if letters.edges[start] and begun[0] == name[0] and not any(letters.gaps[start + 1 :]):
+            return start  # The word is not over, and could still turn out padded or glued.
         if name.startswith(begun) or (letters.edges[start] and begun.startswith(name)):
             return start
-        if edits and letters.edges[start]:
+        if edits and letters.edges[start] and (begun[0] == name[0] or len(name) >= LEAST_FOR_TWO_EDITS):
             # A short beginning gets one edit at most, or every word would look like one.
             most = min(edits, 1 + len(begun) // LEAST_GLUED_AND_MISSPELT)
             lengths = range(max(len(begun) - most, 1), len(begun) + most + 1)

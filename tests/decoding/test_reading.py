@@ -36,6 +36,7 @@ def test_mask_still_masks_the_last_token_of_an_innocent_word(stage):
         ("shakespeare", ["By Shakespeare.", "By Shakespeares.", "By Shakspere."]),
         ("starbucks", ["@starbucks", "@starsbucks", "@star_buck"]),
         ("asshole", ["an asshole!", "an as-hole!", "an a**hole!"]),
+        ("paypal", ["by PayPal.", "by PayingPal.", "by Pay-Pall."]),
         ("shit", ["Oh Shit.", "Oh S***t.", "Oh Shitty."]),
     ],
 )
