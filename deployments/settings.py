@@ -1,9 +1,10 @@
 """The server's settings: the flags of `bridle serve`, and the `args` of `serve_config.yaml`."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, PositiveInt
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, PositiveInt
 
 from decoding.blocklist import Match
 from decoding.lists.options import ReadOptions
@@ -11,11 +12,24 @@ from model.errors import ModelError
 from model.networks.architecture import Architecture
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_CHAT_TOKENS = 2048
 
 Device = Literal["auto", "cpu", "cuda"]
 Precision = Literal["auto", "float32", "float16", "bfloat16", "int8"]
 SamplerPlace = Literal["deployment", "inline"]
-Paths = Annotated[tuple[Path, ...], BeforeValidator(lambda given: [given] if isinstance(given, str) else given)]
+ONE_OR_MORE = BeforeValidator(lambda given: [given] if isinstance(given, str) else given)
+Paths = Annotated[tuple[Path, ...], ONE_OR_MORE]
+
+
+def _origin(given: str) -> str:
+    """As a browser sends it, since origins are compared letter for letter."""
+    origin = given.lower().removesuffix("/")
+    if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/*?#\s]+", origin):
+        raise ValueError("an origin is a scheme and a host with no path, such as http://localhost:3000, or * for all")
+    return re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", origin)
+
+
+Origins = Annotated[tuple[Annotated[str, AfterValidator(_origin)], ...], ONE_OR_MORE]
 
 
 class Settings(BaseModel):
@@ -36,15 +50,21 @@ class Settings(BaseModel):
     precision: Precision = Field("auto", description="of the weights; int8 is the fastest on a CPU")
     sampler: SamplerPlace = Field("deployment", description="its own deployment, or inside the model replica")
     threads: PositiveInt | None = Field(None, description="of each model replica; by default one for each core")
-    max_tokens: PositiveInt = Field(2048, description="the most new tokens that a request may ask for")
+    max_tokens: PositiveInt = Field(8192, description="the most new tokens that a request may ask for")
     max_model_len: PositiveInt | None = Field(None, description="the context length, if less than the model's")
     max_batch_size: PositiveInt = Field(32, description="the most rows in a step")
     kv_cache_memory: ByteSize | None = Field(None, gt=0, description="of each model replica, such as 2GiB")
     request_timeout: float = Field(600, gt=0, description="the seconds that a request may take, queueing included")
+    cors_origin: Origins = Field((), description="an origin whose web pages may call the API; may be repeated")
 
     @property
     def name(self) -> str:
         return self.served_model_name or self.model
+
+    @property
+    def chat_tokens(self) -> int:
+        """For a chat that gives no length. An operator who sets `max_tokens` sets this too."""
+        return self.max_tokens if "max_tokens" in self.model_fields_set else DEFAULT_CHAT_TOKENS
 
     @property
     def read_options(self) -> ReadOptions:

@@ -2,8 +2,9 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime
+from itertools import groupby
 from typing import Any, NoReturn
 
 import jinja2
@@ -13,10 +14,18 @@ from model.checkpoint import Checkpoint
 from model.errors import PromptError
 from model.vocabulary import Vocabulary
 
+THINK, END_THINK = "<think>", "</think>"
+MOST_CONTROL_NAMES = 1024
+"""In one chat's text. Each is tokenized apart from its neighbours, which is slow."""
+
 # These bracket a control token's name in a message, so that it is encoded as plain text.
 # They are lone surrogates, which no valid text contains.
 _OPEN, _CLOSE = "\ud800", "\ud801"
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_CUT = "Bridle0cuts0the0chat0here "
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end|)generation(\s*[-+]?%\})")
+
+Turn = Mapping[str, Any]
 
 
 class ChatTemplate:
@@ -32,6 +41,7 @@ class ChatTemplate:
             if name.endswith("_token") and isinstance(token, str | dict)
         }
         source = _read_source(checkpoint, settings)
+        self.thinks = END_THINK in source
         self._template, self._problem = None, "this model has no chat template"
         if source:
             try:
@@ -39,30 +49,59 @@ class ChatTemplate:
                 self._template = _sandbox().from_string(_GENERATION_TAG.sub(r"\1\2with\3", source))
             except jinja2.TemplateError as error:
                 self._problem = f"this model's chat template cannot be read ({error})"
-        names = _control_tokens(vocabulary, settings.get("chat_control_tokens"), source)
-        self._control = re.compile("|".join(map(re.escape, sorted(names, key=len, reverse=True))) or "(?!)")
+        names = set(_control_tokens(vocabulary, settings.get("chat_control_tokens"), source))
+        self._control = any_of(names)
+        # The assistant wrote its thinking tags as tokens, and the template looks for them in its turns.
+        self._assistant_control = any_of(names - {THINK, END_THINK}) if self.thinks else self._control
         self._fenced = re.compile(f"{_OPEN}({self._control.pattern}){_CLOSE}|[{_OPEN}{_CLOSE}]")
+        # A template that prints a dict, or JSON in ASCII, writes the brackets as escapes.
+        self._escaped = re.compile(rf"\\ud800({self._control.pattern})\\ud801")
 
     @property
     def is_usable(self) -> bool:
         return self._template is not None
 
-    def encode(self, messages: Sequence[Mapping[str, str]], variables: Mapping[str, object] | None = None) -> list[int]:
+    def encode(self, messages: Sequence[Turn], variables: Mapping[str, object] | None = None) -> list[int]:
+        return self.encode_rendered(self.render(messages, variables))
+
+    def render(
+        self,
+        messages: Sequence[Turn],
+        variables: Mapping[str, object] | None = None,
+        tools: Sequence[Turn] = (),
+        add_generation_prompt: bool = True,
+    ) -> str:
+        """The text for `encode_rendered`, in which the client's control tokens are still bracketed."""
         if self._template is None:
             raise PromptError(f"{self._problem}; send a prompt to /v1/completions or /generate instead")
-        fenced = [
-            {key: self._control.sub(f"{_OPEN}\\g<0>{_CLOSE}", text) for key, text in message.items()}
-            for message in messages
-        ]
-        fixed = {"messages": fenced, "add_generation_prompt": True, "tools": None, "documents": None}
+        fence = _Fence()
+        fixed = {
+            "messages": [
+                fence(message, self._assistant_control if message["role"] == "assistant" else self._control)
+                for message in messages
+            ],
+            "tools": fence(tools, self._control) or None,
+            "add_generation_prompt": add_generation_prompt,
+            "documents": None,
+        }
         try:
             chat = self._template.render({**(variables or {}), **self._variables, **fixed})
         except Exception as error:  # A template is a program, and can raise anything.
-            cause = re.sub(f"[{_OPEN}{_CLOSE}]", "", str(error))
-            raise PromptError(f"the model's chat template refused them: {cause}") from None
-        return self._encode_fenced(chat)
+            cause = _SURROGATE.sub("", str(error))
+            raise PromptError(f"the model's chat template refused them: {cause:.500}") from None
+        return self._escaped.sub(f"{_OPEN}\\1{_CLOSE}", chat) if fence.count else chat
 
-    def _encode_fenced(self, chat: str) -> list[int]:
+    def render_unfinished(
+        self, messages: Sequence[Turn], variables: Mapping[str, object] | None = None, tools: Sequence[Turn] = ()
+    ) -> str:
+        """Ends inside the last message, so that the model goes on with it."""
+        last = {**messages[-1], "content": messages[-1]["content"] + _CUT}
+        chat, cut, rest = self.render([*messages[:-1], last], variables, tools, False).rpartition(_CUT.rstrip())
+        if not cut:
+            raise PromptError("the model's chat template leaves out the last message, so it cannot be continued")
+        return chat if rest.startswith(" ") else chat.rstrip()  # as the template trims
+
+    def encode_rendered(self, chat: str) -> list[int]:
         first, *rest = self._fenced.split(chat)
         ids = self._encode(first)
         for spelled, following in zip(rest[::2], rest[1::2], strict=True):
@@ -88,6 +127,44 @@ class ChatTemplate:
         text = tokenizer.normalizer.normalize_str(text) if tokenizer.normalizer else text
         words = tokenizer.pre_tokenizer.pre_tokenize_str(text) if tokenizer.pre_tokenizer else [(text, None)]
         return [token.id for word, _ in words for token in tokenizer.model.tokenize(word)]
+
+
+class _Fence:
+    """Brackets the control tokens in every string of a JSON value, keys included."""
+
+    def __init__(self) -> None:
+        self.count = 0
+
+    def __call__(self, value: Any, control: re.Pattern[str]) -> Any:
+        if isinstance(value, Mapping):
+            return {self(key, control): self(item, control) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self(item, control) for item in value]
+        if not isinstance(value, str):
+            return value
+        if not value.isascii() and _SURROGATE.search(value):
+            raise PromptError("one holds half of a surrogate pair, which is not valid Unicode")
+        return control.sub(self._bracket, value)
+
+    def _bracket(self, name: re.Match[str]) -> str:
+        self.count += 1
+        if self.count > MOST_CONTROL_NAMES:
+            raise PromptError(f"they name control tokens such as {name[0]} more than {MOST_CONTROL_NAMES:,} times")
+        return _OPEN + name[0] + _CLOSE
+
+
+def any_of(names: Iterable[str]) -> re.Pattern[str]:
+    """Finds the longest name. Names share their prefixes, so that a thousand of them are as quick to find as one."""
+
+    def tree(endings: list[str]) -> str:
+        branches = [
+            re.escape(first) + tree([ending[1:] for ending in group]) if first else ""
+            for first, group in groupby(endings, lambda ending: ending[:1])
+        ]
+        return branches[0] if len(branches) == 1 else f"(?:{'|'.join(branches)})"
+
+    ordered = sorted(set(names), reverse=True)  # A name comes after those that go on from it.
+    return re.compile(tree(ordered) if ordered else "(?!)")
 
 
 def _read_source(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> str:

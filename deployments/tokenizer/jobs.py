@@ -1,8 +1,10 @@
 """Turns validated fields into a job for this model: tokenizes, and checks what depends on the model."""
 
 import secrets
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from decoding.spec import MOST_LOOKAHEAD, Options, TaskSpec
@@ -12,7 +14,8 @@ from deployments.settings import Settings
 from deployments.tokenizer.errors import ApiError, bad_field
 from deployments.tokenizer.http.fields import MOST_ROWS, Decoding, Message
 from deployments.tokenizer.request_rules import request_rules
-from model.chat import ChatTemplate
+from deployments.tokenizer.text_limit import encode_within, text_limit
+from model.chat import ChatTemplate, any_of
 from model.checkpoint import Checkpoint
 from model.errors import PromptError
 from model.vocabulary import Vocabulary
@@ -24,7 +27,7 @@ MOST_REPLY_ENTRIES = 2**19
 class Prompt(NamedTuple):
     place: str  # in the request
     ids: list[int]
-    text: str | None  # None for a chat, in which the prompt cannot begin a phrase
+    text: str | None  # None where a new message begins, so that the prompt cannot begin a phrase
     system_messages: tuple[str, ...] = ()
 
 
@@ -36,6 +39,13 @@ class Translator:
         self.context_length = settings.context_length(checkpoint.architecture)
         self.slides = checkpoint.architecture.slides
         self.token_bytes = [spelling or b"" for spelling in self.vocabulary.token_bytes]
+        self.text_limit = text_limit(self.context_length)
+        self.special_ids = {
+            token.content: id_
+            for id_, token in self.vocabulary.tokenizer.get_added_tokens_decoder().items()
+            if token.special and self.vocabulary.has_token(id_)
+        }
+        self._special_names = any_of(self.special_ids)
 
     def check_model(self, name: str | None) -> None:
         if name not in (None, self.settings.name, self.settings.model):
@@ -47,16 +57,42 @@ class Translator:
             if not self.vocabulary.has_token(token):
                 raise bad_field(f"{place}[{index}]", self._no_such_token(token))
 
-    def prompt(self, given: str | list[int], place: str = "prompt", add_special_tokens: bool = True) -> Prompt:
-        if isinstance(given, str):
-            return Prompt(place, _encoded(place, lambda: self.vocabulary.encode(given, add_special_tokens)), given)
-        self.check_ids(place, given)
-        return Prompt(place, given, self.vocabulary.decode(given))
+    def prompts(
+        self, given: Sequence[str | list[int]], add_special_tokens: bool = True, kept_tokens: int | None = None
+    ) -> list[Prompt]:
+        """With `kept_tokens`, a long text may have only the ids of its end."""
+        texts = [each for each in given if isinstance(each, str)]
+        encode = partial(self.vocabulary.encode, add_special_tokens=add_special_tokens)
+        encode_text = encode_within(self.text_limit, texts, encode, kept_tokens)
+        prompts = []
+        for index, each in enumerate(given):
+            place = f"prompt[{index}]" if len(given) > 1 else "prompt"
+            with _blaming(place):
+                if isinstance(each, str):
+                    prompts.append(Prompt(place, encode_text(each), each))
+                else:
+                    self.check_ids(place, each)
+                    prompts.append(Prompt(place, each, self.vocabulary.decode(each)))
+        return prompts
 
-    def chat_prompt(self, messages: Sequence[Message], switches: Mapping[str, bool] | None = None) -> Prompt:
+    def chat_prompt(
+        self,
+        messages: Sequence[Message],
+        kept_tokens: int | None = None,
+        switches: Mapping[str, bool] | None = None,
+        begins_turn: bool = True,
+        continues: bool = False,
+    ) -> Prompt:
         plain = [message.for_template() for message in messages]
         system = tuple(message["content"] for message in plain if message["role"] == "system")
-        return Prompt("messages", _encoded("messages", lambda: self.chat.encode(plain, switches)), None, system)
+        with _blaming("messages"):
+            if continues:
+                chat = self.chat.render_unfinished(plain, switches)
+            else:
+                chat = self.chat.render(plain, switches, (), begins_turn)
+            ids = encode_within(self.text_limit, [chat], self.chat.encode_rendered, kept_tokens)(chat)
+        begun = messages[-1].text if chat[-1:].isspace() else messages[-1].text.rstrip()
+        return Prompt("messages", ids, begun if continues else None, system)
 
     def fitted(self, prompt: Prompt, fields: Decoding) -> Prompt:
         """As the model will read it."""
@@ -82,6 +118,8 @@ class Translator:
             raise bad_field("prompt", f"{rows} are more than the {MOST_ROWS} rows that a request may have")
         self.check_ids("blocked_token_ids", fields.blocked_token_ids)
         system_messages = prompts[0].system_messages if self.settings.policy else ()
+        if sum(map(len, system_messages)) > self.text_limit:  # Truncation does not shorten what a policy protects.
+            raise bad_field("messages", f"the system messages have more than {self.text_limit:,} characters")
         rules = request_rules(fields, system_messages, self.settings.match_accents)
         scores_prompts = echo and alternatives is not None
         tasks, entries = {}, 0
@@ -89,7 +127,8 @@ class Translator:
             if scores_prompts and len(prompt.ids) > self.context_length:
                 raise self._too_long(prompt, 0)
             own = replace(options, max_tokens=self._max_tokens(fields, prompt, default_tokens, echo))
-            own = replace(own, lookahead=self._lookahead(own, prompt))
+            seed = secrets.randbits(31) if fields.seed == -1 else fields.seed
+            own = replace(own, seed=seed, lookahead=self._lookahead(own, prompt))
             spec = TaskSpec.of(own, prompt.ids, prompt.text or "")
             tasks[index] = Task(tuple(prompt.ids), spec, State.start(own))
             entries += own.n * (own.max_tokens + echo * len(prompt.ids)) * (1 + (alternatives or 0))
@@ -114,7 +153,7 @@ class Translator:
         if not fields.lengths:
             wanted = min(max(wanted, fields.min_tokens), most)
         if wanted > most:
-            raise bad_field(name, f"it is {wanted}, and this server allows at most {most}")
+            raise bad_field(name, f"it is {wanted}, and this server allows at most {most}; its --max-tokens sets that")
         if wanted == 0 and not echo:
             raise bad_field(name, "it must be at least 1, unless /v1/completions echoes the prompt")
         if wanted > room:
@@ -137,9 +176,10 @@ class Translator:
 
     def _options(self, fields: Decoding, alternatives: int | None) -> Options:
         self.check_ids("stop_token_ids", fields.stop_token_ids)
+        # A special token adds no text, so a stop string that names one could never be found in the text.
+        named = [self.special_ids[name] for stop in fields.stops for name in self._special_names.findall(stop)]
         return Options(
             max_tokens=0,
-            seed=secrets.randbits(31) if fields.seed == -1 else fields.seed,
             temperature=fields.temperature,
             top_k=max(fields.top_k, 0),
             top_p=fields.top_p,
@@ -149,7 +189,7 @@ class Translator:
             frequency_penalty=fields.frequency_penalty,
             logit_bias=tuple((self._biased_id(key), bias) for key, bias in fields.logit_bias.items()),
             min_tokens=fields.min_tokens,
-            stop_token_ids=tuple(fields.stop_token_ids),
+            stop_token_ids=tuple(dict.fromkeys([*fields.stop_token_ids, *named])),
             stop=fields.stops,
             ignore_eos=fields.ignore_eos,
             n=fields.n,
@@ -169,8 +209,9 @@ class Translator:
         return f"{token} is not a token of this model, whose ids are below {self.vocabulary.size}"
 
 
-def _encoded(place: str, encode: Callable[[], list[int]]) -> list[int]:
+@contextmanager
+def _blaming(place: str) -> Iterator[None]:
     try:
-        return encode()
+        yield
     except PromptError as error:
         raise bad_field(place, str(error)) from None

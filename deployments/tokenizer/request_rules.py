@@ -1,24 +1,37 @@
 """Turns a request's blocklist fields into its own rules."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from decoding.blocklist import EMPTY_BLOCKLIST, Blocklist, BlocklistError, parse_entry
+from decoding.matching.folding import fold
 from decoding.matching.protected import WORDS_IN_A_ROW, words_of
 from decoding.matching.search import ListSearch
 from decoding.rules import DEFAULT_REPLACEMENT, REQUEST, Action, Rule
 from deployments.messages import RequestRules
 from deployments.tokenizer.errors import bad_field
-from deployments.tokenizer.http.fields import MOST_PHRASES, MOST_PROTECTED_CHARACTERS, Decoding
+from deployments.tokenizer.http.fields import (
+    MOST_DIFFERENT_CHARACTERS,
+    MOST_PHRASE_CHARACTERS,
+    MOST_PHRASES,
+    MOST_PROTECTED_CHARACTERS,
+    Decoding,
+)
+
+PHRASE_FIELDS = ("blocked_phrases", "bad_words", "banned_strings")
 
 
 def request_rules(fields: Decoding, system_messages: Sequence[str], match_accents: bool) -> RequestRules:
-    phrases = _phrases(fields, ("blocked_phrases", "bad_words", "banned_strings"), match_accents)
+    texts = [fields.protected_text] if isinstance(fields.protected_text, str) else fields.protected_text
+    entries = {name: getattr(fields, name) for name in (*PHRASE_FIELDS, "allowed_phrases")}
+    if len({entry for name in PHRASE_FIELDS for entry in entries[name]}) > MOST_PHRASES:
+        raise bad_field("blocked_phrases", f"with its other names it has more than {MOST_PHRASES:,} entries")
+    _check_size(entries, MOST_PHRASE_CHARACTERS, match_accents)
+    _check_size({"protected_text": texts}, MOST_PROTECTED_CHARACTERS, match_accents)
+    phrases = _phrases(fields, PHRASE_FIELDS, match_accents)
     allowed = _phrases(fields, ("allowed_phrases",), match_accents)
     listed = Blocklist.of(
-        phrases, fields.blocked_token_ids, match=fields.match, allowed=allowed, protected=_protected(fields)
+        phrases, fields.blocked_token_ids, match=fields.match, allowed=allowed, protected=_protected(texts)
     )
-    if len(listed.phrases) > MOST_PHRASES:
-        raise bad_field("blocked_phrases", f"with its other names it has more than {MOST_PHRASES:,} entries")
     kinds = Blocklist.of(match=fields.match, allowed=allowed, kinds=fields.blocked_kinds)
     kinds_action: Action = fields.on_block if fields.on_block in ("stop", "report") else "redact"
     own = [(each, action) for each, action in ((listed, fields.on_block), (kinds, kinds_action)) if each]
@@ -32,6 +45,17 @@ def request_rules(fields: Decoding, system_messages: Sequence[str], match_accent
     )
 
 
+def _check_size(given: Mapping[str, Sequence[str]], most: int, match_accents: bool) -> None:
+    """Folding is slow for each character that it has not met, and can make eighteen characters of one."""
+    text = "".join(entry for entries in given.values() for entry in entries)
+    largest = max(given, key=lambda name: sum(map(len, given[name])))
+    subject = "with the other phrases it has" if len(given) > 1 else "it has"
+    if len(text) <= most and len(set(text)) > MOST_DIFFERENT_CHARACTERS:
+        raise bad_field(largest, f"{subject} more than {MOST_DIFFERENT_CHARACTERS:,} different characters")
+    if len(text) > most or len(fold(text, match_accents)) > most:
+        raise bad_field(largest, f"{subject} more than {most:,} characters in all")
+
+
 def _phrases(fields: Decoding, names: Sequence[str], match_accents: bool) -> list[str]:
     for name in names:
         for index, entry in enumerate(getattr(fields, name)):
@@ -42,10 +66,7 @@ def _phrases(fields: Decoding, names: Sequence[str], match_accents: bool) -> lis
     return [entry for name in names for entry in getattr(fields, name)]
 
 
-def _protected(fields: Decoding) -> list[str]:
-    texts = [fields.protected_text] if isinstance(fields.protected_text, str) else fields.protected_text
-    if sum(map(len, texts)) > MOST_PROTECTED_CHARACTERS:
-        raise bad_field("protected_text", f"it has more than {MOST_PROTECTED_CHARACTERS:,} characters in all")
+def _protected(texts: list[str]) -> list[str]:
     for index, text in enumerate(texts):
         if len(words_of(text)) < WORDS_IN_A_ROW:
             problem = f"it has fewer than {WORDS_IN_A_ROW} words, so nothing would be protected; use blocked_phrases"

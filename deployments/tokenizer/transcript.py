@@ -26,6 +26,7 @@ class Transcript:
         self.job = job  # as it would be resumed
         self.prompts = [task.prompt for task in job.tasks.values()]
         self.options = job.tasks[0].spec.options
+        self.seeds = [task.spec.options.seed for task in job.tasks.values()]
         self.prompt_scores: dict[int, list[PromptScore]] = {}
         self.list_version = ""
         self._choices: dict[int, Choice] = {}

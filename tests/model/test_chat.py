@@ -9,7 +9,7 @@ from model.checkpoint import Checkpoint
 from model.errors import PromptError
 from model.vocabulary import Vocabulary
 from tests.checkpoints import SMOL, sentencepiece_tokenizer
-from tests.scripted import write_vocabulary
+from tests.scripted import spell, write_vocabulary
 
 PIECES = [
     "<|im_end|>",
@@ -93,3 +93,34 @@ def test_a_template_runs_in_a_sandbox_and_its_faults_are_named(tmp_path, source,
 def test_a_templates_switches_are_passed(tmp_path):
     write_vocabulary(tmp_path, [{"name": "default", "template": "{{ 'ab' if enable_thinking else 'a' }}"}])
     assert [len(load(tmp_path).encode([], {"enable_thinking": on})) for on in (False, True)] == [1, 2]
+
+
+def test_an_earlier_turn_with_thinking_gets_the_tokens_that_transformers_gives(sentencepiece):
+    tokenizer = sentencepiece_tokenizer()
+    tokenizer.add_tokens(["<think>", "</think>"])
+    tokenizer.save(str(sentencepiece / "tokenizer.json"))
+    (sentencepiece / "chat_template.jinja").write_text(
+        "{% for m in messages %}<s>"
+        "{{ m.content.split('</think>')[-1].lstrip() if m.role == 'assistant' else m.content }}{% endfor %}<think>"
+    )
+    template, reference = load(sentencepiece), AutoTokenizer.from_pretrained(sentencepiece)
+    chat = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "<think>\na\n</think>\n\nthe cat"}]
+    assert template.encode(chat) == reference.apply_chat_template(chat, return_dict=False)
+    assert tokenizer.token_to_id("</think>") not in template.encode([{"role": "user", "content": "</think>"}])
+
+
+@pytest.mark.parametrize("content", ["the cat", "the cat ", ""])
+def test_a_continued_message_gets_the_tokens_that_transformers_gives(sentencepiece, content):
+    chat = [{"role": "user", "content": "a"}, {"role": "assistant", "content": content}]
+    for model in (SMOL, sentencepiece):
+        template, reference = load(model), AutoTokenizer.from_pretrained(model)
+        expected = reference.apply_chat_template(chat, continue_final_message=True, return_dict=False)
+        assert template.encode_rendered(template.render_unfinished(chat)) == expected
+
+
+@pytest.mark.parametrize("printed", ["tools | tojson", "tools | tojson(ensure_ascii=true)", "tools"])
+def test_a_tool_cannot_inject_a_control_token(tmp_path, printed):
+    write_vocabulary(tmp_path, "{{ " + printed + " }}")
+    template = load(tmp_path)
+    ids = template.encode_rendered(template.render([], tools=[{"<s>": ["</s>"]}]))
+    assert spell(ids).replace(b"'", b'"') == b'[{"<s>": ["</s>"]}]'

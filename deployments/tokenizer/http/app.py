@@ -6,6 +6,8 @@ from importlib.resources import files
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
@@ -86,7 +88,23 @@ def build_app(backend: Backend) -> Starlette:
     ]
     routes.append(Route("/health", is_healthy))
     routes += [Route(path, _fixed(partial(_playground_file, *file))) for path, file in PLAYGROUND.items()]
-    return Starlette(routes=routes, exception_handlers={ApiError: _on_error, HTTPException: _on_error})
+    return Starlette(
+        routes=routes,
+        middleware=_cors(translator.settings.cors_origin),
+        exception_handlers={ApiError: _on_error, HTTPException: _on_error},
+    )
+
+
+def _cors(origins: tuple[str, ...]) -> list[Middleware]:
+    cors = Middleware(
+        CORSMiddleware,
+        allow_origins=origins,
+        allow_methods=["GET", "POST"],
+        allow_headers=["*"],
+        allow_private_network=True,
+        expose_headers=["Retry-After", "X-Request-Id"],
+    )
+    return [cors] if origins else []
 
 
 def _guard(endpoint: Endpoint, keys: Keys) -> Endpoint:

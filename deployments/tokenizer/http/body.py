@@ -13,20 +13,13 @@ from pydantic_core import ErrorDetails
 from starlette.requests import Request
 
 from deployments.tokenizer.errors import ApiError, bad_field
-from deployments.tokenizer.http.fields import Fields
+from deployments.tokenizer.http.fields import OTHER_SERVERS_FIELDS, Fields
+from deployments.tokenizer.json_size import check_json_size
 
 LARGEST_BODY = 4 * 2**20
 LARGEST_BODY_READ_INLINE = 8 * 2**10
 LARGEST_ORDINARY_BODY = 256 * 2**10
 MOST_WAITING_BYTES = 8 * LARGEST_BODY
-OTHER_SERVERS_FIELDS = {
-    "bad_words_ids": "blocked_token_ids",
-    "banned_tokens": "blocked_token_ids",
-    "custom_token_bans": "blocked_token_ids",
-    "suppress_tokens": "blocked_token_ids",
-    "n_predict": "max_tokens",
-    "repeat_penalty": "repetition_penalty",
-}
 
 F = TypeVar("F", bound=Fields)
 T = TypeVar("T")
@@ -50,7 +43,7 @@ class Lane:
             self._waiting_bytes -= size
 
 
-# Tokenizing megabytes takes seconds, which an ordinary long chat should not wait for.
+# An ordinary long chat should not wait behind a queue of the largest bodies.
 _ordinary, _large = Lane(), Lane()
 
 
@@ -81,7 +74,9 @@ class Body:
 
 def validate(body: bytes | bytearray, kind: type[F]) -> F:
     try:
-        given = json.loads(body, object_pairs_hook=_without_repeats)
+        text = body.decode(json.detect_encoding(body), "surrogatepass")
+        check_json_size(text)
+        given = json.loads(text, object_pairs_hook=_without_repeats)
     except RecursionError:
         raise ApiError(400, "the body is nested too deeply", code="invalid_json") from None
     except ValueError as error:

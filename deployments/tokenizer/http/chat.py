@@ -13,9 +13,15 @@ from deployments.tokenizer.transcript import Transcript
 
 def chat_job(translator: Translator, fields: ChatFields) -> Job:
     translator.check_model(fields.model)
-    prompt = translator.fitted(translator.chat_prompt(fields.messages, fields.chat_template_kwargs), fields)
+    prompt = translator.chat_prompt(
+        fields.messages,
+        fields.truncate_prompt_tokens,
+        fields.chat_template_kwargs,
+        fields.add_generation_prompt is not False,
+        fields.continue_final_message,
+    )
     alternatives = fields.top_logprobs if fields.logprobs else None
-    return translator.job(fields, [prompt], translator.settings.max_tokens, alternatives)
+    return translator.job(fields, [translator.fitted(prompt, fields)], translator.settings.chat_tokens, alternatives)
 
 
 class ChatWriter(OpenAiWriter):

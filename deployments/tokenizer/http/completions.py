@@ -24,11 +24,8 @@ class Entry(NamedTuple):
 
 def completion_job(translator: Translator, fields: CompletionFields) -> Job:
     translator.check_model(fields.model)
-    places = [f"prompt[{index}]" for index in range(len(fields.prompts))] if len(fields.prompts) > 1 else ["prompt"]
-    prompts = [
-        translator.fitted(translator.prompt(given, place, fields.add_special_tokens), fields)
-        for given, place in zip(fields.prompts, places, strict=True)
-    ]
+    given = translator.prompts(fields.prompts, fields.add_special_tokens, fields.truncate_prompt_tokens)
+    prompts = [translator.fitted(prompt, fields) for prompt in given]
     return translator.job(fields, prompts, DEFAULT_TOKENS, fields.logprobs, fields.echo)
 
 
@@ -64,7 +61,8 @@ class CompletionWriter(OpenAiWriter):
             self._list(self._prompt_entries(task) if echoes else [], offset, logprobs)
             entries = [Entry(token.id, token.text, token.logprob, token.alternatives) for token in listed(tokens)]
             self._list(entries, offset + len(echo), logprobs)
-        return {"index": index, "text": echo + text, "logprobs": logprobs, "finish_reason": reason}
+        seed = self.transcript.seeds[task]
+        return {"index": index, "text": echo + text, "logprobs": logprobs, "finish_reason": reason, "seed": seed}
 
     def _prompt_entries(self, task: int) -> list[Entry]:
         decoder = codecs.getincrementaldecoder("utf-8")("replace")

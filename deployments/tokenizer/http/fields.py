@@ -14,7 +14,19 @@ MOST_STOPS = 16
 MOST_PHRASES = 10_000
 LONGEST_ENTRY = 200
 MOST_ALTERNATIVES = 20
+MOST_PHRASE_CHARACTERS = 400_000
 MOST_PROTECTED_CHARACTERS = 200_000
+MOST_DIFFERENT_CHARACTERS = 20_000
+MOST_MESSAGES = 4096
+
+OTHER_SERVERS_FIELDS = {
+    "bad_words_ids": "blocked_token_ids",
+    "banned_tokens": "blocked_token_ids",
+    "custom_token_bans": "blocked_token_ids",
+    "suppress_tokens": "blocked_token_ids",
+    "n_predict": "max_tokens",
+    "repeat_penalty": "repetition_penalty",
+}
 
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 Positive = Annotated[int, Field(ge=1, lt=2**31)]
@@ -45,13 +57,20 @@ class Fields(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _drop_what_does_nothing(cls, given: object) -> object:
-        if not isinstance(given, dict):
+        if not isinstance(given, dict) or (
+            given.keys() <= cls.__pydantic_fields__.keys() and None not in given.values()
+        ):
             return given
-        kept = {name: value for name, value in given.items() if value is not None and name not in cls.harmless}
+        harmless = cls.harmless
+        kept = {name: value for name, value in given.items() if value is not None and name not in harmless}
         for name in sorted(kept.keys() & cls.unbuilt.keys()):
             if kept.pop(name) not in cls.unbuilt[name]:
-                raise bad_field(name, "Bridle does not implement this, and it would change the result; leave it out")
-        return kept
+                remedy = f"use {OTHER_SERVERS_FIELDS[name]}" if name in OTHER_SERVERS_FIELDS else "leave it out"
+                raise bad_field(name, f"Bridle does not implement this, and it would change the result; {remedy}")
+        # Only the first unknown field is reported, and pydantic would describe them all.
+        known = cls.__pydantic_fields__
+        unknown = next((name for name in kept if name not in known), None)
+        return {name: value for name, value in kept.items() if name in known or name == unknown}
 
 
 class TextPart(Fields):
@@ -66,8 +85,16 @@ class Message(Fields):
     unbuilt: ClassVar = {"tool_calls": ([],), "function_call": (), "tool_call_id": (), "audio": (), "refusal": ("",)}
 
     role: Literal["system", "developer", "user", "assistant"]
-    content: Annotated[Text | Annotated[list[TextPart], Field(fail_fast=True), AS_LIST], TEXT_OR_LIST]
+    content: Annotated[Text | Annotated[list[TextPart], Field(fail_fast=True), AS_LIST], TEXT_OR_LIST] = ""
     name: str | None = None
+    reasoning_content: str | None = Field(None, description="What the assistant thought before this message.")
+    reasoning: str | None = Field(None, description="Another name for reasoning_content.")
+
+    @model_validator(mode="after")
+    def _suits_its_role(self) -> Self:
+        if self.role != "assistant" and "content" not in self.model_fields_set:
+            raise bad_field("messages", f"a {self.role} message needs content")
+        return self
 
     @property
     def text(self) -> str:
@@ -75,10 +102,11 @@ class Message(Fields):
 
     def for_template(self) -> dict[str, str]:
         role = "system" if self.role == "developer" else self.role
-        return {"role": role, "content": self.text} | ({} if self.name is None else {"name": self.name})
+        extras = {"name": self.name, "reasoning_content": self.reasoning_content or self.reasoning or None}
+        return {"role": role, "content": self.text} | {key: text for key, text in extras.items() if text is not None}
 
 
-Messages = Annotated[list[Message], Field(fail_fast=True, min_length=1)]
+Messages = Annotated[list[Message], Field(fail_fast=True, min_length=1, max_length=MOST_MESSAGES)]
 
 
 class Decoding(Fields):
@@ -91,7 +119,9 @@ class Decoding(Fields):
     repetition_penalty: float = Field(1, ge=0.01, le=100)
     presence_penalty: float = Field(0, ge=-2, le=2)
     frequency_penalty: float = Field(0, ge=-2, le=2)
-    logit_bias: dict[str, Bias] = Field({}, max_length=1024, description="From a token id to what its logit gains.")
+    logit_bias: dict[str, Bias] = Field(
+        {}, fail_fast=True, max_length=1024, description="From a token id to what its logit gains."
+    )
     min_tokens: Count = 0
     stop_token_ids: TokenIds = Field([], max_length=256)
     seed: int = Field(-1, ge=-(2**63), lt=2**64, description="-1 picks one, which the reply names.")
@@ -107,7 +137,9 @@ class Decoding(Fields):
     banned_strings: Phrases = Field([], description="Another name for blocked_phrases.")
     match: Match = Field("words", description="forms also takes plurals and joined, split or disguised spellings.")
     allowed_phrases: Phrases = Field([], description="Exceptions to the request's own entries.")
-    blocked_kinds: list[Kind] = Field([], max_length=16, description="Redacted, unless on_block is stop or report.")
+    blocked_kinds: list[Kind] = Field(
+        [], fail_fast=True, max_length=16, description="Redacted, unless on_block is stop or report."
+    )
     protected_text: ProtectedText = Field([], description="The reply repeats no 8 words in a row of any of these.")
     on_block: Action = Field("rewind", description="What happens where the request's own entries match.")
     replacement: str = Field(DEFAULT_REPLACEMENT, max_length=LONGEST_ENTRY, description="What redact writes.")

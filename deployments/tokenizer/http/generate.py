@@ -15,9 +15,9 @@ DEFAULT_TOKENS = 128
 
 def generate_job(translator: Translator, fields: GenerateFields) -> Job:
     if fields.messages is not None and fields.prompt is None:
-        prompt = translator.chat_prompt(fields.messages)
+        prompt = translator.chat_prompt(fields.messages, fields.truncate_prompt_tokens)
     elif fields.prompt is not None and fields.messages is None:
-        prompt = translator.prompt(fields.prompt)
+        (prompt,) = translator.prompts([fields.prompt], kept_tokens=fields.truncate_prompt_tokens)
     else:
         raise bad_field("prompt", "send either a prompt, as text or token ids, or a chat's messages")
     return translator.job(fields, [translator.fitted(prompt, fields)], DEFAULT_TOKENS, fields.logprobs or 0)

@@ -32,18 +32,25 @@ class StreamOptions(Fields):
 
 
 class OpenAiFields(Decoding):
+    # The second group only tunes samplers that must be off, or the printing of tokens that are never printed.
     harmless = frozenset(
         """cache_prompt continuous_usage_stats id_slot keep_alive metadata num_ctx parallel_tool_calls priority
-        prompt_cache_key prompt_cache_retention request_id safety_identifier service_tier store timings_per_token
-        user""".split()  # noqa: SIM905
+        prompt_cache_key prompt_cache_options prompt_cache_retention request_id return_progress safety_identifier
+        service_tier store timings_per_token user
+
+        dry_allowed_length dry_base dry_penalty_last_n dry_sequence_breakers dynatemp_exponent mirostat_eta
+        mirostat_tau spaces_between_special_tokens xtc_threshold""".split()  # noqa: SIM905
     )
     unbuilt: ClassVar = {
-        "add_generation_prompt": (True,),
         "allowed_token_ids": (),
         "audio": (),
-        "continue_final_message": (False,),
         "do_sample": (),
         "dry_multiplier": (0,),
+        "dynatemp_range": (0,),
+        "early_stopping": (False,),
+        "encoder_repetition_penalty": (1,),
+        "epsilon_cutoff": (0,),
+        "eta_cutoff": (0,),
         "function_call": ("none", "auto"),
         "functions": ([],),
         "grammar": ("",),
@@ -53,22 +60,36 @@ class OpenAiFields(Decoding):
         "guided_regex": (),
         "include_stop_str_in_output": (False,),
         "json_schema": (),
+        "min_keep": (0, 1),
         "mirostat": (0,),
+        "mirostat_mode": (0,),
         "modalities": (["text"],),
+        "n_predict": (-1,),
+        "n_probs": (0,),
         "no_repeat_ngram_size": (0,),
+        "penalty_alpha": (0,),
         "prediction": (),
         "prompt_logprobs": (),
         "reasoning_effort": ("none",),
+        "repeat_penalty": (1,),
         "response_format": ({"type": "text"},),
+        "return_token_ids": (False,),
+        "return_tokens_as_token_ids": (False,),
         "skip_special_tokens": (True,),
         "structured_outputs": (),
         "suffix": ("",),
+        "tfs": (1,),
+        "tfs_z": (1,),
         "tool_choice": ("none", "auto"),
         "tools": ([],),
+        "top_a": (0,),
+        "top_n_sigma": (-1, 0),
+        "typ_p": (1,),
         "typical_p": (1,),
         "use_beam_search": (False,),
-        "verbosity": (),
+        "verbosity": ("medium",),
         "web_search_options": (),
+        "xtc_probability": (0,),
     }
     length_names = (*Decoding.length_names, "max_completion_tokens")
 
@@ -78,6 +99,8 @@ class OpenAiFields(Decoding):
 
 
 class CompletionFields(OpenAiFields):
+    unbuilt: ClassVar = OpenAiFields.unbuilt | {"add_generation_prompt": (True,), "continue_final_message": (False,)}
+
     prompt: Prompts
     echo: bool = False
     logprobs: Alternatives | None = None
@@ -102,12 +125,20 @@ class ChatFields(OpenAiFields):
     messages: Messages
     logprobs: bool = False
     top_logprobs: Alternatives = 0
-    chat_template_kwargs: dict[str, bool] = Field({}, description="The template's switches, such as enable_thinking.")
+    chat_template_kwargs: dict[str, bool] = Field(
+        {}, fail_fast=True, max_length=64, description="The template's switches, such as enable_thinking."
+    )
+    continue_final_message: bool = Field(False, description="The model goes on with the last message.")
+    add_generation_prompt: bool | None = Field(
+        None, description="Begins the assistant's turn, unless one is continued."
+    )
 
     @model_validator(mode="after")
-    def _asks_for_logprobs(self) -> Self:
+    def _suits_a_chat(self) -> Self:
         if self.top_logprobs and not self.logprobs:
             raise bad_field("top_logprobs", "it needs logprobs to be true")
         if "add_generation_prompt" in self.chat_template_kwargs:
-            raise bad_field("chat_template_kwargs", "add_generation_prompt is always true; leave it out")
+            raise bad_field("chat_template_kwargs", "add_generation_prompt is a field of its own; send it there")
+        if self.continue_final_message and self.add_generation_prompt:
+            raise bad_field("add_generation_prompt", "it begins a new message, and continue_final_message is true")
         return self

@@ -3,11 +3,12 @@
 import asyncio
 import json
 import logging
+import time
 import traceback
 from collections.abc import AsyncGenerator, Callable, Iterable
 from contextlib import aclosing
 from functools import partial
-from typing import Protocol
+from typing import Protocol, Self
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -29,6 +30,7 @@ FRAME = "data: {}\n\n"
 PLAIN_JSON = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"))
 STREAM_JSON = json.JSONEncoder(allow_nan=False, separators=(",", ":"))  # ASCII: some clients end a line at U+2028.
 MOST_ENTRIES_ENCODED_INLINE = 4096
+COMMENT_SECONDS = 10.0
 
 
 class Writer(Protocol):
@@ -58,15 +60,17 @@ class EventStream(Response):
         self._writer, self._stream = writer, stream
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with aclosing(self._stream) as stream:
-            await anext(stream)  # A refusal is raised here, while it can still have its own status.
-            await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
+        async with aclosing(self._stream) as stream, _Connection(send) as connection:
             try:
+                await anext(stream)
+                await connection.write(b"")
                 async for deltas in stream:
                     if body := await self._frames(partial(self._events, deltas)):
-                        await send({"type": "http.response.body", "body": body, "more_body": True})
+                        await connection.write(body)
                 last = await self._frames(self._writer.last_events)
             except Exception as error:
+                if not connection.has_begun:  # A quick refusal can still have its own status.
+                    raise
                 last = FRAME.format(STREAM_JSON.encode(as_api_error(error).body)).encode()
         await send({"type": "http.response.body", "body": last + b"data: [DONE]\n\n"})
 
@@ -75,6 +79,40 @@ class EventStream(Response):
 
     async def _frames(self, make: Callable[[], Iterable[object]]) -> bytes:
         return await _encode(self._writer, make, FRAME, STREAM_JSON)
+
+
+class _Connection:
+    """Writes a comment whenever a stream has been silent for long, so that no proxy takes it for dead."""
+
+    def __init__(self, send: Send) -> None:
+        self.has_begun = False
+        self._send, self._lock, self._last = send, asyncio.Lock(), time.monotonic()
+
+    async def __aenter__(self) -> Self:
+        self._commenting = asyncio.create_task(self._comment())
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        try:
+            async with self._lock:  # A comment that is on its way is let finish.
+                pass
+        finally:
+            self._commenting.cancel()
+
+    async def write(self, body: bytes) -> None:
+        async with self._lock:
+            self._last = time.monotonic()
+            if not self.has_begun:
+                self.has_begun = True
+                await self._send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
+            if body:
+                await self._send({"type": "http.response.body", "body": body, "more_body": True})
+
+    async def _comment(self) -> None:
+        while True:
+            await asyncio.sleep(self._last + COMMENT_SECONDS - time.monotonic())
+            if time.monotonic() >= self._last + COMMENT_SECONDS:
+                await self.write(b": waiting\n\n")
 
 
 def error_response(error: ApiError) -> Response:

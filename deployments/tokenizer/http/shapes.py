@@ -108,6 +108,7 @@ class CompletionChoice(TypedDict):
     text: str
     logprobs: CompletionLogprobs | None
     finish_reason: FinishReason | None
+    seed: int  # of its prompt
 
 
 class Completion(OpenAiHead, OpenAiFoot):

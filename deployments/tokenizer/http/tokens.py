@@ -13,9 +13,10 @@ def tokenize(translator: Translator, fields: TokenizeFields) -> Tokenized:
     if fields.messages:
         ids = translator.chat_prompt(fields.messages).ids
     else:
-        ids = translator.prompt(fields.prompt or fields.content or "", add_special_tokens=fields.add_special_tokens).ids
+        ids = translator.prompts([fields.prompt or fields.content or ""], fields.add_special_tokens)[0].ids
     vocabulary = translator.vocabulary
-    pieces = [vocabulary.decode([token]) or str(vocabulary.tokenizer.id_to_token(token)) for token in ids]
+    names = {token: vocabulary.decode([token]) or str(vocabulary.tokenizer.id_to_token(token)) for token in set(ids)}
+    pieces = [names[token] for token in ids]
     return {"tokens": ids, "pieces": pieces, "count": len(ids), "max_model_len": translator.context_length}
 
 

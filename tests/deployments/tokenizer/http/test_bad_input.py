@@ -20,7 +20,7 @@ MISTAKES = [
     ({"n": 3, "num_beams": 2}, "n: it is 3, and beams give at most num_beams (2)"),
     ({"num_beams": 2, "top_p": 0.9}, "top_p: beam search draws nothing"),
     ({"num_beams": 2, "temperature": 0.5}, "temperature: beam search draws nothing"),
-    ({"max_tokens": 2049}, "max_tokens: it is 2049, and this server allows at most 2048"),
+    ({"max_tokens": 8193}, "max_tokens: it is 8193, and this server allows at most 8192; its --max-tokens"),
     ({"max_tokens": 0}, "max_tokens: it must be at least 1"),
     ({"max_tokens": 2, "max_new_tokens": 3}, "max_tokens: max_tokens and max_new_tokens name one limit"),
     ({"max_tokens": 2, "min_tokens": 3}, "min_tokens: it is 3, and max_tokens is 2"),
@@ -86,7 +86,7 @@ def test_a_mistake_gets_a_400_that_names_the_field(stage, path, stream):
         ("/generate", '{"prompt": ', "the body is not valid JSON"),
         ("/generate", b"\xff\x00\xfe", "the body is not valid JSON"),
         ("/generate", "[1]", "the body must be a JSON object"),
-        pytest.param("/generate", "[" * 10**6, "the body is nested too deeply", id="nested"),
+        pytest.param("/generate", "[" * 10**4, "the body is nested too deeply", id="nested"),
         ("/generate", {"prompt": "a", "n": 16, "logprobs": 20, "max_tokens": 2048}, "max_tokens: the reply could hold"),
         ("/v1/completions", {}, "prompt: field required"),
         ("/v1/completions", {"prompt": ["a", 1]}, "prompt[1]: input should be a valid string"),
@@ -192,7 +192,7 @@ def test_an_empty_key_does_not_open_the_server(stage):
 def test_an_unforeseen_fault_is_logged_without_the_prompt(stage, caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("ray.serve"), "propagate", True)
     served = stage(rambles())
-    served.translator.vocabulary.encode = lambda text, _: {}[text]
+    served.translator.vocabulary.encode = lambda text, **_: {}[text]
     response = served.post(prompt="my secret")
     assert (response.status_code, response.json()["error"]["type"]) == (500, "server_error")
     assert "KeyError" in caplog.text
