@@ -38,6 +38,9 @@ class TransformersStepper(PagedStepper):
             drop_unused_parts(self._network, findings.used)
             if device.type == "cpu" and dtype == torch.float32:
                 pack_linears(self._network, findings.used, _linear_builder(library, precision, threads))
+            if library and not any(weight.ndim == 3 for weight in self._network.parameters()):
+                # Without experts to multiply, torch's threads would mostly spin on the native threads' cores.
+                torch.set_num_threads(max(threads // 2, 1))
             move_weights(self._network, dtype, device)
             is_rounded = dtype != torch.float32 or precision == "int8"
             check_network(self._network, self, context_length, is_rounded)

@@ -2,11 +2,14 @@
 
 import json
 import random
+import subprocess
+import sys
+from pathlib import Path
 from typing import NamedTuple
 
 import pytest
 import torch
-from transformers import Gemma3TextConfig
+from transformers import AutoModelForCausalLM, Gemma3TextConfig
 
 from model.checkpoint import Checkpoint
 from model.errors import ModelError
@@ -17,6 +20,7 @@ from tests.checkpoints import (
     TRANSFORMERS_FAMILIES,
     edit_config,
     load_reference,
+    make_config,
     rope,
     word_tokenizer,
     write_checkpoint,
@@ -149,3 +153,31 @@ def test_smollm2_gives_the_tokens_of_our_own_network(stage, monkeypatch):
     monkeypatch.setattr("model.runner.NativeStepper", None)
     forced = stage(folder=SMOL, **SETTINGS)
     assert list(map(token_ids, forced.together(requests))) == list(map(token_ids, own.together(requests)))
+
+
+MEASURE_LOADING = """
+import re, sys
+from pathlib import Path
+from tests.model.comparing import load
+
+def mib(field):
+    return int(re.search(rf"{field}:\\s*(\\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+load(sys.argv[1], "auto")  # A tiny model, so that all the code has been imported.
+Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+before = mib("VmRSS")
+runner = load(sys.argv[2], "auto")
+print(mib("VmHWM") - before)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the process's peak memory")
+def test_loading_never_holds_two_copies_of_the_weights(tmp_path):
+    small, large = tmp_path / "small", tmp_path / "large"
+    write_checkpoint(small, "olmo2")
+    sizes = {"hidden_size": 384, "head_dim": 64, "intermediate_size": 2048, "num_hidden_layers": 48}
+    AutoModelForCausalLM.from_config(make_config("olmo2", **sizes), dtype=torch.bfloat16).save_pretrained(large)
+    growth = subprocess.check_output(
+        [sys.executable, "-c", MEASURE_LOADING, small, large], cwd=Path(__file__).parents[3]
+    )
+    assert 0.9 < float(growth) / ((large / "model.safetensors").stat().st_size / 2**20) < 1.5
