@@ -109,6 +109,13 @@ def test_a_multimodal_config_may_leave_out_the_defaults(tmp_path):
     assert (ours.heads, ours.head_size) == (theirs.num_attention_heads, theirs.head_dim)
 
 
+def test_a_vision_tower_is_not_kept(tmp_path):
+    stored = dict(write_checkpoint(tmp_path, "gemma3").named_parameters())
+    kept = dict(load(tmp_path)._stepper._network.named_parameters())
+    assert any("vision_tower" in name for name in stored)
+    assert not any("vision_tower" in name for name in kept)
+
+
 def test_longrope_does_not_depend_on_the_other_rows(tmp_path, caplog):
     factors = rope("longrope", short_factor=[1.0, 1.1, 1.2, 1.3], long_factor=[1.0, 2.0, 4.0, 8.0])
     reference = write_checkpoint(tmp_path, "phi3", original_max_position_embeddings=32, **factors)
