@@ -14,7 +14,7 @@ from decoding.rules import Action
 
 LONGEST_REPLACEMENT = 1000
 
-Name = Annotated[str, Field(min_length=1, max_length=100, pattern=r"^\S(?:[^\p{C}]*\S)?$")]
+Name = Annotated[str, Field(min_length=1, max_length=100, pattern=r"^\S(?:[^\p{Cc}]*\S)?$")]
 Text = Annotated[str, Field(min_length=1)]
 Shown = Annotated[str, Field(max_length=LONGEST_REPLACEMENT)]
 
