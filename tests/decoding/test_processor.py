@@ -1,0 +1,63 @@
+import pytest
+import torch
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+from decoding import BlocklistProcessor
+from model.checkpoint import Checkpoint
+from model.vocabulary import Vocabulary
+from tests import rule
+from tests.checkpoints import SMOL, byte_level_tokenizer, sentencepiece_tokenizer, write_checkpoint
+
+PHRASES = ["the cat", "sunflower", "北", "at*"]
+PROMPTS = ["the", "a catalog of the sun"]
+
+
+@pytest.fixture(scope="module", params=[byte_level_tokenizer, sentencepiece_tokenizer])
+def pair(request, tmp_path_factory):
+    tokenizer = request.param()
+    model = write_checkpoint(tmp_path_factory.mktemp("processor"), tokenizer=tokenizer)
+    return model, PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="</s>", pad_token="<s>", padding_side="left")
+
+
+@pytest.mark.parametrize("prompts", [PROMPTS[:1], PROMPTS])
+@pytest.mark.parametrize("mode", [{}, {"do_sample": True, "top_p": 0.9}, {"num_beams": 3}])
+def test_no_generation_holds_a_blocked_phrase(pair, mode, prompts):
+    model, tokenizer = pair
+    inputs = tokenizer(prompts, return_tensors="pt", padding=True, return_token_type_ids=False)
+    wanted = tokenizer(" ".join(["cat", *PHRASES]).replace("*", "") * 3, add_special_tokens=False).input_ids
+
+    def insist(ids, scores):
+        return scores + 30 * torch.eye(scores.shape[1])[wanted[ids.shape[1] - inputs.input_ids.shape[1]]]
+
+    def blocked(*processors):
+        torch.manual_seed(0)
+        output = model.generate(**inputs, **mode, max_new_tokens=16, logits_processor=[insist, *processors])
+        texts = tokenizer.batch_decode(output[:, inputs.input_ids.shape[1] :], skip_special_tokens=True)
+        return [rule.is_blocked(text, PHRASES) for text in texts]
+
+    processor = BlocklistProcessor(tokenizer, PHRASES)
+    assert all(blocked())
+    assert blocked(processor) == blocked(processor) == [False] * len(prompts)
+
+
+def test_it_reads_a_real_vocabulary_as_the_server_does_and_a_prompt_can_begin_a_phrase():
+    checkpoint = Checkpoint(SMOL)
+    tokenizer = AutoTokenizer.from_pretrained(checkpoint.folder)
+    processor = BlocklistProcessor(tokenizer, ["new york"], [7])
+    assert processor._lexicon.token_bytes == Vocabulary(checkpoint).token_bytes
+    scores = processor(tokenizer(["in New", "in Old"], return_tensors="pt").input_ids, torch.zeros(2, len(tokenizer)))
+    assert scores[:, [7, *tokenizer(" York").input_ids]].isneginf().tolist() == [[True, True], [True, False]]
+
+
+def test_with_no_token_left_the_text_ends(pair):
+    _, tokenizer = pair
+    scores = torch.full((1, 300), -torch.inf).index_fill(1, torch.tensor([9]), 0)
+    assert BlocklistProcessor(tokenizer, token_ids=[9])(torch.tensor([[5]]), scores).argmax() == tokenizer.eos_token_id
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"), [(("Paris",), "not one text"), ((["*"],), "holds no phrase"), (([], [999]), "out of range")]
+)
+def test_a_mistake_names_its_cause(pair, arguments, cause):
+    with pytest.raises((TypeError, ValueError), match=cause):
+        BlocklistProcessor(pair[1], *arguments)
