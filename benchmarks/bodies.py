@@ -24,7 +24,9 @@ from deployments.tokenizer.http import fields
 from deployments.tokenizer.http.body import LARGEST_BODY, validate
 from deployments.tokenizer.http.chat import chat_job
 from deployments.tokenizer.http.completions import completion_job
+from deployments.tokenizer.http.message_fields import MOST_MESSAGES
 from deployments.tokenizer.http.openai_fields import ChatFields, CompletionFields
+from deployments.tokenizer.http.strict import Fields
 from deployments.tokenizer.http.tokens import detokenize, tokenize
 from deployments.tokenizer.jobs import Translator
 from deployments.tokenizer.json_size import MOST_CONTAINERS, MOST_STRINGS, MOST_VALUES
@@ -32,7 +34,7 @@ from model.checkpoint import Checkpoint
 
 MOST_SECONDS, MOST_MIB = 0.5, 100
 ROOM = LARGEST_BODY - 1000
-ROUTES: dict[str, tuple[type[fields.Fields], Callable[[Translator, Any], object], dict[str, object]]] = {
+ROUTES: dict[str, tuple[type[Fields], Callable[[Translator, Any], object], dict[str, object]]] = {
     "completions": (CompletionFields, completion_job, {"prompt": "a"}),
     "chat": (ChatFields, chat_job, {"messages": [{"role": "user", "content": "a"}]}),
     "tokenize": (fields.TokenizeFields, tokenize, {}),
@@ -71,7 +73,7 @@ def texts(limit: int) -> Iterator[Case]:
         {"prompt": [filled("1 ", ROOM // 129)] * 128, "truncate_prompt_tokens": 256},
     )
     yield "most parts at the limit", "chat", {"messages": [said([{"type": "text", "text": "1" * 12}] * 19_000)]}
-    yield "most messages", "chat", {"messages": [said("1" * 990)] * fields.MOST_MESSAGES, **cut}
+    yield "most messages", "chat", {"messages": [said("1" * 990)] * MOST_MESSAGES, **cut}
     yield "most parts", "chat", {"messages": [said([{"type": "text", "text": "1" * 170}] * 19_000)], **cut}
     yield "most tags", "chat", {"messages": [said(("1" * 240 + "<|im_end|>") * 1024)], **cut}
 

@@ -71,5 +71,7 @@ def _token_bytes(tokenizer: Any) -> list[bytes]:
         reader = LLTokenizer(tokenizer.backend_tokenizer.to_str(), eos_token=tokenizer.eos_token_id or 0, slices=[])
     except ValueError:
         raise ValueError("the tokenizer must be byte-level, or SentencePiece-style with a byte fallback") from None
-    added = {id_: b"" if each.special else each.content.encode() for id_, each in tokenizer.added_tokens_decoder.items()}
+    added = {
+        id_: b"" if each.special else each.content.encode() for id_, each in tokenizer.added_tokens_decoder.items()
+    }
     return [added[id_] if id_ in added else reader.decode_bytes([id_]) for id_ in range(len(tokenizer))]

@@ -1,7 +1,7 @@
 """Turns validated fields into a job for this model: tokenizes, and checks what depends on the model."""
 
 import secrets
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -12,8 +12,13 @@ from decoding.state import State
 from deployments.messages import Job, Task
 from deployments.settings import Settings
 from deployments.tokenizer.errors import ApiError, bad_field
-from deployments.tokenizer.http.fields import MOST_ROWS, Decoding, Message
+from deployments.tokenizer.http.fields import MOST_ROWS, Decoding
+from deployments.tokenizer.http.message_fields import Message, turns_of
 from deployments.tokenizer.request_rules import request_rules
+from deployments.tokenizer.structure.checker import Checker
+from deployments.tokenizer.structure.dialect import ChatStyle, Dialect
+from deployments.tokenizer.structure.grammar import grammar_of
+from deployments.tokenizer.structure.layout import Layout, Thinking
 from deployments.tokenizer.text_limit import encode_within, text_limit
 from model.chat import ChatTemplate, any_of
 from model.checkpoint import Checkpoint
@@ -23,12 +28,15 @@ from model.vocabulary import Vocabulary
 MOST_REPLY_ENTRIES = 2**19
 """Tokens and their alternatives in one reply. This bounds what waits in memory for a slow reader."""
 
+PLAIN = ChatStyle()
+
 
 class Prompt(NamedTuple):
     place: str  # in the request
     ids: list[int]
     text: str | None  # None where a new message begins, so that the prompt cannot begin a phrase
     system_messages: tuple[str, ...] = ()
+    thinking: Thinking = "none"
 
 
 class Translator:
@@ -36,6 +44,7 @@ class Translator:
         self.settings = settings
         self.vocabulary = Vocabulary(checkpoint)
         self.chat = ChatTemplate(checkpoint, self.vocabulary)
+        self.dialect, self.checker = Dialect(self.chat), Checker()
         self.context_length = settings.context_length(checkpoint.architecture)
         self.slides = checkpoint.architecture.slides
         self.token_bytes = [spelling or b"" for spelling in self.vocabulary.token_bytes]
@@ -75,24 +84,14 @@ class Translator:
                     prompts.append(Prompt(place, each, self.vocabulary.decode(each)))
         return prompts
 
-    def chat_prompt(
-        self,
-        messages: Sequence[Message],
-        kept_tokens: int | None = None,
-        switches: Mapping[str, bool] | None = None,
-        begins_turn: bool = True,
-        continues: bool = False,
-    ) -> Prompt:
-        plain = [message.for_template() for message in messages]
-        system = tuple(message["content"] for message in plain if message["role"] == "system")
+    def chat_prompt(self, messages: list[Message], kept_tokens: int | None = None, style: ChatStyle = PLAIN) -> Prompt:
+        turns = turns_of(messages)
+        system = tuple(turn["content"] for turn in turns if turn["role"] == "system")
         with _blaming("messages"):
-            if continues:
-                chat = self.chat.render_unfinished(plain, switches)
-            else:
-                chat = self.chat.render(plain, switches, (), begins_turn)
+            chat, thinking = self.dialect.render(turns, style)
             ids = encode_within(self.text_limit, [chat], self.chat.encode_rendered, kept_tokens)(chat)
-        begun = messages[-1].text if chat[-1:].isspace() else messages[-1].text.rstrip()
-        return Prompt("messages", ids, begun if continues else None, system)
+        begun = turns[-1]["content"] if chat[-1:].isspace() else turns[-1]["content"].rstrip()
+        return Prompt("messages", ids, begun if style.continues else None, system, thinking)
 
     def fitted(self, prompt: Prompt, fields: Decoding) -> Prompt:
         """As the model will read it."""
@@ -110,31 +109,38 @@ class Translator:
         default_tokens: int,
         alternatives: int | None,
         echo: bool = False,
+        layout: Layout | None = None,
     ) -> Job:
         """`prompts` are already fitted. `alternatives` is None for a reply without log-probabilities."""
         options = self._options(fields, alternatives)
         if len(prompts) * options.rows > MOST_ROWS:
             rows = f"{len(prompts)} prompts of {options.rows} rows each"
             raise bad_field("prompt", f"{rows} are more than the {MOST_ROWS} rows that a request may have")
-        self.check_ids("blocked_token_ids", fields.blocked_token_ids)
-        system_messages = prompts[0].system_messages if self.settings.policy else ()
-        if sum(map(len, system_messages)) > self.text_limit:  # Truncation does not shorten what a policy protects.
-            raise bad_field("messages", f"the system messages have more than {self.text_limit:,} characters")
-        rules = request_rules(fields, system_messages, self.settings.match_accents)
         scores_prompts = echo and alternatives is not None
-        tasks, entries = {}, 0
-        for index, prompt in enumerate(prompts):
+        specs, entries = [], 0
+        for prompt in prompts:
             if scores_prompts and len(prompt.ids) > self.context_length:
                 raise self._too_long(prompt, 0)
             own = replace(options, max_tokens=self._max_tokens(fields, prompt, default_tokens, echo))
             seed = secrets.randbits(31) if fields.seed == -1 else fields.seed
             own = replace(own, seed=seed, lookahead=self._lookahead(own, prompt))
-            spec = TaskSpec.of(own, prompt.ids, prompt.text or "")
-            tasks[index] = Task(tuple(prompt.ids), spec, State.start(own))
+            specs.append(TaskSpec.of(own, prompt.ids, prompt.text or ""))
             entries += own.n * (own.max_tokens + echo * len(prompt.ids)) * (1 + (alternatives or 0))
         if entries > MOST_REPLY_ENTRIES:
             size = f"the reply could hold {entries:,} tokens and alternatives, and the most is {MOST_REPLY_ENTRIES:,}"
             raise bad_field("max_tokens", f"{size}; ask for fewer tokens, choices or log-probabilities")
+        # These are the costly checks, so they come last.
+        self.check_ids("blocked_token_ids", fields.blocked_token_ids)
+        system_messages = prompts[0].system_messages if self.settings.policy else ()
+        if sum(map(len, system_messages)) > self.text_limit:  # Truncation does not shorten what a policy protects.
+            raise bad_field("messages", f"the system messages have more than {self.text_limit:,} characters")
+        rules = request_rules(fields, system_messages, self.settings.match_accents)
+        if grammar := grammar_of(layout or Layout(fields.answer), self.checker):
+            specs = [replace(spec, options=replace(spec.options, grammar=grammar)) for spec in specs]
+        tasks = {
+            index: Task(tuple(prompt.ids), spec, State.start(spec.options))
+            for index, (prompt, spec) in enumerate(zip(prompts, specs, strict=True))
+        }
         echoes = tuple(prompt.text or "" for prompt in prompts if echo)
         return Job(
             tasks,
@@ -215,3 +221,5 @@ def _blaming(place: str) -> Iterator[None]:
         yield
     except PromptError as error:
         raise bad_field(place, str(error)) from None
+    except RecursionError:
+        raise bad_field(place, "a value in it is nested too deeply") from None

@@ -122,4 +122,7 @@ def test_bad_arguments_are_named(logits, p, blocked, message):
 
 def test_the_public_api_imports_without_ray():
     code = "import sys, decoding; print(decoding.__all__, 'ray' in sys.modules)"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "['BlocklistProcessor', 'safe_nucleus_sample'] False\n"
+    assert (
+        subprocess.check_output([sys.executable, "-c", code], text=True)
+        == "['BlocklistProcessor', 'safe_nucleus_sample'] False\n"
+    )

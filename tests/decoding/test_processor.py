@@ -16,7 +16,9 @@ PROMPTS = ["the", "a catalog of the sun"]
 def pair(request, tmp_path_factory):
     tokenizer = request.param()
     model = write_checkpoint(tmp_path_factory.mktemp("processor"), tokenizer=tokenizer)
-    return model, PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="</s>", pad_token="<s>", padding_side="left")
+    return model, PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token="</s>", pad_token="<s>", padding_side="left"
+    )
 
 
 @pytest.mark.parametrize("prompts", [PROMPTS[:1], PROMPTS])

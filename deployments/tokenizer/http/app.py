@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable
 from functools import cache, partial
 from importlib.resources import files
+from typing import TypeVar
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -18,10 +19,13 @@ from deployments.tokenizer.http.backend import Backend
 from deployments.tokenizer.http.body import Body, F
 from deployments.tokenizer.http.chat import ChatWriter, chat_job
 from deployments.tokenizer.http.completions import CompletionWriter, completion_job
-from deployments.tokenizer.http.fields import DetokenizeFields, GenerateFields, TokenizeFields
+from deployments.tokenizer.http.fields import Decoding, DetokenizeFields, GenerateFields, TokenizeFields
 from deployments.tokenizer.http.generate import GenerateWriter, generate_job
 from deployments.tokenizer.http.info import health, info, model_card
 from deployments.tokenizer.http.openai_fields import ChatFields, CompletionFields
+from deployments.tokenizer.http.openai_responses.fields import ResponsesFields
+from deployments.tokenizer.http.openai_responses.request import responses_job
+from deployments.tokenizer.http.openai_responses.writer import ResponsesWriter
 from deployments.tokenizer.http.responses import Writer, as_api_error, error_response, respond
 from deployments.tokenizer.http.schema import openapi
 from deployments.tokenizer.http.tokens import detokenize, tokenize
@@ -30,6 +34,8 @@ from deployments.tokenizer.keys import Keys
 from deployments.tokenizer.transcript import Transcript
 
 Endpoint = Callable[[Request], Awaitable[Response]]
+Plan = tuple[Job, Callable[[Transcript], Writer]]
+D = TypeVar("D", bound=Decoding)
 
 LONGEST_REQUEST_ID = 200  # Ray's proxy gives each request one, unless its client has.
 
@@ -44,14 +50,15 @@ PLAYGROUND_HEADERS = {"Content-Security-Policy": "default-src 'self'; img-src da
 def build_app(backend: Backend) -> Starlette:
     translator, schema = backend.translator, cache(openapi)
 
-    def generating(
-        kind: type[F], build_job: Callable[[Translator, F], Job], writer: Callable[[Translator, F, Transcript], Writer]
-    ) -> Endpoint:
+    def generating(kind: type[D], plan: Callable[[Translator, D], Plan]) -> Endpoint:
         async def endpoint(request: Request) -> Response:
             fields = await (body := await Body.of(request)).parse(kind)
-            job = (await body.run(build_job, translator, fields)).of_tenant(request.state.tenant)
-            transcript = Transcript(job, request.headers.get("x-request-id", "")[:LONGEST_REQUEST_ID])
-            return await respond(writer(translator, fields, transcript), backend.relay.follow(transcript))
+            job, writer = await (body.run_with_schemas if fields.needs_a_grammar else body.run)(
+                plan, translator, fields
+            )
+            request_id = request.headers.get("x-request-id", "")[:LONGEST_REQUEST_ID]
+            transcript = Transcript(job.of_tenant(request.state.tenant), request_id)
+            return await respond(writer(transcript), backend.relay.follow(transcript))
 
         return endpoint
 
@@ -73,9 +80,10 @@ def build_app(backend: Backend) -> Starlette:
         return JSONResponse(model_card(translator))
 
     guarded = {
-        ("POST", "/generate"): generating(GenerateFields, generate_job, GenerateWriter),
-        ("POST", "/v1/completions"): generating(CompletionFields, completion_job, CompletionWriter),
-        ("POST", "/v1/chat/completions"): generating(ChatFields, chat_job, ChatWriter),
+        ("POST", "/generate"): generating(GenerateFields, _plan_generate),
+        ("POST", "/v1/completions"): generating(CompletionFields, _plan_completion),
+        ("POST", "/v1/chat/completions"): generating(ChatFields, _plan_chat),
+        ("POST", "/v1/responses"): generating(ResponsesFields, _plan_response),
         ("POST", "/tokenize"): answering(TokenizeFields, tokenize),
         ("POST", "/detokenize"): answering(DetokenizeFields, detokenize),
         ("GET", "/v1/models"): _fixed(lambda: JSONResponse({"object": "list", "data": [model_card(translator)]})),
@@ -93,6 +101,24 @@ def build_app(backend: Backend) -> Starlette:
         middleware=_cors(translator.settings.cors_origin),
         exception_handlers={ApiError: _on_error, HTTPException: _on_error},
     )
+
+
+def _plan_generate(translator: Translator, fields: GenerateFields) -> Plan:
+    return generate_job(translator, fields), partial(GenerateWriter, translator, fields)
+
+
+def _plan_completion(translator: Translator, fields: CompletionFields) -> Plan:
+    return completion_job(translator, fields), partial(CompletionWriter, translator, fields)
+
+
+def _plan_chat(translator: Translator, fields: ChatFields) -> Plan:
+    job, layout = chat_job(translator, fields)
+    return job, partial(ChatWriter, translator, fields, layout=layout)
+
+
+def _plan_response(translator: Translator, fields: ResponsesFields) -> Plan:
+    job, layout = responses_job(translator, fields)
+    return job, partial(ResponsesWriter, translator, fields, layout=layout)
 
 
 def _cors(origins: tuple[str, ...]) -> list[Middleware]:

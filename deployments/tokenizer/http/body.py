@@ -13,7 +13,7 @@ from pydantic_core import ErrorDetails
 from starlette.requests import Request
 
 from deployments.tokenizer.errors import ApiError, bad_field
-from deployments.tokenizer.http.fields import OTHER_SERVERS_FIELDS, Fields
+from deployments.tokenizer.http.strict import OTHER_SERVERS_FIELDS, Fields, names_of
 from deployments.tokenizer.json_size import check_json_size
 
 LARGEST_BODY = 4 * 2**20
@@ -44,7 +44,7 @@ class Lane:
 
 
 # An ordinary long chat should not wait behind a queue of the largest bodies.
-_ordinary, _large = Lane(), Lane()
+_ordinary, _large, _schemas = Lane(), Lane(), Lane()
 
 
 class Body:
@@ -70,6 +70,11 @@ class Body:
         if size <= LARGEST_BODY_READ_INLINE:
             return work(*arguments)
         return await (_ordinary if size <= LARGEST_ORDINARY_BODY else _large).run(size, lambda: work(*arguments))
+
+    async def run_with_schemas(self, work: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
+        """Even a small schema can be slow to check, so this work is never inline and counts as a long chat."""
+        size = max(len(self._data), LARGEST_ORDINARY_BODY)
+        return await (_schemas if size == LARGEST_ORDINARY_BODY else _large).run(size, lambda: work(*arguments))
 
 
 def validate(body: bytes | bytearray, kind: type[F]) -> F:
@@ -111,5 +116,7 @@ def _explain(error: ErrorDetails, kind: type[Fields]) -> ApiError:
     place = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:100]}" for step in steps)[1:] or "the body"
     if not is_unknown:
         return bad_field(place, error["msg"][0].lower() + error["msg"][1:])
-    meant = get_close_matches(OTHER_SERVERS_FIELDS.get(place, place), kind.model_fields, 1) if len(path) == 1 else []
+    meant = (
+        get_close_matches(OTHER_SERVERS_FIELDS.get(place, place), sorted(names_of(kind)), 1) if len(path) == 1 else []
+    )
     return bad_field(place, "no such field; " + (f"did you mean {meant[0]}?" if meant else "/openapi.json lists them"))

@@ -1,64 +1,129 @@
 """`POST /v1/chat/completions`."""
 
+import secrets
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
-from decoding.state import HIDDEN, Delta, Token, listed
+from decoding.state import HIDDEN, Delta, FinishReason, Token, listed
 from deployments.messages import Job
+from deployments.tokenizer.errors import bad_field
+from deployments.tokenizer.http import shapes
 from deployments.tokenizer.http.openai_fields import ChatFields
 from deployments.tokenizer.http.openai_writer import OpenAiWriter
-from deployments.tokenizer.http.shapes import ChatAlternative, ChatChoice, ChatCompletion, ChatLogprobs, ChatToken
 from deployments.tokenizer.jobs import Translator
-from deployments.tokenizer.transcript import Transcript
+from deployments.tokenizer.structure.dialect import ChatStyle
+from deployments.tokenizer.structure.layout import Layout, Tool
+from deployments.tokenizer.structure.parser import Parser, Part, Piece
+from deployments.tokenizer.transcript import Choice, Transcript
 
 
-def chat_job(translator: Translator, fields: ChatFields) -> Job:
+def chat_job(translator: Translator, fields: ChatFields) -> tuple[Job, Layout]:
     translator.check_model(fields.model)
-    prompt = translator.chat_prompt(
-        fields.messages,
-        fields.truncate_prompt_tokens,
-        fields.chat_template_kwargs,
-        fields.add_generation_prompt is not False,
-        fields.continue_final_message,
+    layout = _with_tools(Layout(fields.answer, format=translator.dialect.format), fields)
+    effort = fields.reasoning_effort
+    thinking = {"enable_thinking": effort != "none", "reasoning_effort": effort} if effort else {}
+    style = ChatStyle(
+        thinking | fields.chat_template_kwargs,
+        [tool.function.for_template() for tool in fields.tools] if layout.tools else (),
+        may_think=effort != "none",
+        begins_turn=fields.add_generation_prompt is not False,
+        continues=fields.continue_final_message,
     )
+    prompt = translator.fitted(translator.chat_prompt(fields.messages, fields.truncate_prompt_tokens, style), fields)
+    layout = replace(layout, thinking=prompt.thinking, special_ids=translator.special_ids)
     alternatives = fields.top_logprobs if fields.logprobs else None
-    return translator.job(fields, [translator.fitted(prompt, fields)], translator.settings.chat_tokens, alternatives)
+    return translator.job(fields, [prompt], translator.settings.chat_tokens, alternatives, layout=layout), layout
+
+
+def _with_tools(layout: Layout, fields: ChatFields) -> Layout:
+    tools: dict[str, Tool] = {}
+    for index, function in enumerate(tool.function for tool in fields.tools):
+        if function.name in tools:
+            raise bad_field(f"tools[{index}]", f"an earlier tool is also named {function.name}")
+        tools[function.name] = Tool(f"tools[{index}]", function.name, function.parameters)
+    choice, several = fields.tool_choice, fields.parallel_tool_calls
+    if isinstance(choice, str):
+        mode, names = choice, [] if choice == "none" else list(tools)
+    elif choice.allowed_tools:
+        mode, names = choice.allowed_tools.mode, [tool.function.name for tool in choice.allowed_tools.tools]
+    else:
+        assert choice.function
+        mode, names, several = "required", [choice.function.name], False
+    if unknown := [name for name in names if name not in tools]:
+        raise bad_field("tool_choice", f"no tool in tools is named {unknown[0]!r:.200}")
+    if mode == "required" and not names:
+        raise bad_field("tool_choice", "it requires a call, and there is no tool to call")
+    allowed = tuple(tool for tool in tools.values() if tool.name in names)
+    return replace(layout, tools=allowed, must_call=mode == "required", may_call_several=several)
+
+
+def parsed(layout: Layout, choice: Choice) -> Parser:
+    parser = Parser(layout)
+    parser.feed(choice.tokens, choice.text, choice.finish_reason)
+    return parser
+
+
+def blocklist_use_by_part(layout: Layout, transcript: Transcript) -> shapes.BlocklistUse:
+    """Each hit's place is counted in the part of the reply that has it."""
+    use = shapes.blocklist_use_of(transcript)
+    parsers = {index: parsed(layout, choice) for index, choice in transcript.choices.items() if choice.hits}
+    for hit in use["hits"]:
+        part, hit["at"] = parsers[hit["choice"]].locate(hit["at"])
+        if part and part.kind == "reasoning":
+            hit["part"] = "reasoning"
+        elif part and part.kind == "call":
+            hit["part"], hit["call"] = "arguments", part.call
+    return use
+
+
+def new_id(prefix: str) -> str:
+    return f"{prefix}_{secrets.token_hex(12)}"
 
 
 class ChatWriter(OpenAiWriter):
     id_prefix, chunk_object = "chatcmpl", "chat.completion.chunk"
 
-    def __init__(self, translator: Translator, fields: ChatFields, transcript: Transcript) -> None:
+    def __init__(self, translator: Translator, fields: ChatFields, transcript: Transcript, layout: Layout) -> None:
         super().__init__(translator, fields, transcript)
-        self._lists_tokens = fields.logprobs
-        self._begun: set[int] = set()
+        self._layout, self._lists_tokens = layout, fields.logprobs
+        self._parsers: dict[int, Parser] = {}  # of the choices whose streams have begun
 
-    def whole(self) -> ChatCompletion:
-        choices: list[ChatChoice] = [
-            {
-                "index": index,
-                "message": {"role": "assistant", "content": choice.text},
-                "logprobs": self._logprobs(choice.tokens),
-                "finish_reason": choice.finish_reason,
-            }
-            for index, choice in self.transcript.choices.items()
-        ]
+    def whole(self) -> shapes.ChatCompletion:
+        choices = [self._choice(index, choice) for index, choice in self.transcript.choices.items()]
         return {**self._head, "object": "chat.completion", "choices": choices, **self._foot()}
 
     def events(self, index: int, delta: Delta) -> Iterator[object]:
         empty = {"index": index, "delta": {}, "logprobs": None, "finish_reason": None}
-        if index not in self._begun:
-            self._begun.add(index)
+        if index not in self._parsers:
+            self._parsers[index] = Parser(self._layout)
             yield self._chunk(empty | {"delta": {"role": "assistant", "content": ""}}, is_last=False)
-        if delta.text or (self._lists_tokens and delta.tokens):
-            text = {"delta": {"content": delta.text}, "logprobs": self._logprobs(delta.tokens)}
-            yield self._chunk(empty | text, is_last=False)
+        parser = self._parsers[index]
+        changes = [_change(piece) for piece in parser.feed(delta.tokens, delta.text, delta.finish_reason)]
+        logprobs = self._logprobs(delta.tokens)
+        for change in changes or [{"content": ""}] * (self._lists_tokens and bool(delta.tokens)):
+            yield self._chunk(empty | {"delta": change, "logprobs": logprobs}, is_last=False)
+            logprobs = None
         if delta.finish_reason:
-            yield self._chunk(empty | {"finish_reason": delta.finish_reason}, is_last=True)
+            yield self._chunk(empty | {"finish_reason": _reason(parser, delta.finish_reason)}, is_last=True)
 
-    def _logprobs(self, tokens: Sequence[Token]) -> ChatLogprobs | None:
+    def _blocklist_use(self) -> shapes.BlocklistUse:
+        return blocklist_use_by_part(self._layout, self.transcript)
+
+    def _choice(self, index: int, choice: Choice) -> shapes.ChatChoice:
+        parser = parsed(self._layout, choice)
+        content = parser.text_of("content") or (None if parser.calls else "")
+        message: shapes.ChatMessage = {"role": "assistant", "content": content}
+        if reasoning := parser.text_of("reasoning"):
+            message["reasoning_content"] = reasoning
+        if parser.calls:
+            message["tool_calls"] = [_call(part, part.text) for part in parser.calls]
+        reason = _reason(parser, choice.finish_reason)
+        return {"index": index, "message": message, "logprobs": self._logprobs(choice.tokens), "finish_reason": reason}
+
+    def _logprobs(self, tokens: Sequence[Token]) -> shapes.ChatLogprobs | None:
         return {"content": [self._token(token) for token in listed(tokens)]} if self._lists_tokens else None
 
-    def _token(self, token: Token) -> ChatToken:
+    def _token(self, token: Token) -> shapes.ChatToken:
         spelling = token.text.encode() if token.id == HIDDEN else self._translator.token_bytes[token.id]
         # A token of whole characters gives only what a stop string has left of it.
         is_whole = spelling.decode(errors="replace").encode() == spelling
@@ -69,6 +134,23 @@ class ChatWriter(OpenAiWriter):
             "top_logprobs": [self._alternative(*alternative) for alternative in token.alternatives],
         }
 
-    def _alternative(self, token: int, logprob: float) -> ChatAlternative:
+    def _alternative(self, token: int, logprob: float) -> shapes.ChatAlternative:
         spelling = self._translator.token_bytes[token]
         return {"token": spelling.decode(errors="replace"), "logprob": logprob, "bytes": list(spelling)}
+
+
+def _reason(parser: Parser, reason: FinishReason | None) -> shapes.ChatFinishReason | None:
+    return "tool_calls" if reason == "stop" and parser.calls else reason
+
+
+def _call(part: Part, arguments: str) -> shapes.ToolCall:
+    return {"id": new_id("call"), "type": "function", "function": {"name": part.name, "arguments": arguments}}
+
+
+def _change(piece: Piece) -> dict[str, object]:
+    part, text, is_first = piece
+    if part.kind != "call":
+        return {"content" if part.kind == "content" else "reasoning_content": text}
+    return {
+        "tool_calls": [{"index": part.call, **(_call(part, text) if is_first else {"function": {"arguments": text}})}]
+    }

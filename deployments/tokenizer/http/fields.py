@@ -1,12 +1,16 @@
 """The fields that every generating route takes, and those of the native routes."""
 
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Self
 
-from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag, model_validator
+from pydantic import Field, model_validator
 
 from decoding.blocklist import Kind, Match
 from decoding.rules import DEFAULT_REPLACEMENT, Action
 from deployments.tokenizer.errors import bad_field
+from deployments.tokenizer.http.format_fields import ResponseFormat, StructuredOutputs, check_schema_size
+from deployments.tokenizer.http.message_fields import Messages
+from deployments.tokenizer.http.strict import AS_LIST, TEXT_OR_LIST, Fields, Text
+from deployments.tokenizer.structure.layout import Answer
 
 MOST_CHOICES = 16
 MOST_ROWS = 128
@@ -17,16 +21,6 @@ MOST_ALTERNATIVES = 20
 MOST_PHRASE_CHARACTERS = 400_000
 MOST_PROTECTED_CHARACTERS = 200_000
 MOST_DIFFERENT_CHARACTERS = 20_000
-MOST_MESSAGES = 4096
-
-OTHER_SERVERS_FIELDS = {
-    "bad_words_ids": "blocked_token_ids",
-    "banned_tokens": "blocked_token_ids",
-    "custom_token_bans": "blocked_token_ids",
-    "suppress_tokens": "blocked_token_ids",
-    "n_predict": "max_tokens",
-    "repeat_penalty": "repetition_penalty",
-}
 
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 Positive = Annotated[int, Field(ge=1, lt=2**31)]
@@ -36,77 +30,9 @@ Phrases = Annotated[list[Entry], Field(fail_fast=True, max_length=MOST_PHRASES)]
 Alternatives = Annotated[int, Field(ge=0, le=MOST_ALTERNATIVES)]
 Bias = Annotated[float, Field(ge=-100, le=100)]
 
-# Unions are tagged, so that a mistake gets the message of the kind that was meant.
-Text = Annotated[str, Tag("(text)")]
-AS_LIST = Tag("(list)")
-TEXT_OR_LIST = Discriminator(lambda given: "(list)" if isinstance(given, list) else "(text)")
 Prompt = Annotated[Text | Annotated[TokenIds, AS_LIST], TEXT_OR_LIST]
 Stops = Annotated[Text | Annotated[list[Entry], Field(max_length=MOST_STOPS), AS_LIST], TEXT_OR_LIST]
 ProtectedText = Annotated[Text | Annotated[list[str], Field(fail_fast=True, max_length=256), AS_LIST], TEXT_OR_LIST]
-
-
-class Fields(BaseModel):
-    # Only a string with a constraint is checked for lone surrogates, hence the least length.
-    model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False, str_min_length=0)
-
-    # Other servers' fields that cannot change the result.
-    harmless: ClassVar[frozenset[str]] = frozenset()
-    # Those that could and are not built, each with the values at which it does nothing.
-    unbuilt: ClassVar[dict[str, tuple[object, ...]]] = {}
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_what_does_nothing(cls, given: object) -> object:
-        if not isinstance(given, dict) or (
-            given.keys() <= cls.__pydantic_fields__.keys() and None not in given.values()
-        ):
-            return given
-        harmless = cls.harmless
-        kept = {name: value for name, value in given.items() if value is not None and name not in harmless}
-        for name in sorted(kept.keys() & cls.unbuilt.keys()):
-            if kept.pop(name) not in cls.unbuilt[name]:
-                remedy = f"use {OTHER_SERVERS_FIELDS[name]}" if name in OTHER_SERVERS_FIELDS else "leave it out"
-                raise bad_field(name, f"Bridle does not implement this, and it would change the result; {remedy}")
-        # Only the first unknown field is reported, and pydantic would describe them all.
-        known = cls.__pydantic_fields__
-        unknown = next((name for name in kept if name not in known), None)
-        return {name: value for name, value in kept.items() if name in known or name == unknown}
-
-
-class TextPart(Fields):
-    harmless = frozenset({"cache_control"})
-
-    type: Literal["text"]
-    text: str
-
-
-class Message(Fields):
-    harmless = frozenset({"annotations", "parsed", "id"})
-    unbuilt: ClassVar = {"tool_calls": ([],), "function_call": (), "tool_call_id": (), "audio": (), "refusal": ("",)}
-
-    role: Literal["system", "developer", "user", "assistant"]
-    content: Annotated[Text | Annotated[list[TextPart], Field(fail_fast=True), AS_LIST], TEXT_OR_LIST] = ""
-    name: str | None = None
-    reasoning_content: str | None = Field(None, description="What the assistant thought before this message.")
-    reasoning: str | None = Field(None, description="Another name for reasoning_content.")
-
-    @model_validator(mode="after")
-    def _suits_its_role(self) -> Self:
-        if self.role != "assistant" and "content" not in self.model_fields_set:
-            raise bad_field("messages", f"a {self.role} message needs content")
-        return self
-
-    @property
-    def text(self) -> str:
-        return self.content if isinstance(self.content, str) else "\n".join(part.text for part in self.content)
-
-    def for_template(self) -> dict[str, str]:
-        role = "system" if self.role == "developer" else self.role
-        extras = {"name": self.name, "reasoning_content": self.reasoning_content or self.reasoning or None}
-        return {"role": role, "content": self.text} | {key: text for key, text in extras.items() if text is not None}
-
-
-Messages = Annotated[list[Message], Field(fail_fast=True, min_length=1, max_length=MOST_MESSAGES)]
 
 
 class Decoding(Fields):
@@ -128,7 +54,7 @@ class Decoding(Fields):
     n: int = Field(1, ge=1, le=MOST_CHOICES)
     num_beams: int = Field(1, ge=1, le=MOST_CHOICES)
     length_penalty: float = Field(1, ge=-10, le=10)
-    stop: Stops = []
+    stop: Stops = Field([], description="The reply ends before any of these.")
     ignore_eos: bool = False
     truncate_prompt_tokens: Positive | None = Field(None, description="Keeps only the prompt's last tokens.")
     blocked_token_ids: TokenIds = Field([], description="Added to the operator's list.")
@@ -143,6 +69,8 @@ class Decoding(Fields):
     protected_text: ProtectedText = Field([], description="The reply repeats no 8 words in a row of any of these.")
     on_block: Action = Field("rewind", description="What happens where the request's own entries match.")
     replacement: str = Field(DEFAULT_REPLACEMENT, max_length=LONGEST_ENTRY, description="What redact writes.")
+    response_format: ResponseFormat | None = Field(None, description="Makes the reply JSON, as in OpenAI's API.")
+    structured_outputs: StructuredOutputs | None = Field(None, description="Constrains the reply, as in vLLM's API.")
     stream: bool = False
 
     length_names: ClassVar[tuple[str, ...]] = ("max_tokens", "max_new_tokens")
@@ -154,6 +82,21 @@ class Decoding(Fields):
     @property
     def stops(self) -> tuple[str, ...]:
         return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop)
+
+    @property
+    def answer(self) -> Answer | None:
+        answer = self.response_format.answer if self.response_format else None
+        if self.structured_outputs:
+            if answer:
+                raise bad_field("structured_outputs", "response_format also constrains the reply; send one of them")
+            answer = self.structured_outputs.answer
+        if answer:
+            check_schema_size(answer.place, [answer.value])
+        return answer
+
+    @property
+    def needs_a_grammar(self) -> bool:
+        return bool(self.model_fields_set & {"response_format", "structured_outputs", "tools", "text"})
 
     @model_validator(mode="after")
     def _agree(self) -> Self:

@@ -8,6 +8,7 @@ from deployments.tokenizer.errors import bad_field
 from deployments.tokenizer.http.fields import GenerateFields
 from deployments.tokenizer.http.shapes import GenerateChoice, GenerateReply, TokenDetail, blocklist_use_of, usage_of
 from deployments.tokenizer.jobs import Translator
+from deployments.tokenizer.structure.dialect import ChatStyle
 from deployments.tokenizer.transcript import Choice, Transcript
 
 DEFAULT_TOKENS = 128
@@ -15,7 +16,9 @@ DEFAULT_TOKENS = 128
 
 def generate_job(translator: Translator, fields: GenerateFields) -> Job:
     if fields.messages is not None and fields.prompt is None:
-        prompt = translator.chat_prompt(fields.messages, fields.truncate_prompt_tokens)
+        # This route does not set thinking apart, so a constrained reply has none.
+        style = ChatStyle(may_think=fields.answer is None)
+        prompt = translator.chat_prompt(fields.messages, fields.truncate_prompt_tokens, style)
     elif fields.prompt is not None and fields.messages is None:
         (prompt,) = translator.prompts([fields.prompt], kept_tokens=fields.truncate_prompt_tokens)
     else:

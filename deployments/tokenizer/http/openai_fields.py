@@ -1,11 +1,16 @@
 """The fields of the `/v1` routes. One that is neither built nor known to be harmless gets a 400."""
 
-from typing import Annotated, ClassVar, Self, cast
+from typing import Annotated, ClassVar, Literal, Self, cast
 
 from pydantic import Discriminator, Field, Tag, model_validator
 
 from deployments.tokenizer.errors import bad_field
-from deployments.tokenizer.http.fields import MOST_ROWS, Alternatives, Count, Decoding, Fields, Messages, TokenIds
+from deployments.tokenizer.http.fields import MOST_ROWS, Alternatives, Count, Decoding, TokenIds
+from deployments.tokenizer.http.format_fields import check_schema_size
+from deployments.tokenizer.http.message_fields import MOST_TOOLS, Messages, ToolChoice, ToolFields
+from deployments.tokenizer.http.strict import Fields
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 def _kind_of_prompt(given: object) -> str:
@@ -72,11 +77,9 @@ class OpenAiFields(Decoding):
         "prompt_logprobs": (),
         "reasoning_effort": ("none",),
         "repeat_penalty": (1,),
-        "response_format": ({"type": "text"},),
         "return_token_ids": (False,),
         "return_tokens_as_token_ids": (False,),
         "skip_special_tokens": (True,),
-        "structured_outputs": (),
         "suffix": ("",),
         "tfs": (1,),
         "tfs_z": (1,),
@@ -120,9 +123,14 @@ class CompletionFields(OpenAiFields):
 
 
 class ChatFields(OpenAiFields):
+    harmless = OpenAiFields.harmless - {"parallel_tool_calls"}
     unbuilt: ClassVar = OpenAiFields.unbuilt | {"echo": (False,), "best_of": (1,), "add_special_tokens": (False,)}
 
     messages: Messages
+    tools: list[ToolFields] = Field([], fail_fast=True, max_length=MOST_TOOLS)
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: Effort | None = Field(None, description="none turns thinking off.")
     logprobs: bool = False
     top_logprobs: Alternatives = 0
     chat_template_kwargs: dict[str, bool] = Field(
@@ -141,4 +149,7 @@ class ChatFields(OpenAiFields):
             raise bad_field("chat_template_kwargs", "add_generation_prompt is a field of its own; send it there")
         if self.continue_final_message and self.add_generation_prompt:
             raise bad_field("add_generation_prompt", "it begins a new message, and continue_final_message is true")
+        if self.continue_final_message and self.answer:
+            raise bad_field("continue_final_message", "a constrained reply cannot begin in the middle; leave it out")
+        check_schema_size("tools", (tool.function.for_template() for tool in self.tools))
         return self

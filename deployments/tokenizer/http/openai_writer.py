@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Iterator
 
 from deployments.tokenizer.http.openai_fields import OpenAiFields
-from deployments.tokenizer.http.shapes import OpenAiFoot, OpenAiHead, blocklist_use_of, usage_of
+from deployments.tokenizer.http.shapes import BlocklistUse, OpenAiFoot, OpenAiHead, blocklist_use_of, usage_of
 from deployments.tokenizer.jobs import Translator
 from deployments.tokenizer.transcript import Transcript
 
@@ -33,7 +33,7 @@ class OpenAiWriter:
         if self._includes_usage:
             chunk["usage"] = None
         if is_last:
-            chunk |= {"seed": self.transcript.options.seed, "blocklist": blocklist_use_of(self.transcript)}
+            chunk |= {"seed": self.transcript.options.seed, "blocklist": self._blocklist_use()}
         return chunk
 
     def _foot(self) -> OpenAiFoot:
@@ -41,5 +41,8 @@ class OpenAiWriter:
         return {
             "usage": {**usage_of(transcript), "prompt_tokens_details": {"cached_tokens": transcript.cached_tokens}},
             "seed": transcript.options.seed,
-            "blocklist": blocklist_use_of(transcript),
+            "blocklist": self._blocklist_use(),
         }
+
+    def _blocklist_use(self) -> BlocklistUse:
+        return blocklist_use_of(self.transcript)

@@ -26,7 +26,6 @@ STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
-FRAME = "data: {}\n\n"
 PLAIN_JSON = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"))
 STREAM_JSON = json.JSONEncoder(allow_nan=False, separators=(",", ":"))  # ASCII: some clients end a line at U+2028.
 MOST_ENTRIES_ENCODED_INLINE = 4096
@@ -49,7 +48,7 @@ async def respond(writer: Writer, stream: AsyncGenerator[Deltas]) -> Response:
     async with aclosing(stream):
         async for _ in stream:
             pass
-    body = await _encode(writer, lambda: [writer.whole()], "{}", PLAIN_JSON)
+    body = await _encode(writer, lambda: [writer.whole()], lambda _, data: data, PLAIN_JSON)
     return Response(body, media_type="application/json")
 
 
@@ -71,14 +70,14 @@ class EventStream(Response):
             except Exception as error:
                 if not connection.has_begun:  # A quick refusal can still have its own status.
                     raise
-                last = FRAME.format(STREAM_JSON.encode(as_api_error(error).body)).encode()
+                last = _frame(None, STREAM_JSON.encode(as_api_error(error).body)).encode()
         await send({"type": "http.response.body", "body": last + b"data: [DONE]\n\n"})
 
     def _events(self, deltas: Deltas) -> Iterable[object]:
         return (event for index, delta in deltas for event in self._writer.events(index, delta))
 
     async def _frames(self, make: Callable[[], Iterable[object]]) -> bytes:
-        return await _encode(self._writer, make, FRAME, STREAM_JSON)
+        return await _encode(self._writer, make, _frame, STREAM_JSON)
 
 
 class _Connection:
@@ -130,9 +129,17 @@ def as_api_error(error: Exception) -> ApiError:
     return ApiError(500, "the server failed on this request; its log has the cause", code="internal_error")
 
 
-async def _encode(writer: Writer, make: Callable[[], Iterable[object]], frame: str, encoder: json.JSONEncoder) -> bytes:
+def _frame(event: object, data: str) -> str:
+    """The Responses API names each event after its type."""
+    name = event.get("type") if isinstance(event, dict) else None
+    return f"event: {name}\ndata: {data}\n\n" if name else f"data: {data}\n\n"
+
+
+async def _encode(
+    writer: Writer, make: Callable[[], Iterable[object]], frame: Callable[[object, str], str], encoder: json.JSONEncoder
+) -> bytes:
     if writer.transcript.job.reply_entries <= MOST_ENTRIES_ENCODED_INLINE:
-        return "".join(frame.format(encoder.encode(item)) for item in make()).encode()
+        return "".join(frame(item, encoder.encode(item)) for item in make()).encode()
     # Piece by piece, since `encode` would keep the interpreter's lock, and every other stream, waiting.
-    pieces = await asyncio.to_thread(lambda: [frame.format("".join(encoder.iterencode(item))) for item in make()])
+    pieces = await asyncio.to_thread(lambda: [frame(item, "".join(encoder.iterencode(item))) for item in make()])
     return "".join(pieces).encode()

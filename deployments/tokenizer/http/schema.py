@@ -8,15 +8,18 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema
 
 from deployments.tokenizer.http import shapes
-from deployments.tokenizer.http.fields import Decoding, DetokenizeFields, Fields, GenerateFields, TokenizeFields
+from deployments.tokenizer.http.fields import Decoding, DetokenizeFields, GenerateFields, TokenizeFields
 from deployments.tokenizer.http.info import Info
 from deployments.tokenizer.http.openai_fields import ChatFields, CompletionFields
+from deployments.tokenizer.http.openai_responses.fields import ResponsesFields
+from deployments.tokenizer.http.openai_responses.shapes import Response
+from deployments.tokenizer.http.strict import Fields
 
 ERRORS = {
     400: "A bad request",
     401: "A missing or wrong API key",
     404: "An unknown model",
-    413: "A body over 4 MiB",
+    413: "A body over 4 MiB, or with too many values",
     429: "The queue is full",
     503: "The request failed or timed out",
 }
@@ -33,6 +36,7 @@ OPERATIONS = [
     Operation("/generate", "Generate text", shapes.GenerateReply, GenerateFields),
     Operation("/v1/completions", "Complete prompts, in OpenAI's shape", shapes.Completion, CompletionFields),
     Operation("/v1/chat/completions", "Answer a chat, in OpenAI's shape", shapes.ChatCompletion, ChatFields),
+    Operation("/v1/responses", "Answer a chat, in the shape of OpenAI's Responses", Response, ResponsesFields),
     Operation("/v1/models", "List the served model", shapes.ModelList),
     Operation("/tokenize", "Text to token ids", shapes.Tokenized, TokenizeFields),
     Operation("/detokenize", "Token ids to text", shapes.Detokenized, DetokenizeFields),

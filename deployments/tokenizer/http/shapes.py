@@ -21,6 +21,8 @@ class HitDetail(TypedDict):
     rule: str
     action: Action
     entry: NotRequired[str]
+    part: NotRequired[Literal["reasoning", "arguments"]]  # where `at` counts, if not in the text or content
+    call: NotRequired[int]  # whose arguments
 
 
 class BlocklistUse(TypedDict):
@@ -130,16 +132,32 @@ class ChatLogprobs(TypedDict):
     content: list[ChatToken]
 
 
+class CalledFunction(TypedDict):
+    name: str
+    arguments: str
+
+
+class ToolCall(TypedDict):
+    id: str
+    type: Literal["function"]
+    function: CalledFunction
+
+
 class ChatMessage(TypedDict):
     role: Literal["assistant"]
-    content: str
+    content: str | None
+    reasoning_content: NotRequired[str]
+    tool_calls: NotRequired[list[ToolCall]]
+
+
+ChatFinishReason = FinishReason | Literal["tool_calls"]
 
 
 class ChatChoice(TypedDict):
     index: int
     message: ChatMessage
     logprobs: ChatLogprobs | None
-    finish_reason: FinishReason | None
+    finish_reason: ChatFinishReason | None
 
 
 class ChatCompletion(OpenAiHead, OpenAiFoot):

@@ -1,0 +1,98 @@
+"""Translates a request to `/v1/responses` into a chat."""
+
+import re
+from typing import Any
+
+from deployments.messages import Job
+from deployments.tokenizer.errors import ApiError, bad_field
+from deployments.tokenizer.http.chat import chat_job
+from deployments.tokenizer.http.fields import Decoding
+from deployments.tokenizer.http.message_fields import MOST_MESSAGES, MOST_TOOLS
+from deployments.tokenizer.http.openai_fields import ChatFields
+from deployments.tokenizer.http.openai_responses.fields import (
+    AllowedFunctions,
+    CallItem,
+    Content,
+    MessageItem,
+    ReasoningItem,
+    ResponsesFields,
+)
+from deployments.tokenizer.jobs import Translator
+from deployments.tokenizer.structure.layout import Layout
+
+SHARED = (*Decoding.model_fields, "model", "parallel_tool_calls", "chat_template_kwargs")
+OWN_NAMES = {"messages": "input", "response_format": "text.format", "max_tokens": "max_output_tokens"}
+
+
+def responses_job(translator: Translator, fields: ResponsesFields) -> tuple[Job, Layout]:
+    try:
+        return chat_job(translator, _as_chat(fields))
+    except ApiError as error:
+        name = OWN_NAMES.get(error.param or "")
+        if not name or error.param in fields.model_fields_set:
+            raise
+        message = re.sub(f"^{error.param}", name, error.message)
+        raise ApiError(error.status, message, name.partition(".")[0], error.code) from None
+
+
+def _as_chat(fields: ResponsesFields) -> ChatFields:
+    chat = {name: getattr(fields, name) for name in SHARED if name in fields.model_fields_set}
+    chat |= {
+        "messages": _messages(fields),
+        "max_tokens": next(iter(fields.lengths.values()), None),
+        "tools": [tool.for_template() for tool in fields.tools],
+        "tool_choice": _tool_choice(fields),
+        "reasoning_effort": fields.reasoning.effort,
+    }
+    format_ = fields.text.format
+    if (format_.type == "json_schema") != (format_.schema_ is not None):
+        raise bad_field("text.format", 'the type "json_schema" and the field schema go together')
+    if format_.type != "text":
+        if fields.response_format:
+            raise bad_field("text.format", "response_format also constrains the reply; send one of them")
+        schema = None if format_.schema_ is None else {"schema": format_.schema_}
+        chat["response_format"] = {"type": format_.type, "json_schema": schema}
+    return ChatFields.model_validate(chat)
+
+
+def _tool_choice(fields: ResponsesFields) -> object:
+    choice = fields.tool_choice
+    if isinstance(choice, AllowedFunctions):
+        tools = [{"type": "function", "function": {"name": tool.name}} for tool in choice.tools]
+        return {"type": "allowed_tools", "allowed_tools": {"mode": choice.mode, "tools": tools}}
+    return choice if isinstance(choice, str) else {"type": "function", "function": {"name": choice.name}}
+
+
+def _messages(fields: ResponsesFields) -> list[dict[str, Any]]:
+    """The thinking, text and calls of one turn come as separate items, and become one message."""
+    messages: list[dict[str, Any]] = [{"role": "system", "content": fields.instructions}] if fields.instructions else []
+    if isinstance(fields.input, str):
+        return [*messages, {"role": "user", "content": fields.input}]
+
+    def assistant(*lacking: str) -> dict[str, Any]:
+        if not messages or messages[-1]["role"] != "assistant" or messages[-1].keys() & lacking:
+            messages.append({"role": "assistant"})
+        return messages[-1]
+
+    for item in fields.input:
+        if isinstance(item, ReasoningItem):
+            thought = _text(item.content or item.summary)
+            assistant("reasoning_content", "content", "tool_calls")["reasoning_content"] = thought
+        elif isinstance(item, CallItem):
+            calls = assistant().setdefault("tool_calls", [])
+            calls.append({"id": item.call_id, "function": {"name": item.name, "arguments": item.arguments}})
+            if len(calls) > MOST_TOOLS:
+                raise bad_field("input", f"a turn has more than {MOST_TOOLS} calls")
+        elif not isinstance(item, MessageItem):
+            messages.append({"role": "tool", "tool_call_id": item.call_id, "content": _text(item.output)})
+        elif item.role == "assistant":
+            assistant("content")["content"] = _text(item.content)
+        else:
+            messages.append({"role": item.role, "content": _text(item.content)})
+    if len(messages) > MOST_MESSAGES:
+        raise bad_field("input", f"with the instructions it has more than {MOST_MESSAGES:,} messages")
+    return messages
+
+
+def _text(content: Content) -> str:
+    return content if isinstance(content, str) else "\n".join(part.text for part in content)

@@ -1,0 +1,97 @@
+import pytest
+from openai.types.responses import Response, ResponseStreamEvent
+from pydantic import TypeAdapter
+
+from tests.dialects import named_events
+
+PATH = "/v1/responses"
+CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+TOOLS = [{"type": "function", "name": "weather", "parameters": CITY, "strict": False}]
+ROME = ("weather", '{"city": "Rome"}')
+EVENT = TypeAdapter(ResponseStreamEvent)
+
+
+def summary(output):
+    return [(item["type"], item["status"], item.get("arguments") or item["content"][0]["text"]) for item in output]
+
+
+def ask(model, **fields):
+    """The reply, once its stream is seen to say the same."""
+    reply = model.post(PATH, **{"input": "hi"} | fields).json()
+    Response.model_validate(reply)
+    events = named_events(model.post(PATH, **{"input": "hi"} | fields, stream=True).text)
+    assert [EVENT.validate_python(event).sequence_number for event in events] == list(range(len(events)))
+    assert (events[0]["type"], events[-1]["type"]) == ("response.created", f"response.{reply['status']}")
+    done = [event["item"] for event in events if event["type"] == "response.output_item.done"]
+    assert done == events[-1]["response"]["output"]
+    assert summary(done) == summary(reply["output"])
+    for index, (_, _, text) in enumerate(summary(done)):
+        assert "".join(event.get("delta", "") for event in events if event.get("output_index") == index) == text
+    return reply
+
+
+def test_thinking_text_and_calls_are_items(speaker):
+    model = speaker()
+    reply = ask(model.says("<think>Hm.</think>\n\nWait. " + model.family.calls(ROME, ROME)), tools=TOOLS)
+    call = ("function_call", "completed", ROME[1])
+    assert summary(reply["output"]) == [
+        ("reasoning", "completed", "Hm."),
+        ("message", "completed", "Wait."),
+        call,
+        call,
+    ]
+    assert reply["output"][2]["call_id"] != reply["output"][3]["call_id"]
+    assert 0 < reply["usage"]["output_tokens_details"]["reasoning_tokens"] <= len("<think>Hm.")
+
+    history = [{"role": "user", "content": [{"type": "input_text", "text": "hi"}]}, *reply["output"]]
+    history += [{"type": "function_call_output", "call_id": item["call_id"], "output": "hot"} for item in history[3:]]
+    assert summary(ask(model.says(""), input=history, instructions="Be brief.")["output"]) == [
+        ("message", "completed", "")
+    ]
+    assert model.prompt.startswith('<s>system:Be brief.<s>user:hi<s>assistant:Hm.Wait.<tool_call>\n{"name": "weather"')
+    assert model.prompt.endswith("</tool_call><s>tool:hot<s>tool:hot<pad>")
+
+
+def test_a_format_a_chosen_tool_and_the_blocklist(speaker):
+    model = speaker()
+    model.says("No.", ROME[1], '{"city": "Oslo"}', model.family.calls(ROME))
+    reply = ask(model, text={"format": {"type": "json_schema", "name": "c", "schema": CITY}}, blocked_phrases=["Rome"])
+    assert summary(reply["output"]) == [("message", "completed", '{"city": "Oslo"}')]
+    assert [hit["entry"] for hit in reply["blocklist"]["hits"]] == ["Rome"]
+    chosen = {"type": "function", "name": "weather"}
+    for choice in (chosen, {"type": "allowed_tools", "mode": "required", "tools": [chosen]}):
+        assert summary(ask(model, tools=TOOLS, tool_choice=choice)["output"]) == [
+            ("function_call", "completed", ROME[1])
+        ]
+
+
+@pytest.mark.parametrize(
+    ("fields", "reason"),
+    [
+        ({"max_tokens": None, "max_output_tokens": 3}, "max_output_tokens"),
+        ({"blocked_phrases": ["x"], "on_block": "stop"}, "content_filter"),
+    ],
+)
+def test_a_reply_that_was_cut_is_incomplete(speaker, fields, reason):
+    reply = ask(speaker().says("Hi x y"), **fields)
+    assert (reply["status"], reply["incomplete_details"]) == ("incomplete", {"reason": reason})
+    assert summary(reply["output"]) == [("message", "incomplete", "Hi ")]
+
+
+def test_errors_name_this_routes_own_fields(speaker):
+    model = speaker()
+    for fields, message in [
+        (
+            {"previous_response_id": "resp_1"},
+            "previous_response_id: Bridle stores no responses; send the whole history",
+        ),
+        ({"input": [{"type": "item_reference", "id": "a"}]}, "input[0]: an item is a message"),
+        ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0].content[0].type:"),
+        ({"input": "x" * 5000}, "input: the prompt has"),
+        ({"max_tokens": None, "max_output_tokens": 9000}, "max_output_tokens: it is 9000"),
+        ({"tools": [{"type": "web_search"}]}, "tools: Bridle has only function tools"),
+        ({"text": {"format": {"type": "json_schema", "schema": {"type": "x"}}}}, "text.format: it cannot be enforced"),
+        ({"n": 2}, "n: input should be 1"),
+    ]:
+        response = model.post(PATH, **{"input": "hi"} | fields)
+        assert (response.status_code, response.json()["error"]["message"][: len(message)]) == (400, message)
