@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import shutil
 import subprocess
 
@@ -270,6 +271,49 @@ def test_text_from_the_model_and_the_user_is_never_markup(chat, server):
     ]
     assert chat.locator("main :is(b, img)").count() == 0
     assert "default-src 'self'" in chat.request.get(server.url).headers["content-security-policy"]
+
+
+# JSON output
+
+
+def test_a_schema_shapes_both_replies_and_the_blocks_hold_inside_it(page, server):
+    server.script = prefers("Free text.", '{"sky":"moon"}', '{"sky":"sun"}')
+    schema = {"type": "object", "properties": {"sky": {"type": "string"}}, "required": ["sky"]}
+    page.get_by_label("Action on a match").select_option("redact")
+    run(page, blocked_phrases="moon", response_format=json.dumps(schema))
+    sent = {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
+    assert [request["response_format"] for request in server.requests] == [sent, sent]
+    assert replies(page) == ['{"sky":"{your list · redact}[redacted]"}', '{"sky":"moon"}']
+    assert json.loads(curl(copy_command(page))["text"]) == {"sky": "[redacted]"}
+    expect(page.locator("summary", has_text="JSON output")).to_have_text("JSON output: on")
+    run(page, response_format=" \n")
+    assert replies(page) == ["Free text."] * 2
+    expect(page.locator("summary", has_text="JSON output")).to_have_text("JSON output")
+
+
+def test_the_server_takes_the_example_schema(page, server):
+    server.script = prefers("Free text.", '{"mountain":"Meru","country":"Tanzania"}')
+    page.get_by_text("JSON output").click()
+    page.get_by_role("button", name="Use an example").click()
+    run(page)
+    assert replies(page) == ['{"mountain":"Meru","country":"Tanzania"}']
+
+
+def test_a_bad_schema_is_explained_at_its_box_and_the_message_is_kept(chat, server):
+    causes = {
+        '{"type": "object",\n}': "it is not valid JSON.*line 2",
+        "[1]": "it must be an object",
+        "null": "it must be an object",
+        '{"type": "moon"}': ".*moon",
+    }
+    for typed, cause in causes.items():
+        fill(chat, response_format=typed)
+        chat.get_by_text("JSON output").click()
+        run(chat, messages="One")
+        expect(problem(chat)).to_have_text(re.compile(f"^JSON schema: {cause}", re.DOTALL))
+        expect(chat.get_by_label("JSON schema")).to_be_focused()
+        expect(chat.get_by_label("Your message")).to_have_value("One")
+    assert len(server.requests) == 1
 
 
 # Lines that would not match

@@ -41,6 +41,30 @@ function readMessages() {
   return [...(system.trim() ? [{ role: "system", content: system }] : []), ...chat.turns, { role: "user", content }];
 }
 
+const EXAMPLE_SCHEMA = `{
+  "type": "object",
+  "properties": {
+    "mountain": {"type": "string"},
+    "country": {"type": "string"}
+  },
+  "required": ["mountain", "country"],
+  "additionalProperties": false
+}`;
+
+function readSchema() {
+  const box = byId("response_format");
+  let schema;
+  try {
+    schema = JSON.parse(box.value);
+  } catch (error) {
+    throw new Problem(`JSON schema: it is not valid JSON. ${error.message}.`, box);
+  }
+  if (schema === null || typeof schema !== "object" || Array.isArray(schema)) {
+    throw new Problem('JSON schema: it must be an object, such as {"type": "string"}.', box);
+  }
+  return { type: "json_schema", json_schema: { name: "reply", schema } };
+}
+
 /** The request for /generate. `seed` is used if the Seed box is empty. */
 function readRequest(seed) {
   const request = { ...(isChat() ? { messages: readMessages() } : { prompt: byId("prompt").value }), seed };
@@ -59,6 +83,7 @@ function readRequest(seed) {
   request.match = "forms";
   request.on_block = byId("on_block").value;
   if (redacts()) request.replacement = byId("replacement").value;
+  if (byId("response_format").value.trim()) request.response_format = readSchema();
   return request;
 }
 
@@ -97,9 +122,7 @@ function showHint(box) {
     tidy.addEventListener("click", () => {
       const isJsonBracket = (text) => /^\s*[[\]]\s*$/.test(text);
       const tidied = ({ text }) => (looksLikeList(text) || isJsonBracket(text) ? phrasesMeant(text) : [text]);
-      box.value = lines.flatMap(tidied).join("\n");
-      box.dispatchEvent(new Event("input", { bubbles: true }));
-      box.focus();
+      typeInto(box, lines.flatMap(tidied).join("\n"));
     });
     hint.append(`Line ${list.number} is read as one phrase, with its quotes, commas or other punctuation. `, tidy);
   } else if (pattern) {
@@ -473,6 +496,12 @@ function withdrawCommand() {
 
 // ---- The controls ----
 
+function typeInto(box, text) {
+  box.value = text;
+  box.dispatchEvent(new Event("input", { bubbles: true }));
+  box.focus();
+}
+
 function reveal(control) {
   if (control.id === "key") byId("key-field").hidden = false;
   control.closest("details")?.setAttribute("open", "");
@@ -507,6 +536,10 @@ function showControls() {
   byId("action-help").textContent = byId("on_block").selectedOptions[0].dataset.help;
   byId("replacement-field").hidden = !redacts();
   byId("kinds-help").hidden = !redacts() || byId("on_block").value === "redact";
+  // The section may be closed, so its title says when a schema is in force.
+  const hasSchema = Boolean(byId("response_format").value.trim());
+  byId("schema-state").textContent = hasSchema ? ": on" : "";
+  byId("schema-example").hidden = hasSchema;
 }
 
 form.addEventListener("submit", (event) => {
@@ -524,6 +557,7 @@ form.addEventListener("input", ({ target }) => {
 form.addEventListener("invalid", (event) => reveal(event.target), true);
 byId("key").addEventListener("change", () => attempt(describeServer));
 byId("copy").addEventListener("click", () => attempt(copyAsCurl));
+byId("schema-example").addEventListener("click", () => typeInto(byId("response_format"), EXAMPLE_SCHEMA));
 byId("stop").addEventListener("click", stop);
 byId("new-chat").addEventListener("click", () => {
   const draft = byId("messages").value;
