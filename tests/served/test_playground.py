@@ -481,6 +481,7 @@ def test_after_a_turn_the_command_gives_that_turn_again(chat, server):
         ({"max_tokens": 9999}, "max_tokens", "Max tokens: it is 9999, and this server allows at most 512"),
         ({"repetition_penalty": 0}, "repetition_penalty", "Repetition penalty: it should be greater"),
         ({"prompt": "x" * 1100}, "prompt", "Shorten the prompt, or lower Max tokens."),
+        ({"prompt": "x " * 140_000}, "prompt", "Prompt: the request has 280,000 bytes of text"),
         ({"blocked_phrases": "moon", "replacement": "moon"}, "replacement", "Replacement: it matches one of your"),
     ],
 )

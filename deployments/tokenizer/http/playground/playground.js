@@ -164,6 +164,7 @@ function explain(status, error) {
   const control = byId(error.param);
   const line = error.param.endsWith("_phrases") && linesOf(control)[index];
   const plain = cause
+    .replace(", or set truncate_prompt_tokens", "")
     .replace(/(?<![\w-])[a-z]+(?:_[a-z]+)+\b/g, (field) => labelOf(field) ?? field)
     .replace(/^(the entry|string|input)\b/, "it")
     .replace("this request's own entries", "your blocks");
