@@ -22,21 +22,40 @@ HEARTBEAT_SECONDS = 2.0
 LIST_VERSIONS_REMEMBERED = 32
 
 
+class SourceStamp(NamedTuple):
+    """One source of the operator's rules: a list file, the policy file or `user_config`."""
+
+    name: str
+    digest: str
+    written: float  # on the wall clock
+
+
 class ListStamp(NamedTuple):
     """A replica's place in the history of the operator's list."""
 
     digest: str
     since: float  # on the wall clock
     replaced: tuple[str, ...] = ()
+    sources: tuple[SourceStamp, ...] = ()
 
-    def followed_by(self, digest: str, now: float) -> "ListStamp":
-        return ListStamp(digest, now, (*self.replaced, self.digest)[-LIST_VERSIONS_REMEMBERED:])
+    def followed_by(self, digest: str, now: float, sources: tuple[SourceStamp, ...] = ()) -> "ListStamp":
+        return ListStamp(digest, now, (*self.replaced, self.digest)[-LIST_VERSIONS_REMEMBERED:], sources)
 
     def is_behind(self, other: "ListStamp") -> bool:
+        # A new replica has no history, so only its sources can show that the operator has gone back to an old list.
+        if self.sources and other.sources and not self._has_an_older_source(other):
+            return False
         was_replaced = self.digest in other.replaced
         # Where both have replaced the other's list, or neither has, only the clock can tell.
         is_older = self.since < other.since if was_replaced == (other.digest in self.replaced) else was_replaced
         return is_older and other.digest != self.digest
+
+    def _has_an_older_source(self, other: "ListStamp") -> bool:
+        return any(
+            ours.name == theirs.name and ours.digest != theirs.digest and ours.written <= theirs.written
+            for ours in self.sources
+            for theirs in other.sources
+        )
 
 
 class Task(NamedTuple):
@@ -69,6 +88,12 @@ class Job:
     seen_list: ListStamp | None = None  # on the replica that it ran on before
     echoes: tuple[str, ...] = ()  # each prompt's text, if the reply repeats it
     reply_entries: int = 0  # the most tokens and alternatives that its reply could list
+    weights: str | None = None  # the hash of the weights that began its reply, which no others may continue
+    is_suspect: bool = False  # it has lost a replica, so it reports every step, to resume close to any next loss
+
+    @property
+    def rows(self) -> int:
+        return sum(task.spec.options.rows for task in self.tasks.values())
 
     def of_tenant(self, tenant: str | None) -> "Job":
         return replace(self, rules=self.rules._replace(tenant=tenant))
@@ -90,6 +115,7 @@ class Accepted(NamedTuple):
 
     most_tokens: int  # that a row has room for, its lookahead included
     stamp: ListStamp
+    weights: str = ""
 
 
 class Update(NamedTuple):
@@ -123,6 +149,7 @@ class Declined(NamedTuple):
     """This replica did not start the job, and another may."""
 
     message: str
+    is_full: bool = False  # it has too many rows already
 
 
 class Failed(NamedTuple):

@@ -15,6 +15,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from decoding import shortlist
 from decoding.blocklist import EMPTY_BLOCKLIST, Blocklist
 from decoding.policy import Policy
+from deployments.condition import Condition
 from deployments.fingerprint import seal, unseal
 from deployments.model.operator_policy import OperatorPolicy
 from deployments.model.service import ModelService
@@ -187,7 +188,14 @@ class Stage:
         self.route = self._pickled_route if hops else lambda job: self.model.generate(job)
         self.recorder = Recorder()
         self.audit = AuditLog(self.settings.audit_log)
-        self.relay = Relay(lambda job: self.route(job), self.recorder, self.settings.request_timeout, self.audit)
+        self.condition = Condition()
+        self.relay = Relay(
+            lambda job: self.route(job),
+            self.recorder,
+            self.settings.request_timeout,
+            self.audit,
+            lambda: asyncio.sleep(0, self.condition),
+        )
         app = build_app(
             Backend(
                 self.translator, self.relay, lambda: asyncio.sleep(0, (None, [])), Keys(api_key, self.settings.policy)

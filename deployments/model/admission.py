@@ -1,10 +1,20 @@
-"""Whether a job could fit a replica's KV cache, were it alone."""
+"""Whether a replica takes a job: its rows must fit in the queue, and it must fit in the KV cache when alone."""
 
 from bisect import bisect_right
 
 from deployments.messages import Job, Refused
 from model.scheduling.batch import PAGE_SIZE
 from model.scheduling.scheduler import Scheduler
+from model.scheduling.sharing import has_room
+
+QUEUED_BATCHES = 10
+LEAST_QUEUED_ROWS = 320
+
+
+def is_full_for(job: Job, scheduler: Scheduler) -> bool:
+    """Ray's queue counts requests, and this counts rows. Wide jobs never fill it for a narrow one."""
+    limit = max(QUEUED_BATCHES * scheduler.max_rows, LEAST_QUEUED_ROWS)
+    return job.rows > 1 and not has_room(job.rows, scheduler.rows_by_job.values(), limit)
 
 
 def most_new_tokens(job: Job, scheduler: Scheduler) -> int | Refused:

@@ -64,7 +64,8 @@ class Engine:
             for (running, start), logits in zip(scoring, output.all_logits, strict=True):
                 await self._score_prompt(running, start, logits)
         except Exception:
-            self._fail_the_batch()
+            logger.exception("A step failed")
+            self._find_the_culprit(plan)
             return {}
         finally:
             self._step_began = None
@@ -84,12 +85,15 @@ class Engine:
             except SlowPatternError:
                 self._tasks.fail(running, Failed("a pattern of the operator's policy took too long on this prompt"))
 
-    def _fail_the_batch(self) -> None:
-        logger.exception("A step failed")
-        failed = Failed("the model failed in a step; the server's log has the cause", may_resume=True)
-        for scheduled in list(self._tasks.scheduler.running):
-            self._tasks.fail(self._tasks.by_scheduled[scheduled], failed)
-        self._tasks.scheduler.pool.withdraw_all()  # The prefix cache already lists pages that this step never filled.
+    def _find_the_culprit(self, plan: Plan) -> None:
+        """A job fails only if it was alone in the step. Otherwise the scheduler now runs each of the jobs alone."""
+        if len({task.job for task in plan.tasks}) == 1:
+            # A first failure may be this replica's fault, and not the request's.
+            may_resume = not any(task.is_suspect for task in plan.tasks)
+            failed = Failed("the model failed in a step; the server's log has the cause", may_resume)
+            for running in filter(None, map(self._tasks.by_scheduled.get, plan.tasks)):
+                self._tasks.fail(running, failed)
+        self._tasks.scheduler.undo(plan)
 
     def _on_thread(self, work: Callable[..., T], *arguments: object) -> Awaitable[T]:
         return asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)

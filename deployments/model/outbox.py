@@ -13,10 +13,11 @@ LONGEST_WAIT_FOR_A_CORE, CALL_LEAVES_SECONDS = 0.08, 0.002
 class Outbox:
     """The engine never waits for a reader: updates merge here until they are taken."""
 
-    def __init__(self, tasks: int, streams: bool) -> None:
+    def __init__(self, tasks: int, streams: bool, never_waits: bool = False) -> None:
+        """With `never_waits`, every update leaves at once."""
         self.unfinished = tasks
         self.failure: Failed | None = None
-        self._streams = streams
+        self._streams, self._never_waits = streams, never_waits
         self._updates: dict[int, Update] = {}
         self._due = asyncio.Event()
         self._quiet_until: float | None = None  # None until the first text is taken
@@ -29,7 +30,7 @@ class Outbox:
             update = update._replace(deltas=earlier.deltas + update.deltas, prompt_scores=earlier.prompt_scores)
         self._updates[update.task] = update
         self.unfinished -= update.is_last
-        if not self.unfinished:
+        if not self.unfinished or self._never_waits:
             self._due.set()
         elif self._streams and update.deltas:
             self._pause = min(LEAST_PAUSE_SECONDS + PAUSE_SECONDS_PER_REQUEST * (running - 1), MOST_PAUSE_SECONDS)

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterable, Sequence
 from contextlib import suppress
 
 from decoding.arrays import Scores
@@ -38,9 +38,10 @@ class SamplerClient:
         self.policy = policy
         self.seconds_waited = 0.0
         self._tasks, self._sample, self._make_mask, self._shorten = tasks, sample, make_mask, shorten
-        self._resending: set[asyncio.Task[None]] = set()
+        self._background: set[asyncio.Task[None]] = set()
 
     async def decide(self, ready: Ready, resend: Resend | None = None) -> None:
+        """Never raises: a fault ends only the tasks that have it."""
         for running in ready:
             if not running.task.spec.options.max_tokens:
                 self._end_without_tokens(running)
@@ -49,20 +50,20 @@ class SamplerClient:
         ready = {running: logits for running, logits in ready.items() if running in self._tasks}
         if not ready:
             return
+        try:
+            outcomes = dict(zip(ready, await self._ask(ready, resend), strict=True))
+        except Exception as error:
+            self._after_a_failed_call(ready, resend, error)
+            return
         again: dict[Resend, Ready] = defaultdict(dict)
-        for running, outcome in zip(ready, await self._ask(ready, resend), strict=True):
-            match outcome:
-                case Decision():
-                    self._tasks.apply(running, outcome)
-                case Failed():
-                    self._tasks.fail(running, outcome)
-                case Resend():
-                    again[Resend(outcome.digests + (resend.digests if resend else ()))][running] = ready[running]
+        for running, outcome in outcomes.items():
+            if isinstance(outcome, Resend):
+                again[Resend(outcome.digests + (resend.digests if resend else ()))][running] = ready[running]
+            else:
+                self._apply(running, outcome)
         # In the background, so that only these tasks wait while their lists compile or their whole rows travel.
         for wanted, waiting in again.items():
-            resending = asyncio.create_task(self.decide(waiting, wanted))
-            self._resending.add(resending)
-            resending.add_done_callback(self._resending.discard)
+            self._in_background(self.decide(waiting, wanted))
 
     async def switch_to(self, policy: Policy) -> None:
         """Has the lists compiled before any call names them, so that running requests do not wait for that."""
@@ -81,7 +82,35 @@ class SamplerClient:
     def _end_without_tokens(self, running: RunningTask) -> None:
         state = running.task.state._replace(rows=(), operator_digest=self.policy.digest)
         deltas = [Delta(choice, (), "", "length") for choice in range(running.task.spec.options.n)]
-        self._tasks.apply(running, Decision(state, deltas, []))
+        self._apply(running, Decision(state, deltas, []))
+
+    def _apply(self, running: RunningTask, outcome: Decision | Failed) -> None:
+        try:
+            if isinstance(outcome, Failed):
+                self._tasks.fail(running, outcome)
+            else:
+                self._tasks.apply(running, outcome)
+        except Exception as error:
+            self._tasks.fail_with(running, error)
+
+    def _after_a_failed_call(self, ready: Ready, resend: Resend | None, error: Exception) -> None:
+        async def each_alone() -> None:
+            for running, logits in ready.items():
+                await self.decide({running: logits}, resend)
+
+        if isinstance(error, TimeoutError):
+            logger.error("No sampler replica answered")
+            for running in ready:
+                self._tasks.fail(running, Failed("no sampler replica answered"))
+        elif len(ready) > 1:  # One task may be the cause, even of the death of every sampler that it reaches.
+            self._in_background(each_alone())
+        else:
+            self._tasks.fail_with(next(iter(ready)), error)
+
+    def _in_background(self, work: Coroutine[None, None, None]) -> None:
+        task = asyncio.create_task(work)
+        self._background.add(task)
+        task.add_done_callback(self._background.discard)
 
     async def _ask(self, ready: Ready, resend: Resend | None) -> list[Outcome]:
         began = time.monotonic()
@@ -92,9 +121,6 @@ class SamplerClient:
             return await self._sample(
                 self._call(tasks, (each.rules for each in ready), resend.digests if resend else ())
             )
-        except Exception as error:
-            logger.error("No sampler answered (%s)", type(error).__name__)
-            return [Failed("no sampler replica answered")] * len(ready)
         finally:
             self.seconds_waited += time.monotonic() - began
 

@@ -5,8 +5,8 @@ from collections.abc import AsyncGenerator
 from typing import TYPE_CHECKING
 
 from decoding.policy import Policy
-from deployments.messages import Accepted, Declined, Failed, Item, Job, ListStamp, Progress, Refused
-from deployments.model.admission import most_new_tokens
+from deployments.messages import Accepted, Declined, Failed, Item, Job, ListStamp, Progress, Refused, SourceStamp
+from deployments.model.admission import is_full_for, most_new_tokens
 from deployments.model.engine import Engine
 from deployments.model.outbox import Outbox
 from deployments.model.sampler_client import MakeMask, Sample, SamplerClient, Shorten
@@ -30,6 +30,7 @@ class ModelService:
         shorten: Shorten | None = None,
     ) -> None:
         self.scheduler = scheduler
+        self.weights = ""  # their hash, where a job could move between replicas
         self.stamp = ListStamp(policy.digest, time.time())
         self._tasks = RunningTasks(scheduler)
         self._sampler = SamplerClient(self._tasks, sample, make_mask, policy, shorten)
@@ -45,7 +46,8 @@ class ModelService:
         if not isinstance(first, Accepted):
             yield first
             return
-        job, outbox, stamp = job.shortened(first.most_tokens), Outbox(len(job.tasks), job.stream), first.stamp
+        job, stamp = job.shortened(first.most_tokens), first.stamp
+        outbox = Outbox(len(job.tasks), job.stream, never_waits=job.is_suspect)
         added = [self._tasks.add(index, job, outbox) for index in job.tasks]
         try:
             yield first
@@ -62,14 +64,16 @@ class ModelService:
             for running in added:
                 self._tasks.remove(running)
 
-    async def adopt(self, policy: Policy) -> None:
+    async def adopt(self, policy: Policy, sources: tuple[SourceStamp, ...] = ()) -> None:
         await self._sampler.switch_to(policy)
         if policy.digest != self.stamp.digest:
-            self.stamp = self.stamp.followed_by(policy.digest, time.time())
+            self.stamp = self.stamp.followed_by(policy.digest, time.time(), sources)
 
     async def _consider(self, job: Job) -> Accepted | Refused | Declined:
         if self.engine.is_stuck:
             return Declined("the model replica is stuck")
+        if job.weights not in (None, self.weights):
+            return Declined("the model that began this reply has been replaced; send the request again")
         if job.seen_list and self.stamp.is_behind(job.seen_list):
             return Declined("the remaining model replicas have an older blocklist than this request has run under")
         if not self.policy.knows(job.rules.tenant):
@@ -77,6 +81,8 @@ class ModelService:
         most_tokens = most_new_tokens(job, self.scheduler)
         if isinstance(most_tokens, Refused):
             return most_tokens
+        if is_full_for(job, self.scheduler):
+            return Declined("the queue was full", is_full=True)
         if job.scores_prompts:  # Compiles the lists now, so that the step loop does not wait for them.
             await self._sampler.local_mask(job.rules)
-        return Accepted(most_tokens, self.stamp)
+        return Accepted(most_tokens, self.stamp, self.weights)

@@ -1,13 +1,18 @@
 """The tasks that are on this replica, each with its place in the scheduler and its job's outbox."""
 
 import asyncio
+import logging
+import traceback
 from dataclasses import dataclass
 
 from decoding.logprobs import PromptScorer
 from decoding.state import Decision
 from deployments.messages import Failed, Job, RequestRules, Task, Update
 from deployments.model.outbox import Outbox
-from model.scheduling.scheduler import ScheduledTask, Scheduler
+from model.scheduling.scheduler import Scheduler
+from model.scheduling.task import ScheduledTask
+
+logger = logging.getLogger("ray.serve")
 
 
 @dataclass(eq=False)
@@ -37,7 +42,7 @@ class RunningTasks:
         scorer = PromptScorer(task.prompt, options.top_logprobs) if job.scores_prompts and is_new else None
         outputs = [()] if is_new else [row.ids for row in task.state.rows]
         cache = (job.rules.tenant or "").encode()  # A shared cache would tell one tenant what another has sent.
-        scheduled = self.scheduler.add(task.prompt, options.rows, scorer is not None, outputs, cache)
+        scheduled = self.scheduler.add(task.prompt, options.rows, scorer is not None, outputs, cache, job=outbox)
         self.by_scheduled[scheduled] = running = RunningTask(index, task, scheduled, job.rules, outbox, scorer)
         self._changed.set()
         return running
@@ -51,6 +56,10 @@ class RunningTasks:
         if running in self:
             running.outbox.fail(failed)
             self.remove(running)
+
+    def fail_with(self, running: RunningTask, error: Exception) -> None:
+        log_fault("A request", error)
+        self.fail(running, Failed("the model replica failed on this request; the server's log has the cause"))
 
     def apply(self, running: RunningTask, decision: Decision) -> None:
         if running not in self:
@@ -68,3 +77,8 @@ class RunningTasks:
     async def wait_for_a_change(self) -> None:
         self._changed.clear()
         await self._changed.wait()
+
+
+def log_fault(what: str, error: Exception) -> None:
+    """Leaves out the exception's own text, which could quote a prompt or an entry."""
+    logger.error("%s failed with %s\n%s", what, type(error).__name__, "".join(traceback.format_tb(error.__traceback__)))

@@ -4,7 +4,7 @@ from collections.abc import AsyncGenerator
 from typing import cast
 
 from ray.exceptions import RayError
-from ray.serve.exceptions import BackPressureError, RayServeException
+from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError, RayServeException
 from ray.serve.handle import DeploymentResponseGenerator
 
 from deployments.fingerprint import seal
@@ -12,7 +12,7 @@ from deployments.messages import Declined, Failed, Item, Job
 from deployments.process import PLAIN_PICKLE, Handle, cancel
 from deployments.tokenizer.relay import QueueFullError
 
-MISMATCH = Declined("an update is under way, and no model replica yet has this vocabulary and these settings")
+MISMATCH = Declined("an update is under way, and no model replica has the model and the settings of this request")
 
 
 class ModelClient:
@@ -29,6 +29,8 @@ class ModelClient:
             has_ended = True
         except BackPressureError:
             raise QueueFullError from None
+        except DeploymentUnavailableError:
+            yield Declined("no model replica can start; `serve status` has the cause")
         except (RayError, RayServeException):
             yield Failed("the model replica was lost", may_resume=True)
         finally:

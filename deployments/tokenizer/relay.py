@@ -2,23 +2,25 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing
-from dataclasses import dataclass, replace
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from contextlib import aclosing, asynccontextmanager
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from decoding.rules import Hit
 from decoding.state import Delta
+from deployments.condition import Condition
 from deployments.messages import HEARTBEAT_SECONDS, Accepted, Declined, Failed, Item, Job, Progress, Refused
 from deployments.tokenizer.audit import AuditLog
 from deployments.tokenizer.errors import ApiError, bad_field
+from deployments.tokenizer.retries import Declines, Losses, queue_full, unavailable
 from deployments.tokenizer.transcript import Transcript
-
-MOST_RESUMES = 2
-"""So that a request that kills replicas does not kill them all."""
 
 LONGEST_SILENCE_SECONDS = 8 * HEARTBEAT_SECONDS
 RETRY_SECONDS = 0.25
+OUTAGE_CHECK_SECONDS = 1.0
+CLOCK_SLACK_SECONDS = 0.01  # An event loop's timer can fire a little early.
+QUEUE_FULL = Declined("the queue was full", is_full=True)
 
 
 class QueueFullError(Exception):
@@ -36,6 +38,10 @@ class Observer(Protocol):
 Deltas = list[tuple[int, Delta]]
 
 
+async def _always_up() -> Condition:
+    return Condition()
+
+
 @dataclass(frozen=True)
 class Relay:
     # Gives a lost replica as a `Failed` item, and raises `QueueFullError`.
@@ -43,6 +49,8 @@ class Relay:
     observer: Observer
     timeout: float
     audit: AuditLog
+    condition: Callable[[], Awaitable[Condition]] = _always_up
+    _trials: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     async def follow(self, transcript: Transcript) -> AsyncGenerator[Deltas]:
         """Fills the transcript. The first item is empty and says that the job was accepted. Raises `ApiError`."""
@@ -69,54 +77,97 @@ class Relay:
             self.observer.ended(transcript, outcome)
 
     async def _across_replicas(self, transcript: Transcript, deadline: float) -> AsyncGenerator[Deltas]:
-        resumes, is_accepted, obstacle = 0, False, ""
-        while transcript.job.tasks:
-            async with aclosing(self._on_one_replica(transcript.job, deadline, obstacle)) as items:
-                async for item in items:
-                    match item:
-                        case Accepted():
-                            transcript.job = replace(transcript.job.shortened(item.most_tokens), seen_list=item.stamp)
-                            obstacle = ""
-                            if not is_accepted:
-                                is_accepted = True
-                                yield []
-                        case Progress():
-                            if item.stamp:
-                                transcript.job = replace(transcript.job, seen_list=item.stamp)
-                            if deltas := transcript.record(item.updates):
-                                yield deltas
-                        case Refused():
-                            raise bad_field(item.param, item.message)
-                        case QueueFullError() if not is_accepted:
-                            raise ApiError(429, "the server's queue is full; try again shortly", code="queue_full")
-                        case QueueFullError() | Declined():
-                            obstacle = item.message if isinstance(item, Declined) else "the queue was full"
-                            await asyncio.sleep(RETRY_SECONDS)
-                        case Failed() if item.may_resume and resumes < MOST_RESUMES:
-                            resumes += 1
-                            self.observer.resumed()
-                        case Failed() if transcript.job.tasks:
-                            tried = f", and the request was tried {resumes + 1} times" if item.may_resume else ""
-                            raise ApiError(503, item.message + tried, code="failed")
+        losses, declines, is_new, weights = Losses(self._trials), Declines(), True, ""
+        try:
+            while transcript.job.tasks:
+                async with aclosing(self._on_one_replica(transcript.job, deadline, losses, declines)) as items:
+                    async for item in items:
+                        match item:
+                            case Accepted():
+                                transcript.job = replace(
+                                    transcript.job.shortened(item.most_tokens), seen_list=item.stamp
+                                )
+                                declines, weights = Declines(), item.weights
+                                if is_new:
+                                    is_new = False
+                                    yield []
+                            case Progress():
+                                if item.updates:
+                                    losses.record_step()
+                                if deltas := _record(transcript, item, weights):
+                                    yield deltas
+                            case Refused():
+                                raise bad_field(item.param, item.message)
+                            case QueueFullError() if is_new:
+                                raise queue_full()
+                            case QueueFullError() | Declined():
+                                losses.end_turn()
+                                declined = item if isinstance(item, Declined) else QUEUE_FULL
+                                declines.record(declined, await self.condition(), is_new)
+                                await asyncio.sleep(RETRY_SECONDS / 5 if is_new and declined.is_full else RETRY_SECONDS)
+                            case Failed() if transcript.job.tasks:
+                                losses.record_loss(item)
+                                transcript.job = replace(transcript.job, is_suspect=True)
+                                self.observer.resumed()
+        finally:
+            losses.end_turn()
 
-    async def _on_one_replica(self, job: Job, deadline: float, obstacle: str) -> AsyncGenerator[Item | QueueFullError]:
-        patience = self.timeout  # The first item waits its turn in the queue.
-        async with aclosing(self.generate(job)) as items:
-            while (left := deadline - time.monotonic()) > 0:
-                try:
-                    async with asyncio.timeout(min(left, patience)):
+    async def _on_one_replica(
+        self, job: Job, deadline: float, losses: Losses, declines: Declines
+    ) -> AsyncGenerator[Item | QueueFullError]:
+        try:
+            async with self._waiting(deadline):
+                await losses.wait_for_turn()
+            async with aclosing(self.generate(job)) as items:
+                async with self._waiting(deadline):
+                    item = await anext(items, None)
+                while item is not None:
+                    yield item
+                    if (left := deadline - time.monotonic()) <= 0:
+                        raise TimeoutError
+                    async with asyncio.timeout(min(left, LONGEST_SILENCE_SECONDS)):
                         item = await anext(items, None)
-                except QueueFullError as full:
-                    yield full
-                    return
-                except TimeoutError:
-                    if left <= patience:
-                        break
-                    yield Failed("the model replica stopped answering", may_resume=True)
-                    return
-                if item is None:
-                    return
-                patience = LONGEST_SILENCE_SECONDS
-                yield item
-        because = f" ({obstacle})" if obstacle else ""
-        raise ApiError(503, f"the request passed the server's limit of {self.timeout:g} s{because}", code="timeout")
+        except QueueFullError as full:
+            yield full
+        except TimeoutError:
+            if time.monotonic() < deadline - CLOCK_SLACK_SECONDS:
+                yield Failed("the model replica stopped answering", may_resume=True)
+                return
+            because = f" ({declines.last})" if declines.last else ""
+            message = f"the request passed the server's limit of {self.timeout:g} s{because}"
+            raise ApiError(503, message, code="timeout") from None
+
+    @asynccontextmanager
+    async def _waiting(self, deadline: float) -> AsyncIterator[None]:
+        """A wait for a replica ends at the deadline, or as soon as it is known that no replica can start."""
+        outage = None
+
+        async def watch(limit: asyncio.Timeout) -> None:
+            nonlocal outage
+            while not outage:
+                await asyncio.sleep(OUTAGE_CHECK_SECONDS)
+                outage = (await self.condition()).outage
+            if not limit.expired():
+                limit.reschedule(0)
+
+        if (left := deadline - time.monotonic()) <= 0:
+            raise TimeoutError
+        try:
+            async with asyncio.timeout(left) as limit:
+                watching = asyncio.create_task(watch(limit))
+                try:
+                    yield
+                finally:
+                    watching.cancel()
+        except TimeoutError:
+            if outage:
+                raise unavailable(outage) from None
+            raise
+
+
+def _record(transcript: Transcript, progress: Progress, weights: str) -> Deltas:
+    if progress.stamp:
+        transcript.job = replace(transcript.job, seen_list=progress.stamp)
+    if progress.updates and transcript.job.weights is None:
+        transcript.job = replace(transcript.job, weights=weights)
+    return transcript.record(progress.updates)

@@ -1,6 +1,6 @@
 """Decides which tokens each step computes."""
 
-from collections import deque
+from bisect import insort
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from sys import maxsize
@@ -8,38 +8,38 @@ from sys import maxsize
 from model.scheduling.batch import PAGE_SIZE, Batch, Chunk, pages_for
 from model.scheduling.pages import PagePool, root_key
 from model.scheduling.rows import CachedRow, pages_needed
-
-
-@dataclass(eq=False)
-class ScheduledTask:
-    """The rows (choices or beams) of one prompt. They all get their logits in the same step."""
-
-    prompt_length: int
-    width: int  # the most rows that it will have
-    rows: list[CachedRow]
-    scored: int | None = None  # prompt tokens scored so far, or None if the prompt is not being scored
-    cached_tokens: int | None = None  # prompt tokens found in the prefix cache at the first prefill
-    awaits_decision: bool = False
+from model.scheduling.sharing import choose_turns, may_run, rows_by_job
+from model.scheduling.task import ScheduledTask
 
 
 @dataclass
 class Plan:
     batch: Batch = field(default_factory=Batch)
-    ready: list[ScheduledTask] = field(default_factory=list)  # the tasks that get logits, in output order
+    tasks: list[ScheduledTask] = field(default_factory=list)  # those with a chunk in the batch
+    ready: list[ScheduledTask] = field(default_factory=list)  # those that get logits, in output order
     scoring: list[tuple[ScheduledTask, Chunk]] = field(default_factory=list)
 
 
 class Scheduler:
-    """First come, first served. When pages run out, the newest task is preempted and recomputed later."""
+    """Running tasks hold pages, and take turns if they have more rows than one step has.
+
+    When pages run out, the task that was admitted last is preempted, and recomputed later.
+    """
 
     def __init__(
         self, pool: PagePool, max_rows: int, prefill_tokens: int, window: int | None = None, costly_depth: int = maxsize
     ) -> None:
         self.pool = pool
         self.running: list[ScheduledTask] = []
-        self.waiting: deque[ScheduledTask] = deque()
-        self._max_rows, self._prefill_tokens, self._window = max_rows, prefill_tokens, window
+        self.waiting: list[ScheduledTask] = []  # in order of arrival
+        self.max_rows, self._prefill_tokens, self._window = max_rows, prefill_tokens, window
         self._costly_depth = costly_depth
+        self._step, self._arrivals = 0, 0
+
+    @property
+    def rows_by_job(self) -> dict[object, int]:
+        """Running or waiting."""
+        return rows_by_job([*self.running, *self.waiting])
 
     def most_pages(self, prompt_length: int, width: int, new_tokens: int) -> int:
         """The number of pages that a task needs when it reaches its full length."""
@@ -56,15 +56,19 @@ class Scheduler:
         scores_prompt: bool = False,
         outputs: Sequence[Sequence[int]] = ((),),
         cache: bytes = b"",
+        job: object = None,
     ) -> ScheduledTask:
         """For a task resumed from another replica, `outputs` has the tokens that each row has generated.
 
-        Only tasks with the same `cache` share cached prefixes.
+        Only tasks with the same `cache` share cached prefixes. Tasks with the same `job` count as one when rows are
+        shared out.
         """
         prompt = prompt[-self._window :] if self._window else prompt
         root = root_key(cache)
         rows = [CachedRow([*prompt, *each], root, self._window_start(len(prompt) + len(each))) for each in outputs]
-        task = ScheduledTask(len(prompt), width, rows, scored=0 if scores_prompt else None)
+        self._arrivals += 1
+        job = object() if job is None else job
+        task = ScheduledTask(len(prompt), width, rows, job, self._arrivals, scored=0 if scores_prompt else None)
         self.waiting.append(task)
         return task
 
@@ -80,31 +84,68 @@ class Scheduler:
             tokens = task.rows[parent].tokens[:kept] + ([] if token is None else [token])
             rows.append(task.rows[parent].fork(tokens, kept, self._window_start(len(tokens)), self.pool))
         self._release(task)
-        task.rows, task.awaits_decision = rows, False
+        task.rows, task.awaits_decision, task.has_begun, task.is_suspect = rows, False, True, False
 
     def next_plan(self) -> Plan:
+        self._step += 1
         self._admit()
-        plan, budget = Plan(), self._prefill_tokens
-        prefilling = [task for task in self.running if _prefill_left(task)]
-        # Preemption removes tasks from the end of this list, so it may shrink during the loop.
+        runnable = [task for task in self.running if not task.awaits_decision]
+        suspect = next((task for task in runnable if task.is_suspect), None)
+        candidates = [task for task in runnable if task.job is suspect.job] if suspect else self.running
+        plan = self._plan(choose_turns(candidates, self._step, self.max_rows, self._prefill_tokens))
+        if plan.batch.chunks:
+            return plan
+        # The chosen tasks were out of pages. The oldest task can take pages from any other.
+        return self._plan([task for task in self.running if not task.awaits_decision][:1])
+
+    def undo(self, plan: Plan) -> None:
+        """Forgets a step that failed. Its tasks become suspects, and every task is computed again from its tokens."""
+        for task in plan.tasks:
+            task.awaits_decision, task.is_suspect = False, True
+        for task, chunk in reversed(plan.scoring):
+            task.scored = chunk.start
         for task in self.running:
-            if not task.awaits_decision:
-                # A long prompt takes only half of the prefill budget if other prompts are behind it.
-                shares = _prefill_left(task) > self._prefill_tokens and task in prefilling[:-1]
-                budget -= self._schedule(task, budget // 2 if shares else budget, plan)
-        return plan
+            self._release(task)
+        self.pool.withdraw_all()  # The prefix cache already lists pages that the step never filled.
 
     def _admit(self) -> None:
         if not self.waiting:
             return
-        rows = sum(task.width for task in self.running)
-        pages = self.pool.free - sum(map(_pages_to_catch_up, self.running))
-        while self.waiting:
-            rows += self.waiting[0].width
-            pages -= _pages_to_catch_up(self.waiting[0])
-            if self.running and (rows > self._max_rows or pages < 0):
+        pages = self.pool.free - sum(task.pages_to_catch_up for task in self.running)
+        passed_over: set[object] = set()
+        for task in list(self.waiting):
+            if task.job in passed_over or not may_run(task, self.running, self.max_rows):
+                passed_over.add(task.job)
+            elif (needed := task.pages_to_catch_up) <= pages or not self.running:
+                pages -= needed
+                task.last_turn = self._step
+                self.waiting.remove(task)
+                self.running.append(task)
+            elif self._waits_for_later_tasks(task, needed - pages):
                 return
-            self.running.append(self.waiting.popleft())
+            else:
+                passed_over.add(task.job)
+
+    def _waits_for_later_tasks(self, task: ScheduledTask, missing_pages: int) -> bool:
+        """Tasks that came later hold the pages that it lacks, so no more of them may pass it."""
+        later = [each for each in self.running if each.arrival > task.arrival]
+        held = {page for each in later for row in each.rows for page in row.pages}
+        return len(later) == len(self.running) or len(held) >= missing_pages
+
+    def _plan(self, tasks: list[ScheduledTask]) -> Plan:
+        plan, budget = Plan(), self._prefill_tokens
+        prefilling = [task for task in tasks if task.prefill_left]
+        for task in tasks:
+            if task not in self.running:  # An earlier task of this step has taken its pages.
+                break
+            # A long prompt takes only half of the prefill budget if other prompts are behind it.
+            shares = task.prefill_left > self._prefill_tokens and task in prefilling[:-1]
+            chunks_before = len(plan.batch.chunks)
+            budget -= self._schedule(task, budget // 2 if shares else budget, plan)
+            task.last_turn = self._step
+            if len(plan.batch.chunks) > chunks_before:
+                plan.tasks.append(task)
+        return plan
 
     def _schedule(self, task: ScheduledTask, budget: int, plan: Plan) -> int:
         """Adds the task's next chunks to the plan, and returns how much of the prefill budget they take."""
@@ -121,7 +162,7 @@ class Scheduler:
                 spent += count * cost
 
         # The sampler needs all of a task's rows at once, so their last tokens must be in the same step.
-        is_ready = not _prefill_left(task) and self._extend(task, task.rows, 1, plan)
+        is_ready = not task.prefill_left and self._extend(task, task.rows, 1, plan)
         for row, count in counts.items():
             if count + is_ready:
                 self._add_chunk(task, row, count + is_ready, is_ready, plan)
@@ -144,7 +185,7 @@ class Scheduler:
             if self.running[-1] is task:
                 return False
             self._release(self.running[-1])
-            self.waiting.appendleft(self.running.pop())
+            insort(self.waiting, self.running.pop(), key=lambda each: each.arrival)
         for row in rows:
             row.extend(count, self.pool, plan.batch)
         return True
@@ -164,14 +205,3 @@ class Scheduler:
 
     def _window_start(self, length: int) -> int:
         return 0 if self._window is None else max(0, length - self._window)
-
-
-def _prefill_left(task: ScheduledTask) -> int:
-    return sum(max(row.pending - 1, 0) for row in task.rows)
-
-
-def _pages_to_catch_up(task: ScheduledTask) -> int:
-    """Estimated pages needed to finish prefill and decode one token in each row."""
-    missing = sum(pages_for(len(row.tokens) - row.start) - len(row.pages) for row in task.rows)
-    rereading = sum(not row.pages and row.start == 0 for row in task.rows[1:])
-    return missing - rereading * ((task.prompt_length - 1) // PAGE_SIZE) + task.width

@@ -11,6 +11,7 @@ from deployments.tokenizer.http.backend import Backend
 from deployments.tokenizer.http.body import LARGEST_BODY
 from deployments.tokenizer.http.shapes import Health, ModelCard
 from deployments.tokenizer.jobs import Translator
+from deployments.tokenizer.retries import unavailable
 
 STARTED = int(time.time())
 
@@ -61,6 +62,8 @@ async def info(backend: Backend) -> Info:
 
 
 async def health(backend: Backend) -> Health:
+    if outage := (await backend.relay.condition()).outage:
+        raise unavailable(outage)
     return {"status": "ok"}
 
 

@@ -8,8 +8,9 @@ import pytest
 
 from decoding.blocklist import Blocklist
 from decoding.policy import Policy
-from deployments.messages import Failed, ListStamp
-from deployments.tokenizer import relay
+from deployments.condition import Condition
+from deployments.messages import Declined, Failed, ListStamp, SourceStamp
+from deployments.tokenizer import relay, retries
 from deployments.tokenizer.relay import QueueFullError
 from tests.scripted import WORDS, deltas_of, id_of, rambles, read_events
 
@@ -138,3 +139,80 @@ def test_a_failure_in_mid_stream_is_an_error_event_on_openai_routes(stage):
     events = read_events(served.post("/v1/completions", prompt=">", stream=True).text)
     assert events[0]["choices"][0]["text"]
     assert events[-1] == {"error": {"message": "it broke", "type": "server_error", "param": None, "code": "failed"}}
+
+
+def test_a_new_replica_is_not_behind_when_its_sources_were_written_later():
+    def stamp(digest, *sources, **fields):
+        return ListStamp(digest, 50, sources=tuple(SourceStamp(*source) for source in sources), **fields)
+
+    seen = stamp("2", ("file", "b", 20), ("user_config", "x", 5), replaced=("1",))
+    assert not stamp("1", ("file", "a", 30), ("user_config", "x", 50)).is_behind(seen)  # the operator went back
+    assert not stamp("1", ("file", "b", 20), ("user_config", "y", 50)).is_behind(seen)
+    assert stamp("1", ("file", "a", 10), ("user_config", "x", 50)).is_behind(seen)  # the change has not come yet
+    assert stamp("1", ("file", "a", 10), ("user_config", "y", 50)).is_behind(seen)
+
+
+def with_weights(served, *hashes):
+    """The model has the first hash, and each replica that replaces it has the next."""
+    hashes, start = list(hashes), served.start_model
+    served.model.weights = hashes.pop(0)
+
+    def start_model(*arguments):
+        model = start(*arguments)
+        model.weights = hashes.pop(0)
+        return model
+
+    served.start_model = start_model
+
+
+def test_a_reply_is_never_continued_by_other_weights(stage, monkeypatch):
+    monkeypatch.setattr(retries, "DECLINED_SECONDS", 0)
+    served = stage(SCRIPT)
+    with_weights(served, "old", "new")
+    cut_streams(served, [4])
+    *deltas, last = served.stream(max_tokens=50)
+    assert deltas
+    assert "the model that began this reply has been replaced" in last["error"]["message"]
+    assert served.runner.tokens_computed == 0
+
+
+def test_a_reply_that_has_not_begun_may_move_to_other_weights(stage):
+    served = stage(SCRIPT)
+    with_weights(served, "old", "new")
+    cut_streams(served, [1])
+    assert served.stream(max_tokens=5)[-1]["usage"]["completion_tokens"] == 5
+
+
+@pytest.mark.parametrize("starting", [0, 1])
+def test_a_job_that_every_replica_declines_is_given_up_unless_one_is_starting(stage, monkeypatch, starting):
+    monkeypatch.setattr(retries, "DECLINED_SECONDS", 0)
+    monkeypatch.setattr(relay, "RETRY_SECONDS", 0.001)
+    served, declines = stage(SCRIPT), [Declined("not here")] * 9
+    served.condition = Condition(starting_models=starting)
+
+    async def decline():
+        yield declines.pop()
+
+    served.route = lambda job: decline() if declines else served.model.generate(job)
+    response = served.post(prompt=">", max_tokens=2)
+    assert response.status_code == (200 if starting else 503)
+    assert starting or response.json()["error"]["message"] == "not here"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_requests_and_health_get_the_cause_when_no_replica_can_start(stage, monkeypatch, stream):
+    monkeypatch.setattr(relay, "OUTAGE_CHECK_SECONDS", 0.001)
+    served = stage(SCRIPT)
+    assert served.run(served.client.get("/health")).status_code == 200
+    served.condition = Condition("no model replica can start: it is broken")
+    cut_streams(served, [0], then=None)
+    for response in (served.post(prompt=">", stream=stream), served.run(served.client.get("/health"))):
+        assert (response.status_code, response.json()["error"]["message"]) == (503, served.condition.outage)
+
+
+def test_a_request_outlives_losses_that_are_far_apart(stage):
+    served = stage(SCRIPT)
+    undisturbed = served.stream(max_tokens=120)
+    cut_streams(served, [25] * 4)
+    assert served.stream(max_tokens=120)[-1] == undisturbed[-1]
+    assert served.recorder.resumes == 4

@@ -1,0 +1,34 @@
+"""One prompt of a request, as the scheduler sees it."""
+
+from dataclasses import dataclass
+
+from model.scheduling.batch import PAGE_SIZE, pages_for
+from model.scheduling.rows import CachedRow
+
+
+@dataclass(eq=False)
+class ScheduledTask:
+    """The rows (choices or beams) of one prompt. They all get their logits in the same step."""
+
+    prompt_length: int
+    width: int  # the most rows that it will have
+    rows: list[CachedRow]
+    job: object  # the same for all the tasks of one request
+    arrival: int  # its place in the order in which tasks were added
+    last_turn: int = 0  # the step in which it last ran, or was admitted
+    scored: int | None = None  # prompt tokens scored so far, or None if the prompt is not being scored
+    cached_tokens: int | None = None  # prompt tokens found in the prefix cache at the first prefill
+    awaits_decision: bool = False
+    has_begun: bool = False  # it has had its first decision
+    is_suspect: bool = False  # it was in a step that failed, so its job runs alone until its next decision
+
+    @property
+    def prefill_left(self) -> int:
+        return sum(max(row.pending - 1, 0) for row in self.rows)
+
+    @property
+    def pages_to_catch_up(self) -> int:
+        """Estimated pages needed to finish prefill and decode one token in each row."""
+        missing = sum(pages_for(len(row.tokens) - row.start) - len(row.pages) for row in self.rows)
+        rereading = sum(not row.pages and row.start == 0 for row in self.rows[1:])
+        return missing - rereading * ((self.prompt_length - 1) // PAGE_SIZE) + self.width

@@ -1,0 +1,113 @@
+"""A request that makes a step raise, or that kills its replica, fails alone."""
+
+import asyncio
+import logging
+from contextlib import aclosing
+
+import pytest
+
+from deployments.messages import Failed
+from deployments.model import tasks
+from tests.scripted import WORDS, id_of, rambles
+
+SCRIPT = rambles(1.5, [id_of(word) for word in WORDS])
+GOOD = [{"prompt": f"{seed}>", "seed": seed, "max_tokens": 60, "n": 1 + seed % 2} for seed in range(5)]
+GOOD.append({"prompt": "x" * 150, "seed": 1, "max_tokens": 40, "echo": True, "logprobs": 1})
+POISON = {"prompt": "!>", "seed": 0, "max_tokens": 60}
+
+
+def is_poisonous(tokens, length):
+    return tokens[0] == id_of("!") and len(tokens) >= length
+
+
+def send(served, bodies):
+    async def every():
+        return await asyncio.gather(*(served.client.post("/v1/completions", json=body) for body in bodies))
+
+    return served.run(every())
+
+
+def choices_of(responses):
+    return [response.json().get("choices") for response in responses]
+
+
+@pytest.fixture
+def undisturbed(stage):
+    return choices_of(send(stage(SCRIPT), GOOD))
+
+
+@pytest.mark.parametrize("length", [2, 5, 30])
+def test_a_request_that_makes_a_step_raise_fails_alone(stage, undisturbed, length):
+    def script(tokens):
+        if is_poisonous(tokens, length):
+            raise MemoryError
+        return SCRIPT(tokens)
+
+    served = stage(script)
+    first, second, *good = send(served, [POISON, POISON, *GOOD])
+    assert choices_of(good) == undisturbed
+    assert all("the model failed in a step" in each.json()["error"]["message"] for each in (first, second))
+
+
+@pytest.mark.parametrize("length", [2, 30])
+@pytest.mark.parametrize("place", [0, 3, 6])
+def test_a_request_that_kills_its_replica_fails_alone(stage, undisturbed, length, place):
+    dead = []
+
+    def script(tokens):
+        if is_poisonous(tokens, length) and served.model not in dead:
+            dead.append(served.model)
+        return SCRIPT(tokens)
+
+    async def route(job):
+        model = served.model
+        async with aclosing(model.generate(job)) as items:
+            async for item in items:
+                if model in dead:
+                    break
+                yield item
+        if model in dead:
+            if served.model is model:
+                model.task.cancel()
+                served.model = served.start_model(script)
+            for running in list(model._tasks.by_scheduled.values()):
+                model._tasks.fail(running, Failed(""))
+            yield Failed("the model replica was lost", may_resume=True)
+
+    served = stage(script)
+    served.route = route
+    responses = send(served, [*GOOD[:place], POISON | {"stream": True}, *GOOD[place:]])
+    assert "was tried 3 times" in responses.pop(place).text
+    assert choices_of(responses) == undisturbed
+    assert len(dead) == 3
+
+
+def test_a_request_that_kills_every_sampler_fails_alone(stage, undisturbed):
+    served = stage(SCRIPT)
+
+    async def sample(call):
+        if any(task.spec.lead == POISON["prompt"] and task.state.rows[0].ids for task in call.tasks):
+            raise ConnectionError
+        return await served.sampler(call)
+
+    served.sample = sample
+    bad, *good = send(served, [POISON, *GOOD])
+    assert bad.status_code == 503
+    assert choices_of(good) == undisturbed
+
+
+@pytest.mark.parametrize("spoil", [lambda outcome: [], lambda outcome: [outcome._replace(moves=[(9, 9, 9)])]])
+def test_a_fault_in_a_background_decision_fails_the_request_and_is_logged(stage, monkeypatch, caplog, spoil):
+    monkeypatch.setattr(tasks, "logger", logging.getLogger("tasks"))
+    served = stage(SCRIPT)
+
+    async def sample(call):
+        outcomes = await served.sampler(call)
+        return spoil(*outcomes) if call.request_lists else outcomes
+
+    served.sample = sample
+    bad, good = send(served, [GOOD[0] | {"blocked_phrases": ["secret"]}, GOOD[0]])
+    assert (bad.status_code, bad.json()["error"]["code"], good.status_code) == (503, "failed", 200)
+    assert "A request failed with" in caplog.text
+    assert "sampler_client.py" in caplog.text
+    assert "secret" not in caplog.text
