@@ -6,6 +6,8 @@ kind: RayService
 metadata:
   name: bridle
 spec:
+  # After an upgrade, the old cluster must outlive its last request, which can take the config's request_timeout.
+  rayClusterDeletionDelaySeconds: 660
   rayClusterConfig:
     rayVersion: "2.61.0"
     enableInTreeAutoscaling: true
@@ -23,6 +25,13 @@ spec:
                   valueFrom:
                     secretKeyRef: {name: bridle, key: api-key}
                 - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
+                # Serve's proxy and controller read these from here, and never from the config's runtime_env.
+                - {name: RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD, value: "0"}
+                - {name: RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP, value: "0"}
+                - {name: RAY_SERVE_USE_GRPC_BY_DEFAULT, value: "1"}
+                - {name: RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH, value: "268435456"}
+                - {name: RAY_SERVE_METRICS_EXPORT_INTERVAL_MS, value: "2000"}
+                - {name: RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS, value: "1"}
               ports:
                 - {name: gcs-server, containerPort: 6379}
                 - {name: dashboard, containerPort: 8265}
@@ -34,8 +43,8 @@ spec:
     workerGroupSpecs:
       - groupName: workers
         minReplicas: 1
-        maxReplicas: 4
-        rayStartParams: {num-cpus: "1"} # With the config's reservations, one or two model replicas a pod.
+        maxReplicas: 8 # One for each model replica, and as many again during an update.
+        rayStartParams: {num-cpus: "1"} # Room for a model replica, and for five tokenizers or samplers.
         template:
           spec:
             securityContext: *unprivileged
@@ -71,7 +80,8 @@ spec:
           max_batch_size: 32
           request_timeout: 600
 
-        # These speed up calls between deployments. docs/performance.md explains each one.
+        # These speed up calls between deployments. They reach only the replicas from here, so set them in each node's
+        # environment too, for the proxy. docs/deploying.md lists that environment.
         runtime_env:
           env_vars:
             RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD: "0"
@@ -93,10 +103,11 @@ spec:
             graceful_shutdown_timeout_s: 600 # equals request_timeout, since a stream cannot change tokenizer replica
             max_surge_percent: 100
 
-          # The model scales on running and queued requests. The target is below the batch size, so it scales up early.
+          # The model scales on rows (choices and beams). The target is below the batch size, so it scales up early.
           - name: model
-            # A replica uses all of its node's cores unless the args set `threads`. For a GPU, add num_gpus: 1.
-            ray_actor_options: {num_cpus: 0.5}
+            ray_actor_options: {num_cpus: 0.5} # for a GPU, add num_gpus: 1
+            # A replica uses all of its node's cores. Raise this only with `threads` in the args, or with a GPU for each.
+            max_replicas_per_node: 1
             max_ongoing_requests: 48 # a batch of 32, plus 16 that wait in the replica for a free row
             max_queued_requests: 256 # for each tokenizer replica; the next request gets a 429
             autoscaling_config:
@@ -104,12 +115,13 @@ spec:
               initial_replicas: 1
               max_replicas: 4
               target_ongoing_requests: 24
+              policy: {policy_function: "deployments.model.autoscaling:by_rows"}
               upscale_delay_s: 10
               downscale_delay_s: 300
             health_check_period_s: 5
             health_check_timeout_s: 20
-            graceful_shutdown_timeout_s: 60 # streams still running after this move to another replica
-            max_surge_percent: 100 # with GPUs, an update needs spare ones; 0 stops the old replicas first
+            graceful_shutdown_timeout_s: 60 # streams still running after this move to another replica of the same model
+            max_surge_percent: 100 # an update waits for a spare node; without one, use 0, which stops old replicas first
             # Blocked entries that `serve deploy` can change without a restart. Quote every phrase.
             user_config:
               phrases: []

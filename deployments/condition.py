@@ -15,7 +15,7 @@ _ANY_ERROR = re.compile(r"^[\w.]*?(\w+(?:Error|Exception))\b", re.MULTILINE)
 
 class Condition(NamedTuple):
     outage: str | None = None  # why no request can be answered
-    running_models: int = 0
+    running_models: int | None = None  # None until the controller has answered
     starting_models: int = 0
 
 

@@ -6,6 +6,7 @@ from typing import Any
 from ray import serve
 
 from deployments.model.replica import ModelReplica
+from deployments.rollout import begin_rollout
 from deployments.sampler.replica import SamplerReplica
 from deployments.settings import Settings
 from deployments.tokenizer.replica import TokenizerReplica
@@ -22,14 +23,20 @@ def build(settings: Settings) -> serve.Application:
 
 
 def bind(settings: Settings, model_options: Mapping[str, Any]) -> serve.Application:
+    rollout = begin_rollout(settings)
+    settings = settings.model_copy(update={"revision": rollout.revision})
     common: dict[str, Any] = {
         "ray_actor_options": {"num_cpus": 0.1},
         "graceful_shutdown_timeout_s": settings.request_timeout,
         "graceful_shutdown_wait_loop_s": 0.5,
+        "health_check_period_s": 5,
+        "health_check_timeout_s": 20,
         "max_surge_percent": 100,
         "logging_config": {"enable_access_log": False},
     }
-    sampler = serve.deployment(SamplerReplica, name="sampler", max_ongoing_requests=SAMPLER_CALLS, **common)
+    sampler = serve.deployment(SamplerReplica, name="sampler", max_ongoing_requests=SAMPLER_CALLS, **common).options(
+        health_check_timeout_s=10
+    )
     model = serve.deployment(ModelReplica, name="model", **common).options(
         # Some wait in the replica, to take a row at the step that frees it.
         max_ongoing_requests=settings.max_batch_size + -(-settings.max_batch_size // 2),
@@ -40,5 +47,6 @@ def bind(settings: Settings, model_options: Mapping[str, Any]) -> serve.Applicat
         serve.ingress()(TokenizerReplica), name="tokenizer", max_ongoing_requests=TOKENIZER_REQUESTS, **common
     )
     sampler_handle = sampler.bind(settings) if settings.sampler == "deployment" else None
-    graph: serve.Application = tokenizer.bind(settings, model.options(**model_options).bind(settings, sampler_handle))
+    model_handle = model.options(**model_options).bind(settings, rollout, sampler_handle)
+    graph: serve.Application = tokenizer.bind(settings, rollout, model_handle)
     return graph

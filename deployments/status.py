@@ -10,6 +10,7 @@ class BlocklistStatus(BaseModel):
     phrases: int
     token_ids: int
     error: str | None
+    warning: str | None = None  # a reload has dropped most of a source's entries
 
 
 class ReplicaStatus(BaseModel):
@@ -19,19 +20,36 @@ class ReplicaStatus(BaseModel):
     waiting: int
     pages: int
     free_pages: int
+    # None for a replica of the previous release.
+    device: str | None = None
+    precision: str | None = None
+    kernels: str | None = None
+
+
+class Rollout(BaseModel):
+    """One deployed config."""
+
+    id: str
+    settings: str  # their hash
+    revision: str | None  # the commit of a hub model
 
 
 class Report(BaseModel):
+    """New fields need defaults, since replicas of the previous release post reports during an update."""
+
     status: ReplicaStatus
     list_since: float
     written: float  # on the wall clock
     is_last: bool = False  # the replica is stopping
+    fingerprint: str = ""
+    rollout: Rollout | None = None
 
 
 def weakest_list(reports: Sequence[Report]) -> BlocklistStatus | None:
-    """While replicas differ: the list that has been in force longest, with any replica's error."""
+    """While replicas differ: the list that has been in force longest, with any replica's error and warning."""
     if not reports:
         return None
     errors = dict.fromkeys(filter(None, (report.status.blocklist.error for report in reports)))
+    warnings = dict.fromkeys(filter(None, (report.status.blocklist.warning for report in reports)))
     oldest = min(reports, key=lambda report: report.list_since).status.blocklist
-    return oldest.model_copy(update={"error": "\n".join(errors) or None})
+    return oldest.model_copy(update={"error": "\n".join(errors) or None, "warning": "\n".join(warnings) or None})

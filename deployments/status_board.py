@@ -21,14 +21,25 @@ class StatusBoard:
     def post(self, report: Report) -> None:
         internal_kv._internal_kv_put(self._prefix + report.status.id, report.model_dump_json(), namespace=NAMESPACE)
 
+    def live(self) -> list[Report]:
+        return list(filter(is_live, read_reports(self._prefix).values()))
+
     def read(self) -> tuple[BlocklistStatus | None, list[ReplicaStatus]]:
         """The list in force, or last in force when scaled to zero; and the live replicas."""
-        keys = internal_kv._internal_kv_list(self._prefix, namespace=NAMESPACE)
-        posted = {key: internal_kv._internal_kv_get(key, namespace=NAMESPACE) for key in keys}
-        reports = {key: Report.model_validate_json(report) for key, report in posted.items() if report}
+        reports = read_reports(self._prefix)
         newest = sorted(reports.values(), key=lambda report: report.written)[-1:]
-        live = [r for r in reports.values() if not r.is_last and time.time() - r.written < STALE_SECONDS]
+        live = list(filter(is_live, reports.values()))
         for key, report in reports.items():
             if report not in live + newest:
                 internal_kv._internal_kv_del(key, namespace=NAMESPACE)
         return weakest_list(live or newest), [report.status for report in live]
+
+
+def read_reports(prefix: str) -> dict[bytes, Report]:
+    keys = internal_kv._internal_kv_list(prefix, namespace=NAMESPACE)
+    posted = {key: internal_kv._internal_kv_get(key, namespace=NAMESPACE) for key in keys}
+    return {key: Report.model_validate_json(report) for key, report in posted.items() if report}
+
+
+def is_live(report: Report) -> bool:
+    return not report.is_last and time.time() - report.written < STALE_SECONDS

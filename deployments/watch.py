@@ -3,6 +3,7 @@
 import stat
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -37,6 +38,14 @@ class FileWatch:
     @property
     def is_still(self) -> bool:
         return self._clock() - self._still_since >= STILL_SECONDS
+
+    @property
+    def written(self) -> float:
+        """When the path came to hold its content, on the wall clock. Swapping a link counts as writing."""
+        times = [self._stamp.changed_ns if self._stamp else 0]
+        with suppress(OSError):
+            times += [part.lstat().st_ctime_ns for part in (self.path, *self.path.parents) if part.is_symlink()]
+        return max(times) / 1e9
 
     def is_due(self) -> bool:
         return not self._has_moved() and self._is_unread and self.is_still

@@ -273,7 +273,7 @@ def pickled(message):
 def read_events(text):
     *frames, done, rest = text.split("\n\n")
     assert (done, rest) == ("data: [DONE]", "")
-    return [json.loads(frame.removeprefix("data: "), parse_constant=_refuse) for frame in frames]
+    return [json.loads(frame.removeprefix("data: "), parse_constant=_refuse) for frame in frames if frame[0] != ":"]
 
 
 def deltas_of(events, index=0):

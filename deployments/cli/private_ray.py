@@ -2,18 +2,19 @@
 
 import logging
 import os
-import re
 import secrets
 import signal
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import chdir, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import psutil
 
 from deployments.cli.errors import CommandError
+from deployments.condition import own_error_in
 from deployments.settings import Settings
 
 PRIVATE = {
@@ -30,6 +31,8 @@ FAST = {
     "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**28),
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "2000",
 }
+# Otherwise a hung replica keeps its place until its graceful_shutdown_timeout_s has passed.
+FIRM = {"RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1"}
 TIDY = {
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.3",  # At its usual pace, the controller takes 4% of a core.
     "RAY_worker_niceness": "0",  # Ray would let every other program on the machine go before the replicas.
@@ -37,7 +40,7 @@ TIDY = {
 }
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 LOGGING = {"enable_access_log": False, "log_level": "WARNING"}
-OWN_ERROR = re.compile(r"(?:ModelError|BlocklistError): (.+)")
+VITAL_PROCESSES = ("gcs_server", "raylet")
 
 
 @contextmanager
@@ -46,21 +49,22 @@ def private_ray(model_replicas: int, metrics_port: int | None) -> Iterator[None]
     _catch_signals()
     with tempfile.TemporaryDirectory(prefix="bridle-") as folder:
         _move_home(Path(folder))
-        os.environ.update(FAST | TIDY | dict(os.environ) | PRIVATE)
+        os.environ.update(FAST | FIRM | TIDY | dict(os.environ) | PRIVATE)
         # Workers get this folder on their path, where a user's `model.py` would shadow ours.
         with chdir(tempfile.mkdtemp(dir=folder)):
             import ray  # Only now, since it reads the environment as it loads.
 
             try:
                 cpus = max(os.cpu_count() or 1, model_replicas + 1)
-                ray.init(
-                    address="local",
-                    num_cpus=cpus,
-                    include_dashboard=False,
-                    logging_level=logging.ERROR,
-                    runtime_env={"worker_process_setup_hook": f"{__name__}.{hide_rays_info_lines.__name__}"},
-                    _metrics_export_port=metrics_port,
-                )
+                with _one_line_if_slow():
+                    ray.init(
+                        address="local",
+                        num_cpus=cpus,
+                        include_dashboard=False,
+                        logging_level=logging.ERROR,
+                        runtime_env={"worker_process_setup_hook": f"{__name__}.{hide_rays_info_lines.__name__}"},
+                        _metrics_export_port=metrics_port,
+                    )
                 _catch_signals()  # Again, since Ray has put its own handler in.
                 yield
             finally:
@@ -78,24 +82,39 @@ def serve_graph(settings: Settings, host: str, port: int, model_replicas: int) -
     from deployments.graph import bind
 
     options: dict[str, Any] = {"max_constructor_retry_count": 1}
-    if settings.device != "cpu" and (gpus := ray.cluster_resources().get("GPU", 0)):
-        options["ray_actor_options"] = {"num_cpus": 0.5, "num_gpus": 1}
-        model_replicas = min(model_replicas, int(gpus))
-    elif settings.device == "cuda":
+    gpus = int(ray.cluster_resources().get("GPU", 0))
+    if settings.device == "cuda" and not gpus:
         raise CommandError("--device is cuda, and Ray finds no GPU on this machine")
+    if gpus and settings.device != "cpu" and settings.precision != "int8":
+        options["ray_actor_options"] = {"num_cpus": 0.5, "num_gpus": 1}
+        model_replicas = min(model_replicas, gpus)
     if model_replicas > 1:
         options["autoscaling_config"] = {
             "max_replicas": model_replicas,
             "target_ongoing_requests": max(settings.max_batch_size // 2, 1),
             "upscale_delay_s": 5,
+            "policy": {"policy_function": "deployments.model.autoscaling:by_rows"},
         }
     hide_rays_info_lines()
-    serve.start(http_options={"host": host, "port": port}, logging_config=LOGGING)
+    with _one_line_if_slow():
+        serve.start(http_options={"host": host, "port": port}, logging_config=LOGGING)
     try:
         serve.run(bind(settings, options), name="bridle", logging_config=LOGGING)
     except RuntimeError as error:
-        causes = OWN_ERROR.findall(str(error))
-        raise CommandError(causes[-1] if causes else f"the graph did not start: {error}") from None
+        raise CommandError(own_error_in(str(error)) or f"the graph did not start: {error}") from None
+
+
+def wait_while_ray_lives() -> NoReturn:
+    """Raises `CommandError` when a process ends that Ray cannot replace."""
+    children = psutil.Process().children(recursive=True)
+    vital = {name: process for process in children if (name := _name_of(process)) in VITAL_PROCESSES}
+    while True:
+        time.sleep(1)
+        for name, process in vital.items():
+            if not _name_of(process):
+                _end(children)  # Those that the raylet started are no longer this process's descendants.
+                raise CommandError(f"Ray's {name} process has ended, so the server stops; see the logs in /tmp/ray")
+        children = psutil.Process().children(recursive=True)
 
 
 def hide_rays_info_lines() -> None:
@@ -106,6 +125,22 @@ def hide_rays_info_lines() -> None:
     logging.getLogger("ray.serve").addFilter(
         lambda record: record.levelno > logging.INFO or not record.pathname.startswith(rays_folder)
     )
+
+
+@contextmanager
+def _one_line_if_slow() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Ray has no one type for its start-up timeouts.
+        cause = str(error).strip().partition("\n")[0][:200] or type(error).__name__
+        raise CommandError(f"Ray did not start, which can happen on a busy machine; try again ({cause})") from None
+
+
+def _name_of(process: psutil.Process) -> str | None:
+    """None once it has ended."""
+    with suppress(psutil.NoSuchProcess):
+        return process.name() if process.is_running() and process.status() != psutil.STATUS_ZOMBIE else None
+    return None
 
 
 def _catch_signals() -> None:

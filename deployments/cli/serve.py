@@ -4,14 +4,13 @@ import argparse
 import json
 import os
 import socket
-import threading
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
 from pydantic import ValidationError
 
 from deployments.cli.errors import CommandError
-from deployments.cli.private_ray import private_ray, serve_graph
+from deployments.cli.private_ray import private_ray, serve_graph, wait_while_ray_lives
 from deployments.model.operator_policy import OperatorPolicy
 from deployments.settings import Settings
 from deployments.tokenizer.audit import AuditLog
@@ -56,6 +55,8 @@ def run(arguments: argparse.Namespace) -> int:
     if not os.environ.get("BRIDLE_API_KEY", "unset").strip():
         raise CommandError("BRIDLE_API_KEY is set and empty; give it a key, or unset it to serve without one")
     settings = _read_settings(arguments)
+    if (settings.device, settings.precision) == ("cuda", "int8"):
+        raise CommandError("--precision int8 runs only on the CPU; leave it out, or leave out --device cuda")
     _check_port_is_free("--port", arguments.host, arguments.port)
     if arguments.metrics_port is not None:
         _check_port_is_free("--metrics-port", "127.0.0.1", arguments.metrics_port)
@@ -74,7 +75,7 @@ def run(arguments: argparse.Namespace) -> int:
             serve_graph(settings, arguments.host, arguments.port, arguments.max_replicas)
             _announce(arguments.host, arguments.port, needs_key)
             is_ready = True
-            threading.Event().wait()
+            wait_while_ray_lives()
     except KeyboardInterrupt:
         if not is_ready:
             raise

@@ -10,9 +10,8 @@ from deployments.messages import Call, Outcome
 from deployments.model.sampler_client import Sample
 from deployments.model.service import ModelService
 from deployments.sampler.local import LocalSampler
-from deployments.settings import Device, Settings
+from deployments.settings import Settings
 from model.checkpoint import Checkpoint
-from model.errors import ModelError
 from model.scheduling.pages import PagePool
 from model.scheduling.scheduler import Scheduler
 from model.vocabulary import Vocabulary
@@ -29,10 +28,12 @@ def load_model(
     sample: Sample | None = None,
 ) -> ModelService:
     """Without `sample`, the sampler runs in this process."""
-    from model.runner import Runner  # Here, so that only model replicas load torch.
+    # Imported here, so that only model replicas load torch.
+    from model.device import choose_device
+    from model.runner import Runner
 
     context_length = settings.context_length(checkpoint.architecture)
-    device = _choose_device(settings.device, has_gpu)
+    device = choose_device(settings.device, settings.precision, has_gpu)
     cache_bytes = settings.kv_cache_memory
     runner = Runner(checkpoint, settings.precision, device, context_length, cache_bytes, threads=settings.threads)
     window = context_length if checkpoint.architecture.slides else None
@@ -59,13 +60,3 @@ def with_fallback(remote: Sample, local: Sample) -> Sample:
         return await local(call)
 
     return sample
-
-
-def _choose_device(wanted: Device, has_gpu: bool) -> str:
-    import torch
-
-    if wanted == "cuda" and not has_gpu:
-        raise ModelError("device is cuda, and Ray gave this replica no GPU; set num_gpus in its ray_actor_options")
-    if wanted == "cuda" and not torch.cuda.is_available():
-        raise ModelError("device is cuda, and this build of torch cannot use a GPU here; install a CUDA build")
-    return "cuda" if wanted != "cpu" and has_gpu and torch.cuda.is_available() else "cpu"

@@ -12,6 +12,8 @@ from decoding.lists.entries import MOST_PHRASES
 from decoding.lists.inline import INLINE_SOURCE, read_inline
 from decoding.lists.options import ReadOptions
 from decoding.lists.reader import ListFile, UnreadableFileError, read_blocklist
+from deployments.messages import SourceStamp
+from deployments.model.sources import LastGood, Recall, entries_of, recall_nothing, shrink_warning
 from deployments.watch import FileWatch
 
 logger = logging.getLogger("ray.serve")
@@ -20,10 +22,14 @@ logger = logging.getLogger("ray.serve")
 @dataclass(eq=False)
 class _Source:
     name: str
-    in_force: Blocklist = EMPTY_BLOCKLIST
-    waiting: Blocklist | None = None  # valid, but with no room yet under the limit
+    good: LastGood[Blocklist] | None
+    waiting: LastGood[Blocklist] | None = None  # valid, but with no room yet under the limit
     error: str | None = None
     warnings: tuple[str, ...] = ()
+
+    @property
+    def in_force(self) -> Blocklist:
+        return self.good.content if self.good else EMPTY_BLOCKLIST
 
 
 class OperatorList:
@@ -35,22 +41,33 @@ class OperatorList:
         options: ReadOptions,
         has_token: Callable[[int], bool],
         clock: Callable[[], float] = time.monotonic,
+        recall: Recall = recall_nothing,
     ) -> None:
-        self.blocklist: Blocklist = EMPTY_BLOCKLIST
+        """Raises if a file is broken and no replica has had a good list from it."""
         self.error: str | None = None
         self._options = options
         self._has_token = has_token
-        self._files = {FileWatch(path, clock): _Source(str(path)) for path in dict.fromkeys(paths)}
-        self._inline = _Source(INLINE_SOURCE)
+        self._files = {FileWatch(path, clock): _Source(str(path), recall(str(path))) for path in dict.fromkeys(paths)}
+        self._inline = _Source(INLINE_SOURCE, recall(INLINE_SOURCE))
         self._sources = [*self._files.values(), self._inline]
+        self.blocklist = _union(source.in_force for source in self._sources)
         self._logged_errors: list[str] = []
         self._polling = threading.Lock()
         self._updating = threading.Lock()
         for watch, source in self._files.items():
-            self._record(source, self._read(watch))
+            self._record(source, self._read(watch), watch.written)
         self._admit_waiting_lists()
-        if errors := self._errors():
+        if errors := [source.error for source in self._sources if source.error and not source.good]:
             raise BlocklistError("\n".join(errors))
+        self._report_errors()
+
+    @property
+    def last_good(self) -> list[LastGood[Blocklist]]:
+        return [source.good for source in self._sources if source.good]
+
+    @property
+    def has_inline(self) -> bool:
+        return self._inline.good is not None
 
     def poll(self) -> None:
         """Reloads each file that has changed and come to rest. Never raises."""
@@ -60,19 +77,22 @@ class OperatorList:
                 if watch.is_due():
                     outcome = self._read(watch)
                     if watch.confirm_read():
-                        outcomes[source] = outcome
+                        outcomes[source] = outcome, watch.written
                     if isinstance(outcome, UnreadableFileError):
                         watch.read_again_later()
             if outcomes:
                 self._update(outcomes)
 
     def set_inline(self, config: object) -> None:
+        """A config may have no `user_config`, but leaving it out never lifts entries that are in force."""
         outcome: ListFile | BlocklistError
+        if config is None and not self._inline.in_force:
+            config = {"phrases": []}
         try:
             outcome = read_inline(config, self._options.match_accents, self._has_token)
         except BlocklistError as error:
             outcome = error
-        self._update({self._inline: outcome})
+        self._update({self._inline: (outcome, time.time())})
         if problem := self._inline.error:
             raise BlocklistError(problem)
 
@@ -86,38 +106,49 @@ class OperatorList:
         except Exception as error:  # No file may end the watching. The error's own text could quote an entry.
             return BlocklistError(f"{watch.path}: reading failed ({type(error).__name__}); try `bridle check` on it")
 
-    def _update(self, outcomes: dict[_Source, ListFile | BlocklistError]) -> None:
+    def _update(self, outcomes: dict[_Source, tuple[ListFile | BlocklistError, float]]) -> None:
         with self._updating:
-            for source, outcome in outcomes.items():
-                self._record(source, outcome)
+            for source, (outcome, written) in outcomes.items():
+                self._record(source, outcome, written)
             self._admit_waiting_lists()
-            errors = self._errors()
-            for error in errors:
-                if error not in self._logged_errors:
-                    logger.error("The last good blocklist stays in force. %s", error)
-            self._logged_errors = errors
-            self.error = "\n".join(errors) or None
+            self._report_errors()
 
-    def _record(self, source: _Source, outcome: ListFile | BlocklistError) -> None:
+    def _report_errors(self) -> None:
+        errors = [source.error for source in self._sources if source.error]
+        for error in errors:
+            if error not in self._logged_errors:
+                logger.error("The last good blocklist stays in force. %s", error)
+        self._logged_errors = errors
+        self.error = "\n".join(errors) or None
+
+    def _record(self, source: _Source, outcome: ListFile | BlocklistError, written: float) -> None:
+        source.waiting = None
         if isinstance(outcome, BlocklistError):
-            source.waiting, source.error = None, str(outcome)
+            source.error = str(outcome)
             return
         for warning in outcome.warnings:
             if warning not in source.warnings:
                 logger.warning("Blocklist: %s", warning)
-        is_new = outcome.blocklist.digest != source.in_force.digest
-        source.waiting, source.error, source.warnings = outcome.blocklist if is_new else None, None, outcome.warnings
+        source.error, source.warnings = None, outcome.warnings
+        stamp = SourceStamp(source.name, outcome.blocklist.digest, written)
+        if source.good and source.good.stamp.digest == stamp.digest:
+            source.good = source.good._replace(stamp=stamp)
+        else:
+            shrunk = shrink_warning(source.name, entries_of(source.in_force), entries_of(outcome.blocklist))
+            source.waiting = LastGood(outcome.blocklist, stamp, shrunk)
 
     def _admit_waiting_lists(self) -> None:
-        waiting = {source: source.waiting for source in self._sources if source.waiting is not None}
+        waiting = {source: source.waiting.content for source in self._sources if source.waiting}
         admitted = waiting if self._fits(waiting) else self._those_that_fit(waiting)
         for source in waiting:
             source.error = (
                 f"{source.name}: with this list, all sources together pass the limit of {MOST_PHRASES:,} phrases; "
                 "shorten one of them"
             )
-        for source, blocklist in admitted.items():
-            source.in_force, source.waiting, source.error = blocklist, None, None
+        for source in admitted:
+            source.good, source.waiting, source.error = source.waiting, None, None
+            if source.good and source.good.warning:
+                logger.warning("Blocklist: %s", source.good.warning)
         if admitted:
             union = _union(source.in_force for source in self._sources)
             if union.digest != self.blocklist.digest:
@@ -134,9 +165,6 @@ class OperatorList:
     def _fits(self, changes: dict[_Source, Blocklist]) -> bool:
         lists = [changes.get(source, source.in_force).phrases for source in self._sources]
         return sum(map(len, lists)) <= MOST_PHRASES or len(set().union(*lists)) <= MOST_PHRASES
-
-    def _errors(self) -> list[str]:
-        return [source.error for source in self._sources if source.error]
 
 
 def _union(blocklists: Iterable[Blocklist]) -> Blocklist:

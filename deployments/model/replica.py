@@ -5,20 +5,25 @@ import logging
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from typing import Any
 
 import ray
 from ray import serve
 
 from decoding.blocklist import BlocklistError
-from deployments.fingerprint import Envelope, MismatchError, fingerprint_of, unseal
-from deployments.messages import Item
+from deployments.fingerprint import Envelope, MismatchError, fingerprint_of, job_fingerprint, unseal, weights_hash
+from deployments.handover import hand_over
+from deployments.messages import Item, SourceStamp
+from deployments.model.autoscaling import autoscaling_stats
 from deployments.model.loading import load_model
 from deployments.model.metrics import ReplicaMetrics
 from deployments.model.operator_policy import OperatorPolicy
 from deployments.model.sampler_handle import SamplerHandle
+from deployments.model.sources import LastGood
 from deployments.process import Handle, prepare_replica
+from deployments.rollout import RolloutStore
 from deployments.settings import Settings
-from deployments.status import BlocklistStatus, ReplicaStatus, Report
+from deployments.status import BlocklistStatus, ReplicaStatus, Report, Rollout
 from deployments.status_board import POST_SECONDS, StatusBoard
 from deployments.watch import POLL_SECONDS
 from model.checkpoint import Checkpoint
@@ -30,25 +35,28 @@ REPORT_SECONDS = 0.5
 
 
 class ModelReplica:
-    async def __init__(self, settings: Settings, sampler: Handle | None) -> None:  # type: ignore[misc]  # Ray awaits it.
-        self._id = serve.get_replica_context().replica_id.unique_id
-        self._board, self._metrics = StatusBoard(), ReplicaMetrics()
+    async def __init__(self, settings: Settings, rollout: Rollout, sampler: Handle | None) -> None:  # type: ignore[misc]
+        self._id, self._rollout = serve.get_replica_context().replica_id.unique_id, rollout
+        self._board, self._store, self._metrics = StatusBoard(), RolloutStore(rollout), ReplicaMetrics()
         self._posted: Report | None = None
+        self._saved: dict[str, SourceStamp] = {}
         self._has_started = False
 
         checkpoint = Checkpoint(settings.model, settings.revision)
         vocabulary = Vocabulary(checkpoint)
-        self._operator = OperatorPolicy(settings, vocabulary.has_token)
+        self._operator = OperatorPolicy(settings, vocabulary.has_token, recall=self._recall)
         self._adopting = asyncio.Lock()
         # A replica can see a GPU that Ray did not give it.
         has_gpu = bool(ray.get_gpu_ids())
-        self._fingerprint = fingerprint_of(vocabulary, settings.match_accents)
-        sample = None if sampler is None else SamplerHandle(sampler, self._fingerprint)
+        self._fingerprint = job_fingerprint(vocabulary, settings)
+        sample = None if sampler is None else SamplerHandle(sampler, fingerprint_of(vocabulary, settings.match_accents))
         self._model = load_model(settings, checkpoint, vocabulary, self._operator.policy, has_gpu, sample)
+        self._model.weights = weights_hash(checkpoint)
         prepare_replica()
         # Started here, since a task started in a request would be cancelled with it.
         loops = (self._model.engine.run(), self._watch_policy(), self._report())
         self._loops = [asyncio.create_task(loop) for loop in loops]
+        await hand_over("model", self._fingerprint, self._store)
 
     async def generate(self, envelope: Envelope) -> AsyncGenerator[Item | None]:
         """Yields only None to a caller with another fingerprint."""
@@ -61,15 +69,19 @@ class ModelReplica:
             async for item in items:
                 yield item
 
-    async def reconfigure(self, user_config: object) -> None:
+    async def reconfigure(self, user_config: object, rank: object) -> None:
+        """Ray calls this for a `user_config` of None only if it takes `rank`."""
         try:
             await asyncio.to_thread(self._operator.set_inline, user_config)
         except BlocklistError:
             # Raising stops the replica, which is right only when it has no good list to keep.
-            if not self._has_started:
+            if not self._operator.has_inline:
                 raise
         await self._adopt_policy()
         await self._post()
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        return autoscaling_stats(self._model.scheduler)
 
     async def check_health(self) -> None:
         """Ray's first call comes after the first `reconfigure`, and before any request."""
@@ -79,6 +91,7 @@ class ModelReplica:
         if self._model.engine.is_stuck:
             raise RuntimeError("a step of the model has not ended")
         if not self._has_started:
+            await self._save_last_good()
             self._has_started = True
             await self._post()
 
@@ -98,14 +111,30 @@ class ModelReplica:
 
     async def _adopt_policy(self) -> None:
         async with self._adopting:
-            if self._operator.policy.digest != self._model.policy.digest:
-                await self._model.adopt(self._operator.policy)
-                logger.info("Blocklist version %s is in force", self._model.policy.version)
+            policy, sources = self._operator.policy, tuple(good.stamp for good in self._operator.last_good)
+            if policy.digest != self._model.policy.digest:
+                await self._model.adopt(policy, sources)
+                logger.info("Blocklist version %s is in force", policy.version)
                 await self._post()
+            elif sources != self._model.stamp.sources:
+                self._model.stamp = self._model.stamp._replace(sources=sources)
+
+    def _recall(self, name: str) -> LastGood[Any] | None:
+        good: LastGood[Any] | None = self._store.recall(name)
+        if good:
+            self._saved[name] = good.stamp
+        return good
+
+    async def _save_last_good(self) -> None:
+        for good in self._operator.last_good:
+            name = good.stamp.name
+            if self._saved.get(name) != good.stamp and await asyncio.to_thread(self._store.save, name, good):
+                self._saved[name] = good.stamp
 
     async def _report(self) -> None:
         while True:
             await asyncio.sleep(REPORT_SECONDS)
+            await self._save_last_good()
             await self._post()
 
     async def _post(self) -> None:
@@ -114,7 +143,13 @@ class ModelReplica:
             posted and posted.status == status and time.time() - posted.written < POST_SECONDS
         ):
             return
-        self._posted = Report(status=status, list_since=self._model.stamp.since, written=time.time())
+        self._posted = Report(
+            status=status,
+            list_since=self._model.stamp.since,
+            written=time.time(),
+            fingerprint=self._fingerprint,
+            rollout=self._rollout,
+        )
         self._metrics.report(status, self._model.engine.totals)
         try:
             await asyncio.to_thread(self._board.post, self._posted)
@@ -130,9 +165,11 @@ class ModelReplica:
                 phrases=sum(len(rule.blocklist.phrases) for rule in policy.rules),
                 token_ids=sum(len(rule.blocklist.token_ids) for rule in policy.rules),
                 error=self._operator.error,
+                warning=self._operator.warning,
             ),
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),
             pages=scheduler.pool.size,
             free_pages=scheduler.pool.free,
+            **self._model.runner.description._asdict(),
         )

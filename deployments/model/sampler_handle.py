@@ -8,8 +8,9 @@ from ray.exceptions import RayError
 from ray.serve.exceptions import BackPressureError, RayServeException
 from ray.serve.handle import DeploymentResponse
 
-from deployments.fingerprint import Envelope, MismatchError, seal
+from deployments.fingerprint import MismatchError, seal
 from deployments.messages import Call, Outcome
+from deployments.model.deliveries import Deliveries
 from deployments.process import PLAIN_PICKLE, Handle, cancel
 
 MOST_DIRECT_BYTES = 2**19
@@ -30,29 +31,45 @@ class SamplerHandle:
         self._fingerprint = fingerprint
         self._handle = handle.options(**PLAIN_PICKLE)
         self._by_object_store = handle.options(_by_reference=True)
+        self._deliveries = Deliveries()
 
     async def __call__(self, call: Call) -> list[Outcome]:
         """Raises `MismatchError` if the replicas that Ray picks all have another fingerprint."""
-        envelope = seal(call, self._fingerprint)
-        *_, whole_rows = envelope
-        is_large = call.lists or sum(row.nbytes for row in whole_rows) > MOST_DIRECT_BYTES
-        handle = self._by_object_store if is_large else self._handle
-        patience = COMPILE_PATIENCE_SECONDS if call.lists else SAMPLER_PATIENCE_SECONDS
         for _attempt in range(MOST_MISMATCHES):
-            if (outcomes := await self._send(handle, envelope, patience)) is not None:
+            if (outcomes := await self._until_answered(call)) is not None:
                 return outcomes
         raise MismatchError
 
-    async def _send(self, handle: Handle, envelope: Envelope, patience: float) -> list[Outcome] | None:
+    async def _until_answered(self, call: Call) -> list[Outcome] | None:
         deaths, deadline = 0, time.monotonic() + SAMPLER_DEADLINE_SECONDS
         while True:
-            response = cast(DeploymentResponse[list[Outcome] | None], handle.remote(envelope))
             try:
-                async with asyncio.timeout(patience):
-                    return await response
+                async with asyncio.timeout(COMPILE_PATIENCE_SECONDS if call.lists else SAMPLER_PATIENCE_SECONDS):
+                    return await (self._send_with_lists(call) if call.lists else self._send(call))
             except (TimeoutError, RayError, RayServeException) as error:
-                cancel(response)
                 deaths += not isinstance(error, TimeoutError | BackPressureError)
                 if deaths == MOST_SAMPLER_DEATHS or time.monotonic() > deadline:
                     raise
                 await asyncio.sleep(0.1)
+
+    async def _send(self, call: Call) -> list[Outcome] | None:
+        envelope = seal(call, self._fingerprint)
+        *_, whole_rows = envelope
+        is_large = sum(row.nbytes for row in whole_rows) > MOST_DIRECT_BYTES
+        return await _answer((self._by_object_store if is_large else self._handle).remote(envelope))
+
+    async def _send_with_lists(self, call: Call) -> list[Outcome] | None:
+        handle = self._by_object_store
+        async with handle.choose_replica() as chosen:
+            return await self._deliveries.send(
+                call, chosen.replica_id, lambda call: _answer(handle.dispatch(chosen, seal(call, self._fingerprint)))
+            )
+
+
+async def _answer(sent: object) -> list[Outcome] | None:
+    response = cast(DeploymentResponse[list[Outcome] | None], sent)
+    try:
+        return await response
+    except BaseException:
+        cancel(response)
+        raise

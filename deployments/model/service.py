@@ -29,7 +29,7 @@ class ModelService:
         policy: Policy,
         shorten: Shorten | None = None,
     ) -> None:
-        self.scheduler = scheduler
+        self.runner, self.scheduler = runner, scheduler
         self.weights = ""  # their hash, where a job could move between replicas
         self.stamp = ListStamp(policy.digest, time.time())
         self._tasks = RunningTasks(scheduler)

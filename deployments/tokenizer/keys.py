@@ -1,28 +1,47 @@
 """Who may send requests: the holder of `BRIDLE_API_KEY`, and the policy's tenants."""
 
-import asyncio
 import hashlib
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
+from decoding.blocklist import BlocklistError
 from decoding.lists.policy_file import read_tenants
 from deployments.tokenizer.errors import ApiError
-from deployments.watch import POLL_SECONDS, FileWatch
+from deployments.watch import FileWatch
+
+
+class Tenants(NamedTuple):
+    by_key: Mapping[str, str]  # by the key's SHA-256
+    were_named: bool  # now or earlier, since removing the last tenant must not open the server to everyone
 
 
 class Keys:
     def __init__(
-        self, api_key: str | None, policy: Path | None = None, clock: Callable[[], float] = time.monotonic
+        self,
+        api_key: str | None,
+        policy: Path | None = None,
+        clock: Callable[[], float] = time.monotonic,
+        last_good: Tenants | None = None,
     ) -> None:
+        """Raises if the policy is broken, unless `last_good` has what another replica read from it."""
         if api_key is not None and not api_key.strip():
             raise ValueError("BRIDLE_API_KEY is set and empty; give it a key, or unset it to serve without one")
         self._own = None if api_key is None else _digest(api_key.encode())
-        self._tenants: Mapping[str, str] = {}
-        self.are_needed = api_key is not None
+        self.tenants = last_good or Tenants({}, were_named=False)
         self._watch = None if policy is None else FileWatch(policy, clock)
-        if policy:
-            self._accept(read_tenants(policy))
+        if self._watch:
+            try:
+                self._accept(_read(self._watch))
+            except Exception:
+                if not last_good:
+                    raise
+                self._watch.read_again_later()
+
+    @property
+    def are_needed(self) -> bool:
+        return self._own is not None or self.tenants.were_named
 
     def tenant_of(self, authorization: str) -> str | None:
         """Raises `ApiError` for a missing or unknown key."""
@@ -30,30 +49,30 @@ class Keys:
             return None
         scheme, _, given = authorization.partition(" ")
         # Only digests are compared, so the time that it takes tells nothing of a key.
-        digest = _digest(given.encode("latin-1"))
-        if scheme.lower() == "bearer" and given.strip() and (digest in self._tenants or digest == self._own):
-            return self._tenants.get(digest)
+        digest, by_key = _digest(given.encode("latin-1")), self.tenants.by_key
+        if scheme.lower() == "bearer" and given.strip() and (digest in by_key or digest == self._own):
+            return by_key.get(digest)
         raise ApiError(401, "send this server's API key as `Authorization: Bearer KEY`", code="invalid_api_key")
 
-    async def watch(self) -> None:
-        while self._watch:
-            await asyncio.sleep(POLL_SECONDS)
-            await asyncio.to_thread(self.poll)
-
     def poll(self) -> None:
-        if not self._watch or not self._watch.is_due() or self._watch.is_special:
+        if not self._watch or not self._watch.is_due():
             return
         try:
-            tenants = read_tenants(self._watch.path)
+            tenants = _read(self._watch)
         except Exception:  # The last good keys stay, and the model replicas report the fault.
             self._watch.read_again_later()
             return
         if self._watch.confirm_read():
             self._accept(tenants)
 
-    def _accept(self, tenants: Mapping[str, str] | None) -> None:
-        self._tenants = tenants or {}
-        self.are_needed |= tenants is not None  # Removing the last tenant must not open the server to everyone.
+    def _accept(self, by_key: Mapping[str, str] | None) -> None:
+        self.tenants = Tenants(by_key or {}, self.tenants.were_named or by_key is not None)
+
+
+def _read(watch: FileWatch) -> Mapping[str, str] | None:
+    if watch.is_special:
+        raise BlocklistError(f"{watch.path}: this is a folder, pipe or device; give the path of a file")
+    return read_tenants(watch.path)
 
 
 def _digest(key: bytes) -> str:

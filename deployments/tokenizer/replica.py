@@ -5,40 +5,54 @@ import os
 
 from starlette.types import ASGIApp
 
-from deployments.fingerprint import fingerprint_of
+from deployments.controller import Controller
+from deployments.fingerprint import job_fingerprint
+from deployments.handover import hand_over
 from deployments.process import Handle, prepare_replica
+from deployments.rollout import RolloutStore
 from deployments.settings import Settings
+from deployments.status import Rollout
 from deployments.status_board import StatusBoard
 from deployments.tokenizer.audit import AuditLog
 from deployments.tokenizer.http.app import build_app
 from deployments.tokenizer.http.backend import Backend
 from deployments.tokenizer.jobs import Translator
-from deployments.tokenizer.keys import Keys
+from deployments.tokenizer.keys import Keys, Tenants
 from deployments.tokenizer.metrics import RequestMetrics
 from deployments.tokenizer.model_client import ModelClient
 from deployments.tokenizer.relay import Relay
+from deployments.watch import POLL_SECONDS
 from model.checkpoint import Checkpoint
+
+TENANTS = "tenants"
 
 
 class TokenizerReplica:
-    async def __init__(self, settings: Settings, model: Handle) -> None:  # type: ignore[misc]  # Ray awaits it.
-        keys = Keys(os.environ.get("BRIDLE_API_KEY"), settings.policy)
-        board = StatusBoard()
+    async def __init__(self, settings: Settings, rollout: Rollout, model: Handle) -> None:  # type: ignore[misc]
+        board, store = StatusBoard(), RolloutStore(rollout)
+        last_good = store.recall(TENANTS)
+        keys = Keys(os.environ.get("BRIDLE_API_KEY"), settings.policy, last_good=last_good)
         translator = Translator(settings, Checkpoint(settings.model, settings.revision))
-        fingerprint = fingerprint_of(translator.vocabulary, settings.match_accents)
-        self._backend = Backend(
-            translator,
-            Relay(
-                ModelClient(model, fingerprint),
-                RequestMetrics(),
-                settings.request_timeout,
-                AuditLog(settings.audit_log),
-            ),
-            lambda: asyncio.to_thread(board.read),
-            keys,
+        fingerprint = job_fingerprint(translator.vocabulary, settings)
+        relay = Relay(
+            ModelClient(model, fingerprint),
+            RequestMetrics(),
+            settings.request_timeout,
+            AuditLog(settings.audit_log),
+            Controller().condition,
         )
-        self._watching = asyncio.create_task(keys.watch())
+        self._backend = Backend(translator, relay, lambda: asyncio.to_thread(board.read), keys)
+        self._watching = asyncio.create_task(_watch_keys(keys, store, last_good)) if settings.policy else None
         prepare_replica()
+        await hand_over("tokenizer", fingerprint, store)
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         return build_app(self._backend)
+
+
+async def _watch_keys(keys: Keys, store: RolloutStore, saved: Tenants | None) -> None:
+    while True:
+        if (tenants := keys.tenants) != saved and await asyncio.to_thread(store.save, TENANTS, tenants):
+            saved = tenants
+        await asyncio.sleep(POLL_SECONDS)
+        await asyncio.to_thread(keys.poll)

@@ -17,8 +17,8 @@ MOST_TRIES_WHEN_FULL = 4
 class Losses:
     """Finds the job that kills its replicas, among all those that lose a replica with it.
 
-    After its second loss a job is on trial. Jobs on trial run one at a time, each until it has made a few steps, so only
-    the culprit loses a replica during its trial.
+    After its second loss a job is on trial. Jobs on trial run one at a time, each until it has made a few steps, so
+    only the culprit loses a replica during its trial.
     """
 
     def __init__(self, trials: asyncio.Lock) -> None:

@@ -13,7 +13,7 @@ import httpx
 import psutil
 import yaml
 
-from deployments.cli.private_ray import PRIVATE
+from deployments.cli.private_ray import FAST, FIRM, PRIVATE
 from tests.servers import BIN, free_port, kill_all, wait_for
 
 CONFIG = Path(__file__).parents[2] / "serve_config.yaml"
@@ -34,6 +34,8 @@ class Cluster:
         self._env = {
             "XDG_CACHE_HOME": str(Path.home() / ".cache"),
             **os.environ,
+            **FAST,
+            **FIRM,
             **PRIVATE,
             "HOME": str(folder),
             "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
@@ -97,10 +99,10 @@ class Cluster:
         command = [str(BIN / "serve"), "deploy", str(path), "--address", f"http://127.0.0.1:{self._dashboard}"]
         subprocess.run(command, env=self._env, cwd=self.folder, check=True, capture_output=True)
 
-    def application(self) -> dict[str, Any]:
+    def application(self, may_have_failed: bool = False) -> dict[str, Any]:
         url = f"http://127.0.0.1:{self._dashboard}/api/serve/applications/"
         application: dict[str, Any] = self._ask_ray(url).json()["applications"]["bridle"]
-        if application["status"] == "DEPLOY_FAILED":
+        if application["status"] == "DEPLOY_FAILED" and not may_have_failed:
             raise RuntimeError(str(application))
         return application
 

@@ -1,8 +1,10 @@
 """One real cluster, deployed with `serve deploy`. Each test deploys what it needs over the last one's."""
 
+import hashlib
 import json
 import os
 import re
+import shutil
 import signal
 import threading
 import time
@@ -12,6 +14,7 @@ from pathlib import Path
 
 import httpx
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from decoding.blocklist import Blocklist
 from tests import rule
@@ -30,6 +33,12 @@ STREAMS = [
     | MODES[seed % 4]
     for seed in range(8)
 ]
+POLICY = f"""format: 1
+tenants:
+  north: {{key_sha256: {hashlib.sha256(b"north-key").hexdigest()}}}
+rules:
+  - {{name: runs, patterns: [eee], replacement: "-", tenants: [north]}}
+"""
 
 RELEASED = Path(__file__).parents[1] / "released/8fe4cd9"
 
@@ -80,8 +89,8 @@ class Deployed:
             return [reply.result()["choices"] for reply in replies]
 
     def undisturbed(self):
-        """What `streams` gives when nothing goes wrong. It depends on how accents are matched."""
-        if (key := self.args.get("match_accents", False)) not in self._undisturbed:
+        """What `streams` gives when nothing goes wrong. It depends on the model, and on how accents are matched."""
+        if (key := (self.args["model"], self.args.get("match_accents", False))) not in self._undisturbed:
             self._undisturbed[key] = self.streams()
         return self._undisturbed[key]
 
@@ -114,6 +123,12 @@ class Deployed:
 
         wait_for(lambda: total("requests") >= len(self.answered), 30, 0.5)
         return total("resumes")
+
+    def three_es(self, key):
+        """The model is pushed to write them."""
+        (letter,) = self.client.post("/tokenize", json={"prompt": "e"}).json()["tokens"]
+        fields = {"prompt": PROMPT, "max_tokens": 3, "temperature": 0, "logit_bias": {letter: 100}}
+        return self.client.post("/generate", json=fields, headers={"Authorization": f"Bearer {key}"})
 
     def pid(self, deployment):
         (replica,) = self.cluster.replicas(deployment)
@@ -221,8 +236,14 @@ def test_a_list_changes_under_load_and_a_broken_one_leaves_it_serving(deployed):
     assert [replica["pid"] for replica in deployed.cluster.replicas("model")] == replicas
 
     deployed.list_file.write_text(f"{ENTRY}\n")
+    deployed.deploy(user_config=None)
+    kept = Blocklist.of([ENTRY, "*i*"], [70]).version
+    wait_for(lambda: deployed.blocklist()["version"] == kept, pause=0.2)
+    wait_for(lambda: "user_config: the only keys" in deployed.blocklist()["error"], pause=0.2)
+
     deployed.deploy()
     restored = {"version": Blocklist.of([ENTRY]).version, "phrases": 1, "token_ids": 0, "error": None}
+    restored["warning"] = "user_config: the last change dropped 2 of its 2 entries; check that this was meant"
     wait_for(lambda: deployed.blocklist() == restored, pause=0.2)
 
 
@@ -255,6 +276,79 @@ def test_a_rolling_update_that_changes_the_fingerprint_fails_no_request(deployed
     assert deployed.cluster.info()["limits"]["max_tokens"] == 1000
 
 
+def test_an_update_to_other_weights_fails_no_request_and_mixes_no_reply(deployed):
+    """The new model has the same vocabulary. The update also brings in the policy that the later tests have."""
+    folder = deployed.list_file.parent
+    weights = shutil.copytree(deployed.args["model"], folder / "other") / "model.safetensors"
+    save_file({name: tensor[::-1].copy() for name, tensor in load_file(weights).items()}, weights)
+    (folder / "policy.yaml").write_text(POLICY)
+    args = {"model": "other", "policy": "policy.yaml", "audit_log": "audit.jsonl"}
+    old = deployed.pid("model")
+    with deployed.load(2, temperature=0) as replies:
+        before = wait_for(lambda: replies)[0]["text"]
+        deployed.deploy(args={name: str(folder / file) for name, file in args.items()}, wait=False)
+        wait_for(lambda: old not in [each["pid"] for each in deployed.cluster.replicas("model", None)], 240, 0.5)
+        deployed.cluster.wait_until_running(model=1, sampler=1, tokenizer=1)
+    after = deployed.stream({"prompt": PROMPT, "max_tokens": 100, "ignore_eos": True, "temperature": 0})["text"]
+    assert after != before
+    assert {reply["text"] for reply in replies} == {before, after}
+
+
+def test_tenants_a_policy_change_and_the_audit_log(deployed):
+    assert [deployed.three_es(key).json()["text"] for key in (KEY, "north-key")] == ["eee", "-"]
+    assert deployed.three_es("south-key").status_code == 401
+    lines = [json.loads(line) for line in Path(deployed.args["audit_log"]).read_text().splitlines()]
+    assert [(line["tenant"], line["rule"], line["action"]) for line in lines] == [("north", "runs", "redact")]
+
+    keys = [hashlib.sha256(key).hexdigest() for key in (b"north-key", b"south-key")]
+    Path(deployed.args["policy"]).write_text(POLICY.replace(*keys).replace('"-"', '"+"'))
+    wait_for(lambda: deployed.three_es("south-key").json().get("text") == "+", pause=0.2)
+    assert deployed.three_es("north-key").status_code == 401
+
+
+def test_broken_files_stop_a_new_deployment_and_not_the_replacement_of_a_replica(deployed):
+    def has_refused(name):
+        return "policy.yaml, line 1" in deployed.cluster.application(True)["deployments"][name]["message"]
+
+    policy, good, args = Path(deployed.args["policy"]), deployed.blocklist(), deployed.args.copy()
+    kept, pids = policy.read_text(), [deployed.pid(name) for name in ("tokenizer", "model")]
+    policy.write_text("")
+    deployed.deploy(args={"max_tokens": 999}, wait=False)
+    wait_for(lambda: has_refused("tokenizer") and has_refused("model"), pause=0.3)
+    assert deployed.three_es("south-key").json()["text"] == "+"
+
+    deployed.deploy(args=args, wait=False)
+    wait_for(lambda: deployed.cluster.application(True)["status"] == "RUNNING", pause=0.3)
+    assert [deployed.pid(name) for name in ("tokenizer", "model")] == pids
+    deployed.list_file.write_text("")
+    for pid in pids:
+        os.kill(pid, signal.SIGKILL)
+    deployed.cluster.wait_until_running(model=1, tokenizer=1)
+    wait_for(lambda: deployed.client.get("/health").status_code == 200, pause=0.3)
+    reply = deployed.three_es("south-key").json()
+    assert (reply["text"], reply["blocklist"]["version"]) == ("+", good["version"])
+    assert deployed.three_es("north-key").status_code == 401
+    assert all(name in deployed.blocklist()["error"] for name in ("list.txt", "policy.yaml"))
+
+    policy.write_text(kept)
+    deployed.list_file.write_text(f"{ENTRY}\n")
+    wait_for(lambda: not deployed.blocklist()["error"], pause=0.2)
+
+
+def test_health_and_requests_get_the_cause_while_no_model_replica_can_start(deployed):
+    weights = Path(deployed.args["model"], "model.safetensors")
+    hidden = weights.rename(weights.with_name("hidden"))
+    try:
+        os.kill(deployed.pid("model"), signal.SIGKILL)
+        for response in (deployed.three_es(KEY), deployed.client.get("/health")):
+            assert response.status_code == 503
+            assert re.match("no model replica can start: .* has no model.safet", response.json()["error"]["message"])
+    finally:
+        hidden.rename(weights)
+    wait_for(lambda: deployed.client.get("/health").status_code == 200, pause=0.3)
+    assert deployed.three_es(KEY).json()["text"] == "eee"
+
+
 def test_ten_times_the_capacity_gets_whole_answers_or_429s(deployed):
     deployed.deploy(max_ongoing_requests=4, max_queued_requests=4)
     body = {"prompt": PROMPT, "max_tokens": 200, "ignore_eos": True, "seed": 1}
@@ -279,6 +373,12 @@ def test_load_adds_a_replica_and_idleness_takes_it_away(deployed):
         wait_for(lambda: sum(replica["running"] > 0 for replica in deployed.cluster.info()["replicas"]) == 2, pause=0.5)
     with deployed.load(1):
         deployed.cluster.wait_until_running(model=1)
+
+
+def test_one_request_with_many_rows_adds_a_replica(deployed):
+    deployed.deploy(replicas=(1, 2))
+    with deployed.load(1, n=16, max_tokens=400):
+        wait_for(lambda: len(deployed.cluster.replicas("model", None)) == 2, pause=0.5)
 
 
 def test_streams_outlive_a_hung_replica(deployed, undisturbed):

@@ -6,9 +6,11 @@ import pytest
 from decoding.spec import Options, TaskSpec
 from decoding.state import State, Token
 from deployments import fingerprint
-from deployments.fingerprint import MismatchError, fingerprint_of, seal, unseal
+from deployments.fingerprint import MismatchError, fingerprint_of, job_fingerprint, seal, unseal, weights_hash
 from deployments.messages import Call, Step, TaskSteps
 from deployments.model.loading import with_fallback
+from deployments.settings import Settings
+from model.checkpoint import Checkpoint
 from tests.scripted import pickled, says
 
 
@@ -49,3 +51,18 @@ def test_a_model_replica_samples_for_itself_when_no_sampler_matches(stage):
     served.sample = with_fallback(mismatched, served.sampler)
     assert served.generate()["text"] == " dog dog"
     assert len(tries) == 1
+
+
+def test_a_job_goes_only_to_the_model_that_its_tokenizer_names():
+    models = [{}, {"model": "other"}, {"revision": "abc"}, {"max_model_len": 9}, {"match_accents": True}]
+    assert len({job_fingerprint(vocabulary(), Settings(**each)) for each in models}) == len(models)
+    assert job_fingerprint(vocabulary(), Settings(max_tokens=9)) == job_fingerprint(vocabulary(), Settings())
+
+
+def test_one_changed_byte_gives_other_weights(tmp_path):
+    (tmp_path / "config.json").write_text("{}")
+    hashes = []
+    for middle in (b"a", b"b", b"a"):
+        (tmp_path / "model.safetensors").write_bytes(bytes(2**20) + middle + bytes(2**20))
+        hashes.append(weights_hash(Checkpoint(str(tmp_path))))
+    assert hashes[0] == hashes[2] != hashes[1]

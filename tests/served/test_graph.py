@@ -2,8 +2,12 @@ import json
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import httpx
+import psutil
 import pytest
+from ray.serve.generated.serve_pb2 import ASGIRequest
+from ray.serve.generated.serve_pb2_grpc import ASGIServiceStub
 
 from decoding.blocklist import Blocklist
 from deployments.cli.main import main
@@ -26,7 +30,14 @@ def test_three_deployments_serve_and_describe_themselves(running, client):
     info = client.get("/info")
     assert (info.json()["model"], info.json()["context_length"], info.json()["vocab_size"]) == (SMOL, 8192, 49152)
     version = Blocklist.of(["Tchaikovsky"]).version
-    assert info.json()["blocklist"] == {"version": version, "phrases": 1, "token_ids": 0, "error": None}
+    assert info.json()["blocklist"] == {
+        "version": version,
+        "phrases": 1,
+        "token_ids": 0,
+        "error": None,
+        "warning": None,
+    }
+    assert [replica_of(client)[key] for key in ("device", "precision", "kernels")] == ["cpu", "float32", "native"]
     assert "tchaikovsky" not in info.text.lower()
 
 
@@ -91,6 +102,23 @@ def test_an_oversized_body_is_refused_through_the_proxy(client):
 def test_a_port_in_use_is_an_error(running, capsys):
     assert main(["serve", "--port", running.url.rpartition(":")[2]]) == 2
     assert "address already in use" in capsys.readouterr().err
+
+
+def test_the_only_ports_on_every_interface_are_the_replicas_and_they_need_rays_token(running):
+    def open_ports(process):
+        listening = [each.laddr for each in process.net_connections("tcp") if each.status == psutil.CONN_LISTEN]
+        return {address.port for address in listening if address.ip in ("::", "0.0.0.0")}
+
+    ports = {port for process in running.processes for port in open_ports(process)}
+    assert ports == {port for name in ("tokenizer", "model", "sampler") for port in open_ports(running.replica(name))}
+    assert len(ports) == 3
+    for port in ports:
+        with grpc.insecure_channel(f"127.0.0.1:{port}") as channel:
+            stub = ASGIServiceStub(channel)
+            for method in vars(stub).values():
+                with pytest.raises(grpc.RpcError) as refusal:
+                    list(method(ASGIRequest(), timeout=60))
+                assert refusal.value.code() == grpc.StatusCode.UNAUTHENTICATED
 
 
 def test_schemathesis_finds_no_500_and_no_reply_outside_the_schema(running, tmp_path):

@@ -1,10 +1,17 @@
 """Mistakes that are found before Ray starts, and those of `bridle bench`."""
 
-import pytest
+import os
+from pathlib import Path
 
+import pytest
+import ray
+
+from deployments.cli import private_ray
 from deployments.cli.main import main
 from tests.scripted import write_vocabulary
 from tests.servers import free_port
+
+MODEL = Path(__file__).parents[2] / "released/8fe4cd9/character-model"
 
 
 def complaint(arguments, capsys):
@@ -27,6 +34,7 @@ def complaint(arguments, capsys):
         ([".", "--kv-cache-memory", "lots"], "--kv-cache-memory is 'lots'"),
         ([".", "--max-model-len", "257"], "this model's context is 256"),
         ([".", "--precision", "int4"], "invalid choice"),
+        ([".", "--precision", "int8", "--device", "cuda"], "int8 runs only on the CPU"),
         ([".", "--max-replicas", "0"], "--max-replicas must be at least 1"),
         ([".", "--port", "70000"], "--port is 70000"),
         ([".", "--blocklist", "missing.txt"], "missing.txt"),
@@ -39,6 +47,20 @@ def test_a_mistake_in_serve_gets_one_line(tmp_path, monkeypatch, capsys, argumen
     write_vocabulary(tmp_path)
     (tmp_path / "empty.txt").touch()
     assert cause in complaint(["serve", "--port", str(free_port()), *arguments], capsys)
+
+
+def test_a_ray_that_is_slow_to_start_gets_one_line(monkeypatch, capsys):
+    def time_out(**_):
+        raise Exception("The current node timed out during startup.\nThis could happen because of a busy machine.")
+
+    monkeypatch.setattr(ray, "init", time_out)
+    # What `bridle serve` does to its own process must not reach the other tests.
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    monkeypatch.setattr(private_ray.signal, "signal", lambda *_: None)
+    monkeypatch.setattr(private_ray, "_end", lambda _: None)
+    line = complaint(["serve", str(MODEL), "--port", str(free_port())], capsys)
+    assert "Ray did not start" in line
+    assert "timed out during startup" in line
 
 
 def test_an_empty_key_is_a_mistake(monkeypatch, capsys):
