@@ -21,8 +21,10 @@ class Condition(NamedTuple):
 
 def condition_of(deployments: Mapping[str, Mapping[str, Any]], now: float) -> Condition:
     """`deployments` has Serve's details of each. Being busy, starting or scaled to zero is no outage."""
+    if "model" not in deployments:  # Serve lists none while it builds a new config.
+        return Condition()
     outages = (_outage(name, deployments[name], now) for name in ("model", "sampler") if name in deployments)
-    states = Counter(replica["state"] for replica in deployments.get("model", {}).get("replicas", ()))
+    states = Counter(replica["state"] for replica in deployments["model"]["replicas"])
     return Condition(next(filter(None, outages), None), states["RUNNING"] + states["UPDATING"], states["STARTING"])
 
 

@@ -25,6 +25,8 @@ Shorten = Callable[[Scores, Options], Scores | Shortlist]
 Ready = dict[RunningTask, Scores]
 """Each task with the logits of its rows."""
 
+NO_SAMPLER = Failed("no sampler replica answered")
+
 
 class SamplerClient:
     def __init__(
@@ -38,6 +40,7 @@ class SamplerClient:
         self.policy = policy
         self.seconds_waited = 0.0
         self._tasks, self._sample, self._make_mask, self._shorten = tasks, sample, make_mask, shorten
+        self._timeouts = 0
         self._background: set[asyncio.Task[None]] = set()
 
     async def decide(self, ready: Ready, resend: Resend | None = None) -> None:
@@ -95,13 +98,18 @@ class SamplerClient:
 
     def _after_a_failed_call(self, ready: Ready, resend: Resend | None, error: Exception) -> None:
         async def each_alone() -> None:
+            timeouts = self._timeouts
             for running, logits in ready.items():
-                await self.decide({running: logits}, resend)
+                if self._timeouts == timeouts:
+                    await self.decide({running: logits}, resend)
+                else:
+                    self._tasks.fail(running, NO_SAMPLER)
 
         if isinstance(error, TimeoutError):
             logger.error("No sampler replica answered")
+            self._timeouts += 1
             for running in ready:
-                self._tasks.fail(running, Failed("no sampler replica answered"))
+                self._tasks.fail(running, NO_SAMPLER)
         elif len(ready) > 1:  # One task may be the cause, even of the death of every sampler that it reaches.
             self._in_background(each_alone())
         else:

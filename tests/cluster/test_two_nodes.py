@@ -124,6 +124,12 @@ class Deployed:
         wait_for(lambda: total("requests") >= len(self.answered), 30, 0.5)
         return total("resumes")
 
+    def write_policy(self):
+        """Returns the args that put it in force."""
+        policy = self.list_file.with_name("policy.yaml")
+        policy.write_text(POLICY)
+        return {"policy": str(policy), "audit_log": str(policy.with_name("audit.jsonl"))}
+
     def three_es(self, key):
         """The model is pushed to write them."""
         (letter,) = self.client.post("/tokenize", json={"prompt": "e"}).json()["tokens"]
@@ -164,6 +170,16 @@ def undisturbed(deployed):
     assert not any(rule.is_blocked(choice["text"], PHRASES, PROMPT) for choices in replies for choice in choices)
     assert all(len(choices[0]["token_ids"]) > 100 for choices in replies)
     return replies
+
+
+@pytest.fixture
+def policy(deployed):
+    if "policy" not in deployed.args:
+        deployed.deploy(args=deployed.write_policy())
+    path = Path(deployed.args["policy"])
+    path.write_text(POLICY)
+    wait_for(lambda: deployed.three_es("north-key").json().get("text") == "-", pause=0.2)
+    return path
 
 
 def test_a_released_config_deploys_and_serves_a_released_model(cluster):
@@ -281,12 +297,10 @@ def test_an_update_to_other_weights_fails_no_request_and_mixes_no_reply(deployed
     folder = deployed.list_file.parent
     weights = shutil.copytree(deployed.args["model"], folder / "other") / "model.safetensors"
     save_file({name: tensor[::-1].copy() for name, tensor in load_file(weights).items()}, weights)
-    (folder / "policy.yaml").write_text(POLICY)
-    args = {"model": "other", "policy": "policy.yaml", "audit_log": "audit.jsonl"}
     old = deployed.pid("model")
     with deployed.load(2, temperature=0) as replies:
         before = wait_for(lambda: replies)[0]["text"]
-        deployed.deploy(args={name: str(folder / file) for name, file in args.items()}, wait=False)
+        deployed.deploy(args={"model": str(weights.parent)} | deployed.write_policy(), wait=False)
         wait_for(lambda: old not in [each["pid"] for each in deployed.cluster.replicas("model", None)], 240, 0.5)
         deployed.cluster.wait_until_running(model=1, sampler=1, tokenizer=1)
     after = deployed.stream({"prompt": PROMPT, "max_tokens": 100, "ignore_eos": True, "temperature": 0})["text"]
@@ -294,30 +308,33 @@ def test_an_update_to_other_weights_fails_no_request_and_mixes_no_reply(deployed
     assert {reply["text"] for reply in replies} == {before, after}
 
 
-def test_tenants_a_policy_change_and_the_audit_log(deployed):
+def test_tenants_a_policy_change_and_the_audit_log(deployed, policy):
+    Path(deployed.args["audit_log"]).unlink()
     assert [deployed.three_es(key).json()["text"] for key in (KEY, "north-key")] == ["eee", "-"]
     assert deployed.three_es("south-key").status_code == 401
     lines = [json.loads(line) for line in Path(deployed.args["audit_log"]).read_text().splitlines()]
     assert [(line["tenant"], line["rule"], line["action"]) for line in lines] == [("north", "runs", "redact")]
 
     keys = [hashlib.sha256(key).hexdigest() for key in (b"north-key", b"south-key")]
-    Path(deployed.args["policy"]).write_text(POLICY.replace(*keys).replace('"-"', '"+"'))
+    policy.write_text(POLICY.replace(*keys).replace('"-"', '"+"'))
     wait_for(lambda: deployed.three_es("south-key").json().get("text") == "+", pause=0.2)
     assert deployed.three_es("north-key").status_code == 401
 
 
-def test_broken_files_stop_a_new_deployment_and_not_the_replacement_of_a_replica(deployed):
+def test_broken_files_stop_a_new_deployment_and_not_the_replacement_of_a_replica(deployed, policy):
     def has_refused(name):
-        return "policy.yaml, line 1" in deployed.cluster.application(True)["deployments"][name]["message"]
+        deployments = deployed.cluster.application(may_have_failed=True)["deployments"]
+        return name in deployments and "policy.yaml, line 1" in deployments[name]["message"]
 
-    policy, good, args = Path(deployed.args["policy"]), deployed.blocklist(), deployed.args.copy()
-    kept, pids = policy.read_text(), [deployed.pid(name) for name in ("tokenizer", "model")]
+    version = deployed.three_es("north-key").json()["blocklist"]["version"]
+    args, pids = deployed.args.copy(), [deployed.pid(name) for name in ("tokenizer", "model")]
     policy.write_text("")
     deployed.deploy(args={"max_tokens": 999}, wait=False)
     wait_for(lambda: has_refused("tokenizer") and has_refused("model"), pause=0.3)
-    assert deployed.three_es("south-key").json()["text"] == "+"
+    assert deployed.three_es("north-key").json()["text"] == "-"
 
-    deployed.deploy(args=args, wait=False)
+    deployed.args = args
+    deployed.deploy(wait=False)
     wait_for(lambda: deployed.cluster.application(True)["status"] == "RUNNING", pause=0.3)
     assert [deployed.pid(name) for name in ("tokenizer", "model")] == pids
     deployed.list_file.write_text("")
@@ -325,12 +342,12 @@ def test_broken_files_stop_a_new_deployment_and_not_the_replacement_of_a_replica
         os.kill(pid, signal.SIGKILL)
     deployed.cluster.wait_until_running(model=1, tokenizer=1)
     wait_for(lambda: deployed.client.get("/health").status_code == 200, pause=0.3)
-    reply = deployed.three_es("south-key").json()
-    assert (reply["text"], reply["blocklist"]["version"]) == ("+", good["version"])
-    assert deployed.three_es("north-key").status_code == 401
-    assert all(name in deployed.blocklist()["error"] for name in ("list.txt", "policy.yaml"))
+    reply = deployed.three_es("north-key").json()
+    assert (reply["text"], reply["blocklist"]["version"]) == ("-", version)
+    assert deployed.three_es("south-key").status_code == 401
+    wait_for(lambda: all(name in deployed.blocklist()["error"] for name in ("list.txt", "policy.yaml")), pause=0.2)
 
-    policy.write_text(kept)
+    policy.write_text(POLICY)
     deployed.list_file.write_text(f"{ENTRY}\n")
     wait_for(lambda: not deployed.blocklist()["error"], pause=0.2)
 

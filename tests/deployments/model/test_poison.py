@@ -96,6 +96,24 @@ def test_a_request_that_kills_every_sampler_fails_alone(stage, undisturbed):
     assert choices_of(good) == undisturbed
 
 
+def test_when_no_sampler_is_left_the_requests_do_not_each_wait_in_turn(stage):
+    served, lone_calls = stage(SCRIPT), []
+
+    async def sample(call):
+        if len(call.tasks) == 3:
+            served.sample = time_out
+            raise ConnectionError
+        return await served.sampler(call)
+
+    async def time_out(call):
+        lone_calls.append(call)
+        raise TimeoutError
+
+    served.sample = sample
+    assert [each.json()["error"]["message"] for each in send(served, GOOD[:3])] == ["no sampler replica answered"] * 3
+    assert len(lone_calls) == 1
+
+
 @pytest.mark.parametrize("spoil", [lambda outcome: [], lambda outcome: [outcome._replace(moves=[(9, 9, 9)])]])
 def test_a_fault_in_a_background_decision_fails_the_request_and_is_logged(stage, monkeypatch, caplog, spoil):
     monkeypatch.setattr(tasks, "logger", logging.getLogger("tasks"))
