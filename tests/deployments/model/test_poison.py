@@ -54,10 +54,14 @@ def test_a_request_that_makes_a_step_raise_fails_alone(stage, undisturbed, lengt
 def test_a_request_that_kills_its_replica_fails_alone(stage, undisturbed, length, place):
     dead = []
 
-    def script(tokens):
-        if is_poisonous(tokens, length) and served.model not in dead:
-            dead.append(served.model)
-        return SCRIPT(tokens)
+    def start():
+        def script(tokens):
+            if is_poisonous(tokens, length) and model not in dead:
+                dead.append(model)
+            return SCRIPT(tokens)
+
+        served.model.task.cancel()
+        served.model = model = served.start_model(script)
 
     async def route(job):
         model = served.model
@@ -68,14 +72,14 @@ def test_a_request_that_kills_its_replica_fails_alone(stage, undisturbed, length
                 yield item
         if model in dead:
             if served.model is model:
-                model.task.cancel()
-                served.model = served.start_model(script)
+                start()
             for running in list(model._tasks.by_scheduled.values()):
                 model._tasks.fail(running, Failed(""))
             yield Failed("the model replica was lost", may_resume=True)
 
-    served = stage(script)
+    served = stage(SCRIPT)
     served.route = route
+    start()
     responses = send(served, [*GOOD[:place], POISON | {"stream": True}, *GOOD[place:]])
     assert "was tried 3 times" in responses.pop(place).text
     assert choices_of(responses) == undisturbed
