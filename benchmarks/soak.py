@@ -92,12 +92,11 @@ class Soak:
         return "answered"
 
     def disturb(self, args: dict[str, Any]) -> None:
-        """Updates early, and then kills only on the worker, so that the head's replicas live to show a memory leak."""
-        began = time.monotonic()
+        """Updates first, and then kills only on the worker, so that the head's replicas live to show a memory leak."""
         time.sleep(self.seconds / 20)
         deploy(self.cluster, args | {"model": DEFAULT_MODEL})
         self.counts["model updates"] += 1
-        self.trial.is_disturbed = False
+        self.trial.is_disturbed, began = False, time.monotonic()
         while time.monotonic() - began < self.seconds - SECONDS_BETWEEN_KILLS:
             time.sleep(SECONDS_BETWEEN_KILLS)
             self.trial.is_disturbed = True
@@ -170,7 +169,7 @@ def deploy(cluster: Cluster, args: dict[str, Any]) -> None:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--minutes", type=float, default=20)
+    parser.add_argument("--minutes", type=float, default=20, help="after the model update")
     minutes = parser.parse_args().minutes
     with (
         tempfile.TemporaryDirectory() as folder,
