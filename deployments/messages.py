@@ -139,7 +139,7 @@ class Progress(NamedTuple):
 
 # Faults travel as values, since Ray logs a raised one with its traceback.
 class Refused(NamedTuple):
-    """The job is at fault."""
+    """No replica can run the job as it is, so its client gets a 400."""
 
     param: str
     message: str

@@ -46,7 +46,7 @@ class Report(BaseModel):
 
 
 def weakest_list(reports: Sequence[Report]) -> BlocklistStatus | None:
-    """While replicas differ: the list that has been in force longest, with any replica's error and warning."""
+    """If the replicas differ, gives the list that has been in force longest, with all their errors and warnings."""
     if not reports:
         return None
     errors = dict.fromkeys(filter(None, (report.status.blocklist.error for report in reports)))

@@ -25,7 +25,7 @@ class StatusBoard:
         return list(filter(is_live, read_reports(self._prefix).values()))
 
     def read(self) -> tuple[BlocklistStatus | None, list[ReplicaStatus]]:
-        """The list in force, or last in force when scaled to zero; and the live replicas."""
+        """Returns the list in force and the live replicas. With no live replica, the list is the last one's."""
         reports = read_reports(self._prefix)
         newest = sorted(reports.values(), key=lambda report: report.written)[-1:]
         live = list(filter(is_live, reports.values()))

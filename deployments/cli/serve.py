@@ -119,7 +119,7 @@ def _checked_and_absolute(settings: Settings) -> Settings:
 
 
 def _check_port_is_free(flag: str, host: str, port: int) -> None:
-    """Ray's proxies share a port without a word, and would each get some of the requests."""
+    """Two Ray proxies can listen on one port with no error, and each would get some of the requests."""
     if not 0 < port < 2**16:
         raise CommandError(f"{flag} is {port}; give one from 1 to 65535")
     try:

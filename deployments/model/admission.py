@@ -18,7 +18,7 @@ def is_full_for(job: Job, scheduler: Scheduler) -> bool:
 
 
 def most_new_tokens(job: Job, scheduler: Scheduler) -> int | Refused:
-    """The lookahead gives way first, and is never the cause of a refusal."""
+    """The most tokens that each row has room for. The lookahead is shortened to fit, and never causes a refusal."""
 
     def pages(new_tokens: int) -> int:
         return sum(

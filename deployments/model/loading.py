@@ -40,7 +40,7 @@ def load_model(
     pool = PagePool(runner.pages)
     scheduler = Scheduler(pool, settings.max_batch_size, runner.prefill_tokens, window, runner.costly_depth)
     local = LocalSampler(vocabulary, settings.match_accents)
-    # Only logits that travel are worth shortening.
+    # Shortening the logits saves time only when they are sent to another process.
     shortener = partial(shorten, end_tokens=len(vocabulary.end_token_ids)) if sample else None
     sample = with_fallback(sample, local) if sample else local
     return ModelService(runner, scheduler, sample, local.mask, policy, shortener)

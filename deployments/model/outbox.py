@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from deployments.messages import HEARTBEAT_SECONDS, Failed, Update
 
-# Between a stream's items. Relaying one takes more processor time than making a token in a batch does.
+# The pause between a stream's items grows with the batch, since relaying an item costs more than making a token.
 LEAST_PAUSE_SECONDS, PAUSE_SECONDS_PER_REQUEST, MOST_PAUSE_SECONDS = 0.04, 0.007, 0.25
 LONGEST_WAIT_FOR_A_CORE, CALL_LEAVES_SECONDS = 0.08, 0.002
 
@@ -25,7 +25,7 @@ class Outbox:
         self._timer: asyncio.TimerHandle | None = None
 
     def put(self, update: Update, running: int) -> None:
-        """Text that comes soon after the last item goes with a later one. The first and the last never wait."""
+        """Text that comes during the pause after an item waits for the next item. The first and last never wait."""
         if earlier := self._updates.get(update.task):
             update = update._replace(deltas=earlier.deltas + update.deltas, prompt_scores=earlier.prompt_scores)
         self._updates[update.task] = update

@@ -46,7 +46,7 @@ class ModelReplica:
         vocabulary = Vocabulary(checkpoint)
         self._operator = OperatorPolicy(settings, vocabulary.has_token, recall=self._recall)
         self._adopting = asyncio.Lock()
-        # A replica can see a GPU that Ray did not give it.
+        # Ask Ray and not torch, since a replica can see a GPU that Ray did not give it.
         has_gpu = bool(ray.get_gpu_ids())
         self._fingerprint = job_fingerprint(vocabulary, settings)
         sample = None if sampler is None else SamplerHandle(sampler, fingerprint_of(vocabulary, settings.match_accents))
