@@ -30,7 +30,7 @@ from tests.servers import wait_for
 CLIENTS = 8
 API_KEY = "soak"
 OPERATORS = ["and", "of the", "*ing"]
-REDACTED = {"north": ["was", "that"], "south": ["with", "her"]}  # for each tenant, whose key is its name
+REDACTED = {"north": ["a", "the"], "south": ["in", "is"]}  # for each tenant, whose key is its name
 FIRST_MODEL = "distilbert/distilgpt2"
 MODES: list[dict[str, Any]] = [
     {},
@@ -163,7 +163,8 @@ def deploy(cluster: Cluster, args: dict[str, Any]) -> None:
     is_update = args["model"] != FIRST_MODEL
     old = {replica["pid"] for replica in cluster.replicas("model")} if is_update else set()
     cluster.deploy(args, model=options, sampler=options)
-    wait_for(lambda: not old or not old & {replica["pid"] for replica in cluster.replicas("model", None)}, 300, 1)
+    if is_update:
+        wait_for(lambda: len({replica["pid"] for replica in cluster.replicas("model")} - old) == 2, 600, 1)
     cluster.wait_until_running(model=2, sampler=2, tokenizer=1)
 
 
@@ -185,6 +186,9 @@ def main() -> int:
         threads += [pool.submit(soak.client, seed) for seed in range(CLIENTS)]
         try:
             soak.disturb(args)
+        except BaseException:
+            print("\n".join(soak.faults))
+            raise
         finally:
             soak.is_over.set()
         for thread in threads:

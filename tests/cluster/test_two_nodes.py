@@ -182,7 +182,7 @@ def test_an_update_to_other_weights_fails_no_request_and_mixes_no_reply(deployed
     with deployed.load(2, temperature=0) as replies:
         before = wait_for(lambda: replies)[0]["text"]
         deployed.deploy(args={"model": str(weights.parent)} | deployed.write_policy(), wait=False)
-        wait_for(lambda: old not in [each["pid"] for each in deployed.cluster.replicas("model", None)], 240, 0.5)
+        wait_for(lambda: {replica["pid"] for replica in deployed.cluster.replicas("model")} - {old}, 240, 0.5)
         deployed.cluster.wait_until_running(model=1, sampler=1, tokenizer=1)
     after = deployed.stream({"prompt": PROMPT, "max_tokens": 100, "ignore_eos": True, "temperature": 0})["text"]
     assert after != before
