@@ -67,12 +67,16 @@ class Translator:
                 raise bad_field(f"{place}[{index}]", self._no_such_token(token))
 
     def prompts(
-        self, given: Sequence[str | list[int]], add_special_tokens: bool = True, kept_tokens: int | None = None
+        self,
+        given: Sequence[str | list[int]],
+        add_special_tokens: bool = True,
+        kept_tokens: int | None = None,
+        limit: int | None = None,
     ) -> list[Prompt]:
         """With `kept_tokens`, a long text may have only the ids of its end."""
         texts = [each for each in given if isinstance(each, str)]
         encode = partial(self.vocabulary.encode, add_special_tokens=add_special_tokens)
-        encode_text = encode_within(self.text_limit, texts, encode, kept_tokens)
+        encode_text = encode_within(limit or self.text_limit, texts, encode, kept_tokens)
         prompts = []
         for index, each in enumerate(given):
             place = f"prompt[{index}]" if len(given) > 1 else "prompt"

@@ -1,9 +1,11 @@
 """Turns a request's blocklist fields into its own rules."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from decoding.blocklist import EMPTY_BLOCKLIST, Blocklist, BlocklistError, parse_entry
 from decoding.matching.folding import fold
+from decoding.matching.letters import bare
 from decoding.matching.protected import WORDS_IN_A_ROW, words_of
 from decoding.matching.search import ListSearch
 from decoding.rules import DEFAULT_REPLACEMENT, REQUEST, Action, Rule
@@ -68,13 +70,25 @@ def _phrases(fields: Decoding, names: Sequence[str], match_accents: bool) -> lis
 
 def _protected(texts: list[str]) -> list[str]:
     for index, text in enumerate(texts):
-        if len(words_of(text)) < WORDS_IN_A_ROW:
+        if all(len(words_of(start)) < WORDS_IN_A_ROW for start in (text[:200], text)):
             problem = f"it has fewer than {WORDS_IN_A_ROW} words, so nothing would be protected; use blocked_phrases"
             raise bad_field(f"protected_text[{index}]", problem)
     return texts
 
 
 def _check_replacement(replacement: str, lists: Sequence[Blocklist], match_accents: bool) -> None:
-    if any(ListSearch.narrowed(each, replacement, match_accents).matches(replacement) for each in lists):
+    letters, is_long = bare(replacement, match_accents), len(words_of(replacement)) >= WORDS_IN_A_ROW
+
+    def matches(each: Blocklist) -> bool:
+        # Indexing is slow, so what cannot be in the replacement is left out, and exceptions wait for a match.
+        each = replace(each, protected=each.protected * is_long)
+        if not ListSearch.narrowed(replace(each, allowed=()), replacement, match_accents).matches(replacement):
+            return False
+        allowed = tuple(phrase for phrase in each.allowed if bare(phrase, match_accents) in letters)
+        return bool(
+            ListSearch.narrowed(replace(each, allowed=allowed), replacement, match_accents).matches(replacement)
+        )
+
+    if any(map(matches, lists)):
         named = f"the default, {DEFAULT_REPLACEMENT}," if replacement == DEFAULT_REPLACEMENT else "it"
         raise bad_field("replacement", f"{named} matches one of this request's own entries; choose another")

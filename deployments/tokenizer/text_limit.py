@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from model.errors import PromptError
 
-LEAST_TEXT_LIMIT = 256 * 2**10
+LEAST_TEXT_LIMIT = 128 * 2**10
 TEXT_BYTES_PER_TOKEN = 8  # Twice what prose needs.
 SPARE_TOKENS = 32  # A cut changes the tokens next to it, so these are tokenized and dropped.
 

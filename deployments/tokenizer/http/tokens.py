@@ -13,7 +13,9 @@ def tokenize(translator: Translator, fields: TokenizeFields) -> Tokenized:
     if fields.messages:
         ids = translator.chat_prompt(fields.messages).ids
     else:
-        ids = translator.prompts([fields.prompt or fields.content or ""], fields.add_special_tokens)[0].ids
+        # Nothing else in this request is costly, so its text may be longer.
+        text, limit = fields.prompt or fields.content or "", translator.text_limit * 3 // 2
+        ids = translator.prompts([text], fields.add_special_tokens, limit=limit)[0].ids
     vocabulary = translator.vocabulary
     names = {token: vocabulary.decode([token]) or str(vocabulary.tokenizer.id_to_token(token)) for token in set(ids)}
     pieces = [names[token] for token in ids]

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from hashlib import sha256
 from threading import Lock
+from typing import Any
 
 from cachetools import LRUCache
 
@@ -28,7 +29,7 @@ class Checker:
     def __init__(self) -> None:
         self._lock = Lock()
         self._process: subprocess.Popen[bytes] | None = None
-        self._verdicts: LRUCache[bytes, tuple[int, str]] = LRUCache(VERDICTS_KEPT)
+        self._verdicts: LRUCache[bytes, list[Any]] = LRUCache(VERDICTS_KEPT)
 
     def check(self, rules: Sequence[tuple[str, str]]) -> None:
         """Each rule comes with its place in the request. Raises `ApiError` for the first that cannot be followed."""
@@ -38,7 +39,7 @@ class Checker:
         key = sha256(question).digest()
         with self._lock:
             if verdict := self._verdicts.get(key) or self._ask(question):
-                self._verdicts[key] = verdict
+                self._verdicts[key] = verdict  # A time-out is not kept, since a busy moment can cause one.
         index, problem = verdict or (-1, TOO_COSTLY)
         if problem:
             place = rules[index][0] if index >= 0 or len(rules) == 1 else rules[0][0].partition("[")[0]
@@ -49,27 +50,17 @@ class Checker:
             self._end()
             self._process = None
 
-    def _ask(self, question: bytes) -> tuple[int, str] | None:
-        """None if the process died of it."""
+    def _ask(self, question: bytes) -> list[Any] | None:
         if self._process is None or self._process.poll() is not None:
-            self._start()
-        assert self._process and self._process.stdin and self._process.stdout  # noqa: PT018
-        with suppress(BrokenPipeError):
-            self._process.stdin.write(question)
-            self._process.stdin.flush()
-        if not (line := self._process.stdout.readline()):
             self.close()
-            return None
-        index, problem = json.loads(line)
-        return index, problem
-
-    def _start(self) -> None:
-        self.close()
-        command = [sys.executable, "-P", checker_process.__file__]
-        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-        self._end = weakref.finalize(self, _end, self._process)
-        if not (self._process.stdout and self._process.stdout.readline()):
-            raise RuntimeError("the process that checks schemas did not start")
+            command = [sys.executable, "-P", checker_process.__file__]
+            self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+            self._end = weakref.finalize(self, _end, self._process)
+        assert self._process.stdin and self._process.stdout  # noqa: PT018
+        self._process.stdin.write(question)
+        self._process.stdin.flush()
+        verdict: list[Any] | None = json.loads(self._process.stdout.readline())
+        return verdict
 
 
 def _end(process: "subprocess.Popen[bytes]") -> None:

@@ -1,6 +1,7 @@
-"""The child process of `checker`. For each line of rules it writes a verdict, or dies at one of its limits."""
+"""The child process of `checker`. For each line of rules it writes a verdict, or null if they pass a limit."""
 
 import json
+import os
 import re
 import resource
 import signal
@@ -10,7 +11,7 @@ from contextlib import suppress
 
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
-MOST_SECONDS = 0.2  # of processor time
+MOST_SECONDS = 0.15  # of processor time
 MOST_BYTES = 64 * 2**20
 STACK_BYTES = 2**20  # Far less than the sampler's threads have.
 REMEDIES = {
@@ -43,23 +44,33 @@ def problem_of(rules: list[str], tokenizer: LLTokenizer) -> str:
     return next((remedy for sign, remedy in REMEDIES.items() if sign in cause), f"it cannot be enforced: {cause:.300}")
 
 
+def judge(line: bytes, tokenizer: LLTokenizer) -> None:
+    rules, index = json.loads(line), -1
+    if (problem := problem_of(rules, tokenizer)) and len(rules) > 1:
+        alone = ((at, problem_of([rule], tokenizer)) for at, rule in enumerate(rules))
+        index, problem = next((each for each in alone if each[1]), (index, problem))
+    signal.setitimer(signal.ITIMER_PROF, 0)
+    print(json.dumps([index, problem]), flush=True)
+    os._exit(0)
+
+
 def serve() -> None:
-    tokenizer = LLTokenizer(TokenizerWrapper(Bytes()))
-    print("ready", flush=True)
-    for line in sys.stdin.buffer:
-        signal.setitimer(signal.ITIMER_PROF, MOST_SECONDS)  # Its signal ends the process.
-        rules, index = json.loads(line), -1
-        if (problem := problem_of(rules, tokenizer)) and len(rules) > 1:
-            alone = ((at, problem_of([rule], tokenizer)) for at, rule in enumerate(rules))
-            index, problem = next((each for each in alone if each[1]), (index, problem))
-        signal.setitimer(signal.ITIMER_PROF, 0)
-        print(json.dumps([index, problem]), flush=True)
-
-
-if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # It ends when its parent closes the pipe.
     for limit, most in ((resource.RLIMIT_CORE, 0), (resource.RLIMIT_DATA, MOST_BYTES)):
         with suppress(ValueError, OSError):  # macOS does not limit memory.
             resource.setrlimit(limit, (most, most))
     threading.stack_size(STACK_BYTES)
-    threading.Thread(target=serve).start()
+    tokenizer = LLTokenizer(TokenizerWrapper(Bytes()))
+    for line in sys.stdin.buffer:
+        if not (child := os.fork()):  # A fork that dies costs far less than starting Python again.
+            signal.setitimer(signal.ITIMER_PROF, MOST_SECONDS)  # Its signal ends the process.
+            thread = threading.Thread(target=judge, args=(line, tokenizer))
+            thread.start()
+            thread.join()
+            os._exit(1)
+        if os.waitpid(child, 0)[1]:
+            print("null", flush=True)
+
+
+if __name__ == "__main__":
+    serve()

@@ -126,8 +126,8 @@ def test_a_huge_prompt_is_refused_unread_or_truncated_from_its_end(stage, unit):
     served, read = stage(rambles()), []
     encode, prompt = served.translator.vocabulary.encode, unit * 300_000 + ">end"
     served.translator.vocabulary.encode = lambda text, **more: read.append(len(text)) or encode(text, **more)
-    for path in ("/generate", "/tokenize"):
-        assert "the most is 262,144" in served.post(path, prompt=prompt).json()["error"]["message"]
+    for path, most in (("/generate", "131,072"), ("/tokenize", "196,608")):
+        assert f"the most is {most}" in served.post(path, prompt=prompt).json()["error"]["message"]
     assert not read
     fields = {"truncate_prompt_tokens": 50, "max_tokens": 5}
     assert served.generate(prompt, **fields) == served.generate(prompt[-99:], **fields)
