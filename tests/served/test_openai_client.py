@@ -1,7 +1,11 @@
+from typing import Literal
+
 import openai
 import pytest
 from openai.types import Completion, Model
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
+from openai.types.responses import Response
+from pydantic import BaseModel
 
 from tests.checkpoints import SMOL
 from tests.served.conftest import KEY
@@ -68,3 +72,48 @@ def test_errors_arrive_as_the_packages_types(api, stream):
         api.chat.completions.create(**fields | {"model": "gpt-4"})
     with pytest.raises(openai.AuthenticationError):
         api.with_options(api_key="wrong").chat.completions.create(**fields)
+
+
+class Capital(BaseModel):
+    city: Literal["Paris", "Rome"]
+    is_large: bool
+
+
+TOOL = openai.pydantic_function_tool(Capital, name="look_up", description="Looks a capital up.")
+SHORT = {"model": SMOL, "temperature": 0}
+
+
+def test_parse_and_stream_give_typed_output(api):
+    chat = SHORT | {"messages": QUESTION, "response_format": Capital, "max_tokens": 40}
+    responses = SHORT | {"input": QUESTION, "text_format": Capital, "max_output_tokens": 40}
+    capital = api.chat.completions.parse(**chat).choices[0].message.parsed
+    assert capital.city == "Paris"
+    assert checked(Response, api.responses.parse(**responses)).status == "completed"
+    with api.responses.stream(**responses) as stream:
+        assert stream.get_final_response().output_parsed == capital
+    with api.chat.completions.stream(**chat, extra_body={"blocked_phrases": ["Paris"]}) as stream:
+        assert stream.get_final_completion().choices[0].message.parsed.city == "Rome"
+
+
+def test_a_tool_round_trip_on_chat(api):
+    fields = SHORT | {"tools": [TOOL], "parallel_tool_calls": False}
+    with api.chat.completions.stream(**fields, messages=QUESTION, tool_choice="required", max_tokens=80) as stream:
+        (choice,) = stream.get_final_completion().choices
+    (call,) = choice.message.tool_calls
+    assert (choice.finish_reason, call.function.name) == ("tool_calls", "look_up")
+    assert isinstance(call.function.parsed_arguments, Capital)
+    history = [*QUESTION, choice.message, {"role": "tool", "tool_call_id": call.id, "content": "It is Paris."}]
+    reply = api.chat.completions.create(**fields, messages=history, tool_choice="none", max_tokens=24)
+    assert checked(ChatCompletion, reply).choices[0].message.content
+
+
+def test_a_tool_round_trip_on_responses(api):
+    fields = SHORT | {"tools": [TOOL], "parallel_tool_calls": False}
+    with api.responses.stream(**fields, input=QUESTION, tool_choice="required", max_output_tokens=80) as stream:
+        arguments = "".join(event.delta for event in stream if event.type == "response.function_call_arguments.delta")
+        (call,) = stream.get_final_response().output
+    assert call.parsed_arguments == Capital.model_validate_json(arguments)
+    history = [*QUESTION, call, {"type": "function_call_output", "call_id": call.call_id, "output": "It is Paris."}]
+    assert api.responses.parse(**fields, input=history, tool_choice="none", max_output_tokens=24).output_text
+    with pytest.raises(openai.BadRequestError, match="send the whole history"):
+        api.responses.create(model=SMOL, input="And Spain's?", previous_response_id="resp_1")

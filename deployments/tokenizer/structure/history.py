@@ -17,7 +17,10 @@ To call a function, reply in this form:
 <tool_call>
 {{"name": "the function's name", "arguments": {{"an argument's name": "its value"}}}}
 </tool_call>
-Its result then comes in <tool_response> tags. When you have the results that you need, answer in plain text."""
+Never guess what a function would return: call it. When the functions have returned all that the user asked for, \
+tell the user the answer in a plain sentence."""
+# Results have no tags, since a model that was not trained on them copies the tags and makes up the next result.
+RESULT = "The function {name} returned: {content}"
 
 
 def fitted(turns: Sequence[Turn], format_: ToolFormat) -> Sequence[Turn]:
@@ -28,14 +31,20 @@ def fitted(turns: Sequence[Turn], format_: ToolFormat) -> Sequence[Turn]:
 
 
 def as_plain_turns(turns: Sequence[Turn], tools: Sequence[Turn], has_system: bool) -> Sequence[Turn]:
-    """For a template that knows no tools: they go in the system message, and calls and results become Hermes text."""
+    """For a template without tools: they go in the system message, calls become Hermes text, and results prose."""
+    names: dict[str, str] = {}  # by id, which a client may use again in a later turn
     plain: list[Turn] = []
     for is_result, group in groupby(turns, lambda turn: turn["role"] == "tool"):
         if is_result:
-            results = (f"<tool_response>\n{turn['content']}\n</tool_response>" for turn in group)
+            results = (
+                RESULT.format(name=names.get(turn.get("tool_call_id", ""), "call"), content=turn["content"])
+                for turn in group
+            )
             plain.append({"role": "user", "content": "\n".join(results)})
         else:
-            plain += map(_with_calls_as_text, group)
+            for turn in group:
+                names |= {call["id"]: call["function"]["name"] for call in turn.get("tool_calls", ())}
+                plain.append(_with_calls_as_text(turn))
     if not tools:
         return plain
     instructions = INSTRUCTIONS.format(tools="\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools))

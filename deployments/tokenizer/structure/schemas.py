@@ -81,4 +81,7 @@ def _embedded(schema: Schema) -> Schema:
     """With an id of its own, so that `#` in its references still means it. Draft 4 spells the keyword `id`."""
     name = schema.get("$id") or schema.get("id")
     name = name if isinstance(name, str) and "://" in name else "https://bridle.invalid/schema"
-    return schema | {"$id": name, "id": name}
+    embedded = schema | {"$id": name, "id": name}
+    if "$ref" in schema and isinstance(others := schema.get("allOf", []), list):  # Old drafts ignore an id beside it.
+        embedded["allOf"] = [*others, {"$ref": embedded.pop("$ref")}]
+    return embedded

@@ -108,6 +108,15 @@ def test_with_a_schema_and_tools_the_reply_is_an_answer_or_a_call(speaker, famil
     assert ask(model.says("No.", model.family.calls(NOW)), response_format=NAME_FORMAT)[2] == [NOW]
 
 
+@pytest.mark.parametrize("draft", ["draft-04", "draft-07"])
+def test_references_in_a_tools_schema_mean_that_schema(speaker, draft):
+    city = {"properties": {"city": {"$ref": "#/definitions/name"}}}
+    parameters = {"$schema": f"http://json-schema.org/{draft}/schema#", "$ref": "#/definitions/city"}
+    parameters["definitions"] = {"city": city, "name": {"type": "string"}}
+    tools, model = [{"type": "function", "function": {"name": "weather", "parameters": parameters}}], speaker()
+    assert ask(model.says(*map(model.family.calls, [("weather", '{"city": 5}'), ROME])), tools=tools)[2] == [ROME]
+
+
 def test_llama_needs_no_opener_at_the_start(speaker):
     model, call = speaker("llama"), '{"name": "now", "parameters": {}}'
     assert ask(model.says(call))[1:] == ask(model, response_format=NAME_FORMAT)[1:] == ("", [NOW], "tool_calls")
@@ -129,6 +138,18 @@ def test_rules_hold_in_arguments_and_hits_are_placed_in_their_part(speaker, fami
         ("arguments", 0, 10),
     ]
     assert ask(model.says(*map(model.family.calls, (ROME, oslo))), blocked_phrases=["Rome"])[2] == [oslo]
+
+
+@pytest.mark.parametrize("mode", [{"num_beams": 2, "n": 2}, {"temperature": 1, "n": 2}])
+def test_each_choice_has_its_own_calls(speaker, mode):
+    model = speaker("mistral", hops=True)
+    model.says("Hi." + model.family.calls(NOW), "Hi." + model.family.calls(ROME))
+    choices = model.post(tools=TOOLS, seed=0, **mode).json()["choices"]
+    assert [(choice["message"]["content"], choice["finish_reason"]) for choice in choices] == [
+        ("Hi.", "tool_calls")
+    ] * 2
+    names = [call["function"]["name"] for choice in choices for call in choice["message"]["tool_calls"]]
+    assert names == ["now", "weather" if "num_beams" in mode else "now"]
 
 
 def test_no_text_follows_a_call_so_none_is_joined(speaker):
@@ -170,7 +191,7 @@ def test_a_template_that_always_begins_a_thought(speaker):
     ("family", "expected"),
     [
         ("hermes", 'assistant:<tool_call>\n{"name": "weather", "arguments": {"city": "<s>"}}\n</tool_call><tool_call>'),
-        ("no tools", "</tool_call><s>user:<tool_response>\nhot<s>\n</tool_response>\n<tool_response>\nnoon\n"),
+        ("no tools", "</tool_call><s>user:The function weather returned: hot<s>\nThe function now returned: noon"),
         ("llama", '{"city": "<s>"}}<s>tool:hot<s><s>assistant:{"name": "now", "parameters": {}}<s>tool:noon'),
         ("mistral", '{"name": "now", "arguments": {}}#abcdef123]<s>tool:hot<s>#'),
     ],
