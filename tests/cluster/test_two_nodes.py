@@ -9,6 +9,7 @@ import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import httpx
@@ -98,17 +99,21 @@ def test_streams_stay_on_their_model_replica_when_the_sampler_is_killed(deployed
 
 
 def test_the_dashboard_asks_only_for_metrics_that_exist(deployed, undisturbed):
+    """It needs an earlier test's resume, since Ray exports a counter only once it has counted something."""
     dashboard = json.loads((Path(__file__).parents[2] / "deploy/grafana.json").read_text())
     queries = " ".join(target["expr"] for panel in dashboard["panels"] for target in panel["targets"])
     wanted = set(re.findall(r"ray_\w+", queries))
     assert len(wanted) >= 16
     deployed.streams()
     missing = wanted.copy()
-    wait_for(
-        lambda: missing.difference_update(re.findall(r"^(\w+)\{", deployed.cluster.metrics(), re.M)) or not missing,
-        30,
-        1,
-    )
+
+    def has_seen_all():
+        missing.difference_update(re.findall(r"^(\w+)\{", deployed.cluster.metrics(), re.M))
+        return not missing
+
+    with suppress(TimeoutError):
+        wait_for(has_seen_all, 60, 1)
+    assert not missing
 
 
 def test_a_list_changes_under_load_and_a_broken_one_leaves_it_serving(deployed):
