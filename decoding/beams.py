@@ -19,9 +19,6 @@ from decoding.spec import Options, TaskSpec
 from decoding.state import Decision, Delta, Ending, Move, Row, State, Token
 from decoding.text import append, truncate
 
-CANDIDATES_FOR_STOP_STRINGS = 64
-"""Kept for each beam beyond the usual, since any token may turn out to finish a stop string."""
-
 
 class Continuations(NamedTuple):
     """One beam's best next tokens."""
@@ -98,38 +95,31 @@ def step_beams(
     return Decision(state._replace(rows=(), finished_beams=(), agreed=Delta(0, (), "")), deltas, [])
 
 
-def candidates_of_a_beam(options: Options, end_tokens: int) -> int:
-    """Enough to fill every beam with those that do not end."""
-    return (
-        options.num_beams + end_tokens + len(options.stop_token_ids) + CANDIDATES_FOR_STOP_STRINGS * bool(options.stop)
-    )
-
-
 def _continuations(row: Row, model: Distribution, spec: TaskSpec, mask: Mask) -> Continuations:
     options, lexicon, bans = spec.options, mask.lexicon, bans_here(row)
     unavailable = mask.unavailable(row, options)
     banned: list[Masked] = [np.array(list(bans))] if bans else []
-    wanted = candidates_of_a_beam(options, len(lexicon.end_token_ids))
+    wanted = options.beam_candidates + len(lexicon.end_token_ids)
     # Never renormalised: a beam pays for the mass that the mask took from it.
-    scores = apply_mask(penalise(model.logits - np.float32(model.log_total), spec, row.ids), unavailable)
-    masked = [*mask.token_ids, *banned, *mask.finishers(row)]
-    unblocked: list[int] = likeliest(scores, wanted).tolist()
-    legal = likeliest(apply_mask(scores, masked), wanted).tolist() if masked else unblocked
+    available = model.candidates(spec, row.ids).without(unavailable)
+    unblocked = available.best(wanted)
+    legal = available.without([*mask.token_ids, *banned, *mask.finishers(row)]).best(wanted)
+    scores = unblocked | legal
 
     kept: dict[int, float] = {}
     causes: dict[int, Hit | None] = {}
-    for token in dict.fromkeys(unblocked + legal):
+    for token in scores:
         matches = steering_matches(row, token, mask) if token not in legal else []
         if token in bans:
             causes[token] = bans[token].hit
         elif hit := mask.id_hit(token) or (None if may_try(row, matches) else matches[0].hit):
             causes[token] = hit
         else:
-            kept[token] = float(scores[token])
+            kept[token] = scores[token]
         if token in causes and matches:
             row = step_in(row, matches[0])
-    masked_score = max((float(scores[token]) for token in causes), default=-np.inf)
-    hit = next((ban.hit for ban in bans.values() if ban.hit), None) or (causes.get(unblocked[0]) if unblocked else None)
+    masked_score = max((scores[token] for token in causes), default=-np.inf)
+    hit = next((ban.hit for ban in bans.values() if ban.hit), None) or causes.get(next(iter(unblocked), -1))
     alternatives = model.alternatives(row, unavailable + banned, options.top_logprobs, mask)
     return Continuations(row, model, kept, masked_score, hit, alternatives, mask.is_constrained(row))
 

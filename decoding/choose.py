@@ -2,20 +2,18 @@
 
 import numpy as np
 
-from decoding.arrays import Scores
+from decoding.candidates import Candidates
 from decoding.logprobs import Distribution
 from decoding.mask import Finding, Mask, Masked, apply_mask, spell
 from decoding.matching.spans import Status
-from decoding.nucleus import draw, draw_key, likeliest, nucleus
-from decoding.penalties import penalise
+from decoding.nucleus import draw_key
 from decoding.rewind import bans_here, may_rewind, step_in
 from decoding.rules import Hit
 from decoding.spec import Options, TaskSpec
 from decoding.state import Row, Token
 
-MOST_CHECKED_AHEAD = 64
-"""The likeliest tokens of a nucleus, which are checked for other forms of a phrase before the draw."""
-
+# The likeliest tokens are checked for other forms of a phrase before the draw, as they could crowd the nucleus.
+MOST_CHECKED_AHEAD, LOGITS_CHECKED_AHEAD = 8, 3.0
 MOST_REDRAWS = 256
 
 
@@ -25,27 +23,27 @@ def choose(row: Row, model: Distribution, spec: TaskSpec, mask: Mask) -> tuple[R
     Every draw here has the same key, so they differ only where the blocklist makes them differ.
     """
     options, bans = spec.options, bans_here(row)
-    scores = penalise(model.logits, spec, row.ids)
-    unavailable = mask.unavailable(row, options)
+    unavailable, key = mask.unavailable(row, options), key_of(options, row.choice, len(row.ids), row.rewinds)
+    available = model.candidates(spec, row.ids).without(unavailable)
     banned: list[Masked] = [np.array(list(bans))] if bans else []
 
     # The unblocked draw only shows whether the blocklist made a difference. The trial draw leaves phrases unmasked.
-    unblocked = _draw(scores, unavailable, row, options)
-    never = [*mask.token_ids, *banned]
-    trial = _draw(scores, unavailable + never, row, options) if never else unblocked
+    unblocked = available.draw(options, key)
+    tried = available.without([*mask.token_ids, *banned])
+    trial = unblocked if tried is available else tried.draw(options, key)
     matches = [] if trial is None else steering_matches(row, trial, mask)
     finishes = trial is not None and (bool(matches) or any(trial in ids for ids in mask.finishers(row)))
     if finishes and may_try(row, matches):
         token = trial
-    elif not finishes and (not mask.reads_text or (not options.truncates and not row.stepped_in)):
+    elif not finishes and (not mask.steers_text or (not options.truncates and not row.stepped_in)):
         token = trial  # The masked draw would give the same.
     else:
         for match in matches:
             row = step_in(row, match)
-        token = _masked_draw(scores, unavailable + never, row, model, options, mask)
+        token = _masked_draw(tried, row, options, key, mask)
     if token is None and bans:  # A ban is only a preference, and gives way sooner than end the text.
         final = np.array([token for token, ban in bans.items() if ban.is_final], np.int64)
-        token = _masked_draw(scores, [*unavailable, *mask.token_ids, final], row, model, options, mask)
+        token = _masked_draw(available.without([*mask.token_ids, final]), row, options, key, mask)
     if token is None:
         return row, None
 
@@ -61,7 +59,7 @@ def choose(row: Row, model: Distribution, spec: TaskSpec, mask: Mask) -> tuple[R
 
 def steering_matches(row: Row, token: int, mask: Mask) -> list[Finding]:
     """The matches for which this token is masked. Patterns mask nothing, since that would let all but a digit out."""
-    findings = mask.completed_by(row, token) if mask.reads_text else []
+    findings = mask.completed_by(row, token) if mask.steers_text else []
     return [each for each in findings if each.rule.steers and each.span.source != "pattern"]
 
 
@@ -90,27 +88,21 @@ def may_try(row: Row, matches: list[Finding]) -> bool:
     return not matches or (not is_a_second_try and all(map(can_wait, matches)))
 
 
-def _masked_draw(
-    scores: Scores, masked: list[Masked], row: Row, model: Distribution, options: Options, mask: Mask
-) -> int | None:
+def _masked_draw(candidates: Candidates, row: Row, options: Options, key: int, mask: Mask) -> int | None:
     # Masked first, so a blocked token never takes room in the nucleus.
-    legal = apply_mask(scores, [*masked, *mask.finishers(row)])
+    legal = candidates.without(mask.finishers(row))
     for _ in range(MOST_REDRAWS):
-        if legal.max() == -np.inf:
+        if (token := legal.draw(options, key)) is None:
             break
-        ids, weights = nucleus(legal, options.temperature, options.top_k, options.top_p, options.min_p)
-        token = draw(ids, weights, _key(row, options))
         # Other forms of a phrase are too many to list for the whole vocabulary, so they are found among these.
-        suspects = (
-            mask.suspects(row, ids[likeliest(weights, MOST_CHECKED_AHEAD)].tolist()) if options.truncates else set()
-        )
-        blocked = [each for each in suspects | {token} if steering_matches(row, each, mask)]
-        if not blocked and _is_a_near_miss(row, token, mask):
-            blocked = [token]
-        if not blocked:
+        checked = {token}
+        if options.truncates and mask.takes_forms:
+            likeliest = legal.best(MOST_CHECKED_AHEAD, LOGITS_CHECKED_AHEAD)
+            checked |= mask.suspects(row, [each for each in likeliest if each != token])
+        blocked = [each for each in checked if steering_matches(row, each, mask)]
+        if not blocked and not _is_a_near_miss(row, token, mask):
             return token
-        model.lose(len(blocked))
-        legal[blocked] = -np.inf
+        legal = legal.without([np.array(blocked or [token])])
     return None
 
 
@@ -123,12 +115,5 @@ def _is_a_near_miss(row: Row, token: int, mask: Mask) -> bool:
     return any(each.is_certain and each.span.start >= len(row.text) for each in near)
 
 
-def _draw(scores: Scores, masked: list[Masked], row: Row, options: Options) -> int | None:
-    legal = apply_mask(scores, masked) if any(map(len, masked)) else scores
-    if legal.max() == -np.inf:
-        return None
-    return draw(*nucleus(legal, options.temperature, options.top_k, options.top_p, options.min_p), _key(row, options))
-
-
-def _key(row: Row, options: Options) -> int:
-    return draw_key(options.seed, row.choice, len(row.ids), row.rewinds, "draw")
+def key_of(options: Options, choice: int, position: int, rewinds: int) -> int:
+    return draw_key(options.seed, choice, position, rewinds, "draw")

@@ -7,58 +7,66 @@ from typing import NamedTuple
 import numpy as np
 
 from decoding.arrays import Scores
-from decoding.mask import Mask, Masked, apply_mask, spell
-from decoding.nucleus import check_logits, likeliest
+from decoding.mask import Mask, Masked, spell
+from decoding.nucleus import check_logits
+from decoding.candidates import Candidates, Shortlisted
+from decoding.penalties import penalise
+from decoding.shortlist import Shortlist, log_total_of
+from decoding.spec import TaskSpec
 from decoding.state import Row
 
 LOWEST_LOGPROB = -9999.0  # JSON has no infinity.
-MOST_PASSED_OVER = 32  # blocked tokens, before a position gets fewer alternatives than were asked for
-
-
-class TooShortError(Exception):
-    """The decision depends on tokens that were left out of a shortlist."""
+MOST_ROUNDS = 8  # of passing over blocked tokens, before a position gets fewer alternatives than were asked for
 
 
 class Distribution:
-    def __init__(self, logits: Scores, log_total: float | None = None, spare: int | None = None) -> None:
-        self.logits = logits
-        self._spare = spare  # for a shortlist: how many more tokens it can lose and still be enough
-        if log_total is not None:
-            self.log_total = log_total
-        self.likeliest = int(logits.argmax())  # NaN counts as the largest.
-        check_logits(logits[self.likeliest : self.likeliest + 1])
+    """The model's logits for one position, whole or as a shortlist."""
+
+    def __init__(self, row: Scores | Shortlist) -> None:
+        self._shortlist = row if isinstance(row, Shortlist) else None
+        self._logits = row.logits if isinstance(row, Shortlist) else row
+        if self._shortlist is None:
+            check_logits(self._logits)
 
     @cached_property
     def log_total(self) -> float:
-        peak = self.logits[self.likeliest]
-        weights = self.logits - peak
-        return float(peak + np.log(np.exp(weights, out=weights).sum()))
+        known = self._shortlist.log_total if self._shortlist else log_total_of(self._logits)
+        assert known is not None
+        return known
 
     def logprob(self, token: int) -> float:
-        return max(min(float(self.logits[token]) - self.log_total, 0.0), LOWEST_LOGPROB)
+        at = self._shortlist.ids.searchsorted(token) if self._shortlist else token
+        return max(min(float(self._logits[at]) - self.log_total, 0.0), LOWEST_LOGPROB)
 
-    def lose(self, count: int) -> None:
-        """Call it for tokens that turn out to be blocked only when they are looked at one by one."""
-        if self._spare is not None:
-            self._spare -= count
-            if self._spare < 0:
-                raise TooShortError
+    def candidates(self, spec: TaskSpec, output: Sequence[int]) -> Candidates:
+        """With the request's penalties. Beams apply them to log-probabilities, as transformers does."""
+        options, short = spec.options, self._shortlist
+        shift = np.float32(self.log_total if options.num_beams > 1 else 0)
+        scores = self._logits - shift if shift else self._logits
+        if short is None:
+            return Candidates(penalise(scores, spec, output))
+        omitted = short.omitted._replace(floor=float(np.float32(short.omitted.floor) - shift)) if shift else short.omitted
+        if not options.has_penalties:
+            return Shortlisted(scores, short.ids, omitted)
+        whole = np.zeros(omitted.size, np.float32)
+        whole[short.ids] = scores
+        lowered = len(spec.repeatable) + len(output) + len(options.logit_bias)
+        return Shortlisted(penalise(whole, spec, output)[short.ids], short.ids, omitted, lowered)
 
     def alternatives(
         self, row: Row, avoided: list[Masked], count: int | None, mask: Mask
     ) -> tuple[tuple[int, float], ...]:
         if not count:
             return ()
-        legal = apply_mask(self.logits, [*avoided, *mask.token_ids, *mask.finishers(row)])
-        listed: list[int] = []
-        for token in likeliest(legal, count + MOST_PASSED_OVER).tolist():
-            if mask.may_list(row, token):
-                listed.append(token)
-            else:
-                self.lose(1)
-            if len(listed) == count:
+        short = self._shortlist
+        legal = Shortlisted(self._logits, short.ids, short.omitted) if short else Candidates(self._logits)
+        legal = legal.without([*avoided, *mask.token_ids, *mask.finishers(row)])
+        for _ in range(MOST_ROUNDS):
+            best = legal.best(count)
+            if not (blocked := [token for token in best if not mask.may_list(row, token)]):
                 break
-        return tuple((token, self.logprob(token)) for token in listed)
+            legal = legal.without([np.array(blocked)])
+        return tuple((token, self.logprob(token)) for token in best if token not in blocked)
 
 
 class PromptScore(NamedTuple):

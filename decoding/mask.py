@@ -64,19 +64,17 @@ class Mask:
         self._id_rules = [(rule, matcher.token_ids) for rule, matcher in rules if len(matcher.token_ids)]
         self.token_ids = [ids for _, ids in self._id_rules]
         self._rules = [(rule, matcher) for rule, matcher in rules if matcher.reads_text]
+        self._steering = [matcher for rule, matcher in self._rules if rule.steers]
+        self.reads_text, self.steers_text = bool(self._rules), bool(self._steering)
+        self.steers = bool(self._id_rules or self._steering)
+        self.takes_forms = any(matcher.takes_forms for matcher in self._steering)
+        self.masks_at_once = any(rule.action == "mask" for rule, _ in self._rules)
+        self.clean_text = ""  # While it is set, no start of this text is searched, since the whole has no match.
         self._lead = lead
         # Choosing a token, steering and the gate ask about the same texts.
         self._spans: dict[tuple[str, int], list[Finding]] = {}
         self._near_misses: dict[tuple[str, int, tuple[Hit, ...]], list[Finding]] = {}
         self._finishers: dict[tuple[str, bytes], list[Ids]] = {}
-
-    @property
-    def reads_text(self) -> bool:
-        return bool(self._rules)
-
-    @property
-    def steers(self) -> bool:
-        return bool(self._id_rules) or any(rule.steers for rule, _ in self._rules)
 
     def unavailable(self, row: Row, options: Options) -> list[Masked]:
         """What the request could not have here even with no blocklist."""
@@ -99,18 +97,18 @@ class Mask:
         """The tokens that would complete a phrase of a steering rule, as it is written."""
         key = row.text, row.pending
         if key not in self._finishers:
-            matchers = (matcher for rule, matcher in self._rules if rule.steers)
-            self._finishers[key] = [ids for each in matchers for ids in each.finishers(*key, self._lead) if len(ids)]
+            found = (ids for matcher in self._steering for ids in matcher.finishers(*key, self._lead))
+            self._finishers[key] = [ids for ids in found if len(ids)]
         return self._finishers[key]
 
     def suspects(self, row: Row, tokens: Sequence[int]) -> set[int]:
-        matchers = (matcher for rule, matcher in self._rules if rule.steers)
-        return {token for matcher in matchers for token in matcher.suspects(row.text, self._lead, tokens)}
+        return {token for each in self._steering if tokens for token in each.suspects(row.text, self._lead, tokens)}
 
     def completed_by(self, row: Row, token: int) -> list[Finding]:
         """The matches that would end in this token, settled or not."""
         added, _ = spell(row.pending, self.lexicon.token_bytes[token])
-        findings = self.judge(row.text + added, row.sent_length) if added else []
+        is_clean = not added or self.clean_text.startswith(row.text + added)
+        findings = [] if is_clean else self.judge(row.text + added, row.sent_length)
         return [each for each in findings if not each.is_opening and each.span.end > len(row.text)]
 
     def may_list(self, row: Row, token: int) -> bool:

@@ -1,8 +1,10 @@
 """Temperature, top-k, top-p and min-p on one row of masked logits, and the draw."""
 
 import hashlib
+from functools import lru_cache
 
 import numpy as np
+from numpy.typing import NDArray
 
 from decoding.arrays import Ids, Scores
 
@@ -10,7 +12,8 @@ MASS_TOLERANCE = 1e-6
 """Mass within this of `top_p` counts as reaching it."""
 
 # float32 cannot divide by less or more, and the result has long stopped changing.
-_COLDEST, _HOTTEST = 1e-30, 1e30
+COLDEST, _HOTTEST = 1e-30, 1e30
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _MOST_SORTED = 256
 _LEAST_GROUPS = 1024
 _BUCKET_SHIFT = 18  # A positive float's bits rise with it; the top 14 make 32 buckets for each doubling.
@@ -29,28 +32,35 @@ def nucleus(
     legal: Scores, temperature: float = 1.0, top_k: int = 0, top_p: float = 1.0, min_p: float = 0.0
 ) -> tuple[Ids, Scores]:
     """The tokens that may be drawn, and their weights, of which the largest is 1. Ties go to the lowest id."""
-    if temperature < _COLDEST or top_p == 0:
+    if temperature < COLDEST or top_p == 0:
         return np.array([legal.argmax()]), np.ones(1, np.float32)
     ids = likeliest(legal, top_k) if 0 < top_k < len(legal) else None
     scores = legal if ids is None else legal[ids]
-    weights = scores - scores.max()
-    if temperature != 1:
-        with np.errstate(over="ignore"):
-            weights /= np.float32(min(temperature, _HOTTEST))
-    np.exp(weights, out=weights)
-
+    weights = weights_of(scores, scores.max(), temperature)
     kept = _top_p(weights, top_p) if top_p < 1 else np.flatnonzero(weights > 0)
     if min_p:
         kept = kept[weights[kept] >= min_p]
     return kept if ids is None else ids[kept], weights[kept]
 
 
-def likeliest(scores: Scores, count: int) -> Ids:
-    """Up to `count` unmasked tokens, best first."""
-    # The best of each of many groups are enough to find a floor that `count` tokens reach, and few others.
+def weights_of(scores: Scores, best: float | np.float32, temperature: float) -> Scores:
+    weights = scores - np.float32(best)
+    if temperature != 1:
+        with np.errstate(over="ignore"):
+            weights /= np.float32(min(temperature, _HOTTEST))
+    return np.exp(weights, out=weights)
+
+
+def floor_of(scores: Scores, count: int) -> float:
+    """A score that at least `count` tokens reach, and few others. The best of each of many groups show it."""
     groups = max(_LEAST_GROUPS, 4 * count)
     best = scores if len(scores) < 2 * groups else scores[: len(scores) // groups * groups].reshape(-1, groups).max(0)
-    floor = np.partition(best, -count)[-count] if count < len(best) else -np.inf
+    return float(np.partition(best, -count)[-count]) if count < len(best) else -np.inf
+
+
+def likeliest(scores: Scores, count: int) -> Ids:
+    """Up to `count` unmasked tokens, best first."""
+    floor = floor_of(scores, count)
     ids = np.flatnonzero(scores >= floor if floor > -np.inf else scores > floor)
     return ids[np.argsort(-scores[ids], kind="stable")[:count]]
 
@@ -79,14 +89,38 @@ def draw(ids: Ids, weights: Scores, key: int) -> int:
 
     A token's clock does not depend on the other tokens, so rounding in the logits seldom changes the winner.
     """
-    if len(ids) == 1:
-        return int(ids[0])
-    # SplitMix64, with the token id as the counter.
-    bits = ids.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(key)
-    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return int(ids[0] if len(ids) == 1 else ids[speeds(ids, weights, key).argmax()])
+
+
+def speeds(ids: Ids, weights: Scores, key: int) -> NDArray[np.float64]:
+    """The fastest token wins the race."""
+    bits = _mixed(ids.astype(np.uint64) * _GOLDEN, key)
     uniform = (((bits ^ (bits >> np.uint64(31))) >> np.uint64(12)).view(np.int64) + 0.5) * 2.0**-52
-    return int(ids[(weights / -np.log(uniform)).argmax()])
+    return weights / -np.log(uniform)
+
+
+def highest_speeds(weights: Scores, key: int) -> Scores:
+    """For a whole vocabulary, a bound on each token's speed that is tight for the fastest. It takes no logarithm."""
+    bits = _mixed(_counters(len(weights)), key)
+    bits >>= np.uint64(33)
+    below_one = (2**31 - 1 - bits.astype(np.int32)).astype(np.float32)  # -log(u) is at least 1 - u.
+    below_one += np.float32(1e-20)
+    return np.divide(weights * np.float32(2**31), below_one, out=below_one)
+
+
+def _mixed(counters: NDArray[np.uint64], key: int) -> NDArray[np.uint64]:
+    """SplitMix64, with the token id as the counter, short of its last step, which leaves the top 31 bits alone."""
+    bits = counters + np.uint64(key)
+    bits ^= bits >> np.uint64(30)
+    bits *= np.uint64(0xBF58476D1CE4E5B9)
+    bits ^= bits >> np.uint64(27)
+    bits *= np.uint64(0x94D049BB133111EB)
+    return bits
+
+
+@lru_cache(2)
+def _counters(size: int) -> NDArray[np.uint64]:
+    return np.arange(size, dtype=np.uint64) * _GOLDEN
 
 
 def draw_key(*facts: int | str) -> int:

@@ -11,15 +11,14 @@ from decoding.spec import Options, TaskSpec
 def penalise(logits: Scores, spec: TaskSpec, output: Sequence[int]) -> Scores:
     """Repetition counts the prompt and the output; presence and frequency count only the output."""
     options = spec.options
-    counts_output = bool(output) and bool(options.presence_penalty or options.frequency_penalty)
-    if options.repetition_penalty == 1 and not counts_output and not options.logit_bias:
+    if not options.has_penalties:
         return logits
     logits = logits.copy()
     if options.repetition_penalty != 1:
         seen = np.array([*spec.repeatable, *output], np.int64)
         values = logits[seen]
         logits[seen] = np.where(values > 0, values / options.repetition_penalty, values * options.repetition_penalty)
-    if counts_output:
+    if output and (options.presence_penalty or options.frequency_penalty):
         seen, counts = np.unique(output, return_counts=True)
         logits[seen] -= options.presence_penalty + options.frequency_penalty * counts
     if options.logit_bias:

@@ -1,76 +1,89 @@
-"""Sends a sampler only a row's likeliest logits, where those provably give the decision that all of them would."""
+"""Cuts a row of logits down to the few tokens that are likely to matter, with bounds on all the others."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from decoding.arrays import Ids, Scores
-from decoding.beams import candidates_of_a_beam
-from decoding.logprobs import Distribution, TooShortError
-from decoding.mask import Mask, Masked, apply_mask
-from decoding.nucleus import likeliest
-from decoding.spec import Options, TaskSpec
-from decoding.state import Row
+from decoding.nucleus import floor_of, highest_speeds, weights_of
+from decoding.spec import Options
 
 SPARE = 128
 """Beyond what a decision needs, for those that turn out to be masked or penalised."""
 
 LEAST_SAVING = 8
-ROUNDING = 1e-3  # Beams subtract from logits, which can make a tie of two that are closer than this.
+GROWTH = 6
+
+
+class Omitted(NamedTuple):
+    """What is known of the tokens that a shortlist leaves out. Weights are relative to the row's best logit."""
+
+    size: int  # of the vocabulary
+    floor: float  # none has a higher logit
+    peak: float
+    least_weight: float = 0.0  # of all of them together
+    most_weight: float = np.inf
+    most_speed: float = np.inf  # of any of them, in the race with this key
+    key: int | None = None
 
 
 class Shortlist(NamedTuple):
-    ids: Ids  # best first
+    ids: Ids  # in ascending order
     logits: Scores
+    omitted: Omitted
     log_total: float | None  # of the whole row, if the request needs it
 
-    def distribution(self, row: Row, spec: TaskSpec, mask: Mask) -> Distribution:
-        """Raises `TooShortError`, now or during the decision, if a token outside the shortlist could matter."""
-        logits = np.full(len(mask.lexicon.token_bytes), -np.inf, np.float32)
-        logits[self.ids] = self.logits
-        if (spare := _spare(self, row, spec, mask)) < 0:
-            raise TooShortError
-        return Distribution(logits, self.log_total, spare)
+
+def log_total_of(logits: Scores) -> float:
+    peak = logits.max()
+    return float(peak + np.log(weights_of(logits, peak, 1).sum()))
 
 
-def shorten(logits: Scores, options: Options, end_tokens: int) -> Scores | Shortlist:
-    needed = _tokens_needed(options, end_tokens)
-    if needed is None or LEAST_SAVING * (needed + SPARE) > len(logits) or not np.isfinite(logits.max()):
-        return logits
-    ids = likeliest(logits, needed + SPARE).astype(np.int32)
-    needs_total = options.num_beams > 1 or options.top_logprobs is not None
-    return Shortlist(ids, logits[ids], Distribution(logits).log_total if needs_total else None)
-
-
-def _spare(shortlist: Shortlist, row: Row, spec: TaskSpec, mask: Mask) -> int:
-    """How many of its tokens are neither masked nor penalised, beyond those that the decision needs."""
-    options, end_token_ids = spec.options, mask.lexicon.end_token_ids
-    touched = [*end_token_ids, *options.stop_token_ids, *(ban.token for ban in row.bans), *dict(options.logit_bias)]
-    if options.repetition_penalty != 1 or options.presence_penalty or options.frequency_penalty:
-        touched += [*spec.repeatable, *row.ids]
-    masked: Sequence[Masked] = [
-        *mask.unavailable(row, options),
-        *mask.token_ids,
-        *mask.finishers(row),
-        np.array(touched, np.int64),
-    ]
-    is_untouched = apply_mask(np.zeros(len(mask.lexicon.token_bytes), np.float32), masked)[shortlist.ids] == 0
-    floor = shortlist.logits[-1]
-    clear = np.count_nonzero(is_untouched & (shortlist.logits > floor + ROUNDING * (1 + abs(floor))))
-    needed = _tokens_needed(options, len(end_token_ids))
-    return -1 if needed is None else int(clear) - needed
-
-
-def _tokens_needed(options: Options, end_tokens: int) -> int | None:
-    """None where any token may count: top-p alone weighs them all, and a reward can lift any."""
+def tokens_needed(options: Options) -> int | None:
+    """None where a reward could lift any token."""
     rewards = (1 - options.repetition_penalty, -options.presence_penalty, -options.frequency_penalty)
     if max(*rewards, *(bias for _, bias in options.logit_bias)) > 0:
         return None
-    if options.grammar and (options.temperature or options.num_beams > 1 or options.top_logprobs):
-        return None  # Often the grammar allows fewer tokens than are needed.
-    if options.num_beams > 1:
-        picked_from = candidates_of_a_beam(options, end_tokens)
-    else:
-        picked_from = 1 if options.temperature == 0 else options.top_k
-    return max(picked_from, options.top_logprobs or 0) if picked_from else None
+    picked_from = options.beam_candidates if options.num_beams > 1 else 1 if options.is_greedy else options.top_k
+    return max(picked_from, options.top_logprobs or 0) + SPARE
+
+
+def shorten(logits: Scores, options: Options, key: int) -> Scores | Shortlist:
+    """`key` is that of the draw which the row is for."""
+    count, peak = tokens_needed(options), float(logits.max())
+    if count is None or LEAST_SAVING * count > len(logits) or not np.isfinite(peak):
+        return logits
+    floor = floor_of(logits, count)
+    if floor == -np.inf:
+        return logits
+    omitted, is_kept = Omitted(len(logits), floor, peak), logits >= floor
+    # Top-k alone settles a draw, unless a grammar rules most of those tokens out.
+    if options.num_beams == 1 and not options.is_greedy and (not options.top_k or options.grammar):
+        weights = weights_of(logits, peak, options.temperature)
+        total = float(weights.sum(dtype=np.float64))
+        wanted = (options.top_p + (1 - options.top_p) / 3) * total
+        while options.top_p < 1 and weights[is_kept].sum() < wanted and LEAST_SAVING * GROWTH * count <= len(logits):
+            count *= GROWTH
+            omitted = omitted._replace(floor=max(floor_of(logits, count), float(np.finfo(np.float32).min)))
+            is_kept = logits >= omitted.floor
+        if options.grammar or weights[is_kept].sum() < wanted:
+            speeds = highest_speeds(weights, key)
+            slowest = floor_of(speeds, SPARE // 4 + 1)
+            is_kept |= speeds > slowest
+            omitted = omitted._replace(most_speed=slowest, key=key)
+        rest = max(total - float(weights[is_kept].sum(dtype=np.float64)), 0.0)
+        omitted = omitted._replace(least_weight=rest, most_weight=rest)
+    ids = np.flatnonzero(is_kept).astype(np.int32)
+    return Shortlist(ids, logits[ids], omitted, log_total_of(logits) if options.needs_logprobs else None)
+
+
+def of_likeliest(ids: Ids, logits: Scores, log_total: float, size: int, options: Options) -> Shortlist:
+    """From a row's best tokens, best first, where the rest of the row has stayed on a GPU."""
+    order, omitted = np.argsort(ids), Omitted(size, float(logits[-1]), float(logits[0]))
+    if not options.is_greedy and options.temperature <= 1:
+        weights = weights_of(logits, omitted.peak, 1)
+        total = np.exp(log_total - omitted.peak)
+        rest, error = total - weights.sum(dtype=np.float64), 1e-4 * total
+        most = (rest + error) * float(weights[-1]) ** (1 / options.temperature - 1)
+        omitted = omitted._replace(least_weight=max(rest - error, 0) * (options.temperature == 1), most_weight=most)
+    return Shortlist(ids[order], logits[order], omitted, log_total)

@@ -5,9 +5,13 @@ from dataclasses import dataclass
 
 from decoding.blocklist import LONGEST_PHRASE
 from decoding.matching.folding import fold
+from decoding.nucleus import COLDEST
 
 MOST_LOOKAHEAD = 24
 """Tokens that a row may run on past its end, to settle a possible match. A card number can take 23."""
+
+CANDIDATES_FOR_STOP_STRINGS = 64
+"""Kept for each beam beyond the usual, since any token may turn out to finish a stop string."""
 
 
 @dataclass(frozen=True)
@@ -43,9 +47,26 @@ class Options:
         return self.max_tokens + self.lookahead
 
     @property
+    def beam_candidates(self) -> int:
+        """For each beam, enough to fill every beam with those that do not end, besides the model's end tokens."""
+        return self.num_beams + len(self.stop_token_ids) + CANDIDATES_FOR_STOP_STRINGS * bool(self.stop)
+
+    @property
+    def needs_logprobs(self) -> bool:
+        return self.num_beams > 1 or self.top_logprobs is not None
+
+    @property
+    def is_greedy(self) -> bool:
+        return self.temperature < COLDEST or self.top_p == 0
+
+    @property
+    def has_penalties(self) -> bool:
+        return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty or self.logit_bias)
+
+    @property
     def truncates(self) -> bool:
         """Whether masking one token can let another into the draw."""
-        return self.temperature > 0 and (self.top_k > 0 or self.top_p < 1 or self.min_p > 0)
+        return not self.is_greedy and (self.top_k > 0 or self.top_p < 1 or self.min_p > 0)
 
 
 @dataclass(frozen=True)

@@ -164,11 +164,11 @@ class Step(NamedTuple):
     """The model's output for one position of a task."""
 
     logits: Sequence[Scores | Shortlist]  # one for each row
-    assumed_token: int | None = None  # what the model was fed to compute the task's next step, if there is one
+    guess: int | None = None  # the token that the model's replica expects, and fed the model for any next step
 
 
 class TaskSteps(NamedTuple):
-    """The sampler decides the steps in order, and stops at the first whose token is not the assumed one."""
+    """The sampler decides the steps in order, and stops at the first whose token is not the guessed one."""
 
     spec: TaskSpec
     state: State

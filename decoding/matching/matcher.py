@@ -13,6 +13,8 @@ from decoding.matching.spans import Span
 class Matcher(Protocol):
     token_ids: Ids  # masked everywhere
 
+    takes_forms: bool
+
     @property
     def reads_text(self) -> bool:
         """False for a list of token ids alone."""

@@ -9,7 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 from cachetools import TTLCache
 
 from decoding.grammar import Grammar, GrammarError, Grammars
-from decoding.logprobs import Distribution, TooShortError
+from decoding.logprobs import Distribution
+from decoding.candidates import TooShortError
+from decoding.run_ahead import skim
 from decoding.mask import Mask
 from decoding.matching.budget import TooCostlyError, budget
 from decoding.matching.lexicon import Lexicon
@@ -114,20 +116,18 @@ def _decide(task: TaskSteps, mask: Mask, operator_digest: str, most_seconds: flo
 
 def _decide_steps(task: TaskSteps, mask: Mask, operator_digest: str) -> Decision | Resend:
     """Returns the deltas of every step that it decided, with the state and the moves of the last."""
-    state = task.state
-    deltas: list[Delta] = []
-    moves: list[Move] | None = None
-    for logits, assumed_token in task.steps:
+    done, decision = 0, None
+    if task.state.operator_digest == operator_digest:
+        guesses = [each.guess for each in task.steps if each.guess is not None]
+        models = [Distribution(each.logits[0]) for each in task.steps[: len(guesses)]]
+        done, decision = skim(models, guesses, task.spec, task.state, mask)
+    for logits, guess in task.steps[done:]:
+        state, deltas = (decision.state, decision.deltas) if decision else (task.state, [])
         try:
-            # At the first step, the choices are alike and share one row of logits.
-            models = [
-                given.distribution(row, task.spec, mask) if isinstance(given, Shortlist) else Distribution(given)
-                for given, row in zip(logits, state.rows, strict=False)
-            ]
-            state, new_deltas, moves = step(models, task.spec, state, mask, operator_digest)
+            decision = step([Distribution(row) for row in logits], task.spec, state, mask, operator_digest)
         except TooShortError:
             break
-        deltas += new_deltas
-        if assumed_token is None or [move.token for move in moves] != [assumed_token]:
+        decision = decision._replace(deltas=deltas + decision.deltas)
+        if guess is None or decision.moves != [Move(0, len(state.rows[0].ids), guess)]:
             break
-    return Resend() if moves is None else Decision(state, deltas, moves)
+    return decision or Resend()
