@@ -1,0 +1,133 @@
+"""Bridle in a script or a notebook: the server's validation, engine and sampler, with no server and no Ray."""
+
+import asyncio
+import json
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import aclosing
+from pathlib import Path
+from typing import Any, Self
+
+from tqdm.auto import tqdm
+
+from deployments.messages import Accepted, Declined, Failed, Job, Progress, Refused
+from deployments.model.loading import load_model
+from deployments.model.operator_policy import OperatorPolicy
+from deployments.model.service import ModelService
+from deployments.settings import DEFAULT_MODEL, Settings
+from deployments.tokenizer.audit import AuditLog
+from deployments.tokenizer.errors import ApiError, bad_field
+from deployments.tokenizer.http.body import validate
+from deployments.tokenizer.http.fields import GenerateFields
+from deployments.tokenizer.http.generate import GenerateWriter, generate_job
+from deployments.tokenizer.jobs import Translator
+from deployments.tokenizer.transcript import Transcript
+from model.checkpoint import Checkpoint
+
+QUEUE_SECONDS = 0.05
+
+
+class LocalModel:
+    """Takes the settings of `bridle serve` as keywords. List files and the policy are read once, here."""
+
+    def __init__(self, model: str | Path = DEFAULT_MODEL, *, tenant: str | None = None, **settings: Any) -> None:
+        given = Settings(model=str(model), **settings)
+        checkpoint = Checkpoint(given.model, given.revision)
+        self._translator, self._tenant = Translator(given, checkpoint), tenant
+        policy = OperatorPolicy(given, self._translator.vocabulary.has_token).policy
+        if not policy.knows(tenant):
+            raise ValueError(f"the policy has no tenant {tenant!r}")
+        self._service = load_model(given, checkpoint, self._translator.vocabulary, policy, has_gpu=True)
+        self._audit, self._room = AuditLog(given.audit_log), asyncio.Semaphore(given.max_batch_size)
+        # On a thread of its own, since a notebook's thread is already running an event loop.
+        self._loop, stopped = asyncio.new_event_loop(), asyncio.Event()
+        threading.Thread(target=_run, args=(self._loop, self._service, stopped), name="bridle", daemon=True).start()
+        self._stop = weakref.finalize(self, _stop, self._loop, stopped, self._audit)
+
+    def generate(self, **fields: Any) -> dict[str, Any]:
+        """Takes the fields of `/generate`, and returns its reply. A mistake in them raises `ValueError`."""
+        return self._generate([self._plan(fields)], lambda: None)[0]
+
+    def generate_many(self, requests: Iterable[Mapping[str, Any]], progress: bool = True) -> list[dict[str, Any]]:
+        """Runs the requests as one batch, and returns their replies in order. All are checked before any runs."""
+        plans = [self._plan(fields, f"request {index}: ") for index, fields in enumerate(requests)]
+        with tqdm(total=len(plans), unit="request", disable=not progress) as bar:
+            return self._generate(plans, bar.update)
+
+    def close(self) -> None:
+        self._stop()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _plan(self, given: Mapping[str, Any], place: str = "") -> tuple[GenerateFields, Job]:
+        try:
+            fields = validate(json.dumps(dict(given)).encode(), GenerateFields)
+            if fields.stream:
+                raise bad_field("stream", "LocalModel returns whole replies; leave it out")
+            return fields, generate_job(self._translator, fields).of_tenant(self._tenant)
+        except ApiError as error:
+            raise ValueError(place + error.message) from None
+
+    def _generate(
+        self, plans: list[tuple[GenerateFields, Job]], on_reply: Callable[[], object]
+    ) -> list[dict[str, Any]]:
+        async def one(fields: GenerateFields, job: Job) -> dict[str, Any]:
+            async with self._room:
+                transcript = await self._follow(job)
+            on_reply()
+            return dict(GenerateWriter(self._translator, fields, transcript).whole())
+
+        async def every() -> list[dict[str, Any]]:
+            tasks = [asyncio.create_task(one(*plan)) for plan in plans]
+            try:
+                return await asyncio.gather(*tasks)
+            finally:
+                for task in tasks:
+                    task.cancel()
+
+        if not self._stop.alive:
+            raise RuntimeError("this LocalModel is closed")
+        running = asyncio.run_coroutine_threadsafe(every(), self._loop)
+        try:
+            return running.result()
+        finally:
+            running.cancel()  # After Ctrl-C, the work stops and the model stays usable.
+
+    async def _follow(self, job: Job) -> Transcript:
+        transcript = Transcript(job)
+        while transcript.job.tasks:
+            async with aclosing(self._service.generate(job)) as items:
+                async for item in items:
+                    match item:
+                        case Accepted():
+                            transcript.job = job.shortened(item.most_tokens)
+                        case Progress():
+                            for hit in (hit for _, delta in transcript.record(item.updates) for hit in delta.hits):
+                                self._audit.write(transcript, hit)
+                        case Declined(is_full=True):
+                            await asyncio.sleep(QUEUE_SECONDS)
+                        case Refused():
+                            raise ValueError(f"{item.param}: {item.message}")
+                        case Declined() | Failed():
+                            raise RuntimeError(item.message)
+        return transcript
+
+
+def _run(loop: asyncio.AbstractEventLoop, service: ModelService, stopped: asyncio.Event) -> None:
+    async def until_stopped() -> None:
+        engine = asyncio.create_task(service.engine.run())
+        await stopped.wait()
+        engine.cancel()
+
+    with asyncio.Runner(loop_factory=lambda: loop) as runner:
+        runner.run(until_stopped())
+
+
+def _stop(loop: asyncio.AbstractEventLoop, stopped: asyncio.Event, audit: AuditLog) -> None:
+    loop.call_soon_threadsafe(stopped.set)
+    audit.close()
