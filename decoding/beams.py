@@ -10,9 +10,7 @@ from decoding.choose import cause_of_a_dead_end, may_try, steering_matches
 from decoding.dead_ends import retreat
 from decoding.gate import releasable, release, release_last
 from decoding.logprobs import Distribution
-from decoding.mask import Finding, Mask, Masked, apply_mask
-from decoding.nucleus import likeliest
-from decoding.penalties import penalise
+from decoding.mask import Finding, Mask, Masked
 from decoding.rewind import bans_here, count_to_send, may_rewind, proven_match, recheck, rewind, step_in
 from decoding.rules import Hit
 from decoding.spec import Options, TaskSpec

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from decoding.arrays import Scores
+from decoding.candidates import Candidates, Shortlisted
 from decoding.mask import Mask, Masked, spell
 from decoding.nucleus import check_logits
-from decoding.candidates import Candidates, Shortlisted
 from decoding.penalties import penalise
 from decoding.shortlist import Shortlist, log_total_of
 from decoding.spec import TaskSpec
@@ -45,7 +45,9 @@ class Distribution:
         scores = self._logits - shift if shift else self._logits
         if short is None:
             return Candidates(penalise(scores, spec, output))
-        omitted = short.omitted._replace(floor=float(np.float32(short.omitted.floor) - shift)) if shift else short.omitted
+        omitted = (
+            short.omitted._replace(floor=float(np.float32(short.omitted.floor) - shift)) if shift else short.omitted
+        )
         if not options.has_penalties:
             return Shortlisted(scores, short.ids, omitted)
         whole = np.zeros(omitted.size, np.float32)

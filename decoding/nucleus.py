@@ -48,7 +48,8 @@ def weights_of(scores: Scores, best: float | np.float32, temperature: float) -> 
     if temperature != 1:
         with np.errstate(over="ignore"):
             weights /= np.float32(min(temperature, _HOTTEST))
-    return np.exp(weights, out=weights)
+    np.exp(weights, out=weights)
+    return weights
 
 
 def floor_of(scores: Scores, count: int) -> float:
@@ -105,7 +106,7 @@ def highest_speeds(weights: Scores, key: int) -> Scores:
     bits >>= np.uint64(33)
     below_one = (2**31 - 1 - bits.astype(np.int32)).astype(np.float32)  # -log(u) is at least 1 - u.
     below_one += np.float32(1e-20)
-    return np.divide(weights * np.float32(2**31), below_one, out=below_one)
+    return weights * np.float32(2**31) / below_one
 
 
 def _mixed(counters: NDArray[np.uint64], key: int) -> NDArray[np.uint64]:

@@ -27,7 +27,7 @@ class Token(NamedTuple):
 
 
 def listed(tokens: Iterable[Token]) -> list[Token]:
-    """Those that a reply lists. Of redacted tokens only the replacement shows, and not how many there were."""
+    """Those that a reply lists. Of redacted tokens, only the one that holds the replacement is listed."""
     return [token for token in tokens if token.id != HIDDEN or token.text]
 
 

@@ -75,6 +75,11 @@ class RequestRules(NamedTuple):
     system: Blocklist = EMPTY_BLOCKLIST  # its system messages as protected text, in case the policy wants that
     masks: bool = False  # it wants no rewinds
 
+    @property
+    def cache(self) -> bytes:
+        """Names its prefix cache, since a shared one would tell one tenant what another has sent."""
+        return (self.tenant or "").encode()
+
 
 @dataclass(frozen=True)
 class Job:

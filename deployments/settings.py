@@ -49,9 +49,12 @@ class Settings(BaseModel):
     device: Device = Field("auto", description="where the model runs")
     precision: Precision = Field("auto", description="of the weights; int8 is the fastest on a CPU")
     sampler: SamplerPlace = Field("deployment", description="its own deployment, or inside the model replica")
+    run_ahead: PositiveInt = Field(32, description="the most tokens of a request in one sampler call; 1 is no guessing")
+    drafts: Literal["auto", "off"] = Field("auto", description="draft tokens for the model to verify, while that pays")
+    draft_model: str | None = Field(None, min_length=1, description="a small model with the same vocabulary")
     threads: PositiveInt | None = Field(None, description="of each model replica; by default one for each core")
     max_tokens: PositiveInt = Field(8192, description="the most new tokens that a request may ask for")
-    max_model_len: PositiveInt | None = Field(None, description="the context length, if less than the model's")
+    max_model_len: PositiveInt | None = Field(None, description="the context length, if not the model's own")
     max_batch_size: PositiveInt = Field(32, description="the most rows in a step")
     kv_cache_memory: ByteSize | None = Field(None, gt=0, description="of each model replica, such as 2GiB")
     request_timeout: float = Field(600, gt=0, description="the seconds that a request may take, queueing included")
@@ -71,8 +74,8 @@ class Settings(BaseModel):
         return ReadOptions(self.column, self.encoding, self.match_accents)
 
     def context_length(self, architecture: Architecture) -> int:
-        if self.max_model_len is not None and self.max_model_len > architecture.context_length:
+        if self.max_model_len is not None and self.max_model_len > architecture.longest_context:
             raise ModelError(
-                f"max_model_len is {self.max_model_len}, and this model's context is {architecture.context_length}"
+                f"max_model_len is {self.max_model_len}, and this model's context is {architecture.longest_context}"
             )
         return self.max_model_len or architecture.context_length

@@ -3,7 +3,7 @@ from functools import partial
 import pytest
 
 from decoding import shortlist
-from deployments.model import outbox
+from deployments.model import outbox, run_ahead
 from tests.scripted import Stage, write_vocabulary
 
 
@@ -11,7 +11,8 @@ from tests.scripted import Stage, write_vocabulary
 def either_stage(request, stage, monkeypatch):
     """Runs a test with the sampler inline, and again through shortlists and pickling, as the default graph does."""
     # The scripted vocabulary is small, so with the real margin no row would be shortened.
-    monkeypatch.setattr(shortlist, "SPARE", 5)
+    if request.param == "hops":
+        monkeypatch.setattr(shortlist, "SPARE", 5)
     return partial(stage, hops=request.param == "hops")
 
 
@@ -19,9 +20,10 @@ def either_stage(request, stage, monkeypatch):
 def stage(tmp_path_factory, monkeypatch):
     """Makes stages. Every page of each must be free when the test ends."""
     made = []
-    # An item for each step, so that no test depends on the clock.
+    # An item for each decision, and a decision only when a task cannot run on, so that no clock matters.
     monkeypatch.setattr(outbox, "MOST_PAUSE_SECONDS", 0)
-    monkeypatch.setattr(outbox, "LONGEST_WAIT_FOR_A_CORE", 0)
+    monkeypatch.setattr(run_ahead, "LEAST_WAIT_SECONDS", 60)
+    monkeypatch.setattr(run_ahead, "MOST_WAIT_SECONDS", 60)
 
     def make(script=None, folder=None, config=None, **settings):
         if folder is None:

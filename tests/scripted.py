@@ -5,18 +5,18 @@ import json
 import pickle
 import zlib
 from contextlib import aclosing
-from functools import partial
 from types import SimpleNamespace
 
 import httpx
 import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from decoding import shortlist
 from decoding.blocklist import EMPTY_BLOCKLIST, Blocklist
 from decoding.policy import Policy
 from deployments.condition import Condition
 from deployments.fingerprint import seal, unseal
+from deployments.model.draft_model import DraftModel
+from deployments.model.drafts import Drafter
 from deployments.model.operator_policy import OperatorPolicy
 from deployments.model.service import ModelService
 from deployments.sampler.local import LocalSampler
@@ -126,6 +126,8 @@ def rambles(spread=3.0, among=None):
 class ScriptedRunner:
     """Its cache holds token ids, and the script sees only what the pages give back."""
 
+    description = SimpleNamespace(device="cpu")
+
     def __init__(self, script):
         self.script, self.cache, self.tokens_computed = script, {}, 0
 
@@ -137,7 +139,10 @@ class ScriptedRunner:
             for at, token in zip(chunk.positions, chunk.tokens, strict=True):
                 self.cache[chunk.pages[at // PAGE_SIZE]][at % PAGE_SIZE] = token
         return SimpleNamespace(
-            next_logits=np.array([self._logits(c, c.end) for c in batch.chunks if c.wants_next], np.float32),
+            next_logits=np.array(
+                [self._logits(c, end + 1) for c in batch.chunks for end in range(c.end - c.wants_next, c.end)],
+                np.float32,
+            ),
             all_logits=[[self._logits(c, at + 1) for at in c.positions] for c in batch.chunks if c.wants_all],
         )
 
@@ -176,10 +181,12 @@ class Recorder:
 class Stage:
     """The whole server but Ray, on an event loop of its own. With no script, the folder's weights run.
 
-    With `hops`, logits travel as shortlists and every message is pickled, as in the default graph.
+    With `hops`, every message is pickled, as in the default graph. A script runs ahead only if `run_ahead` is given.
     """
 
     def __init__(self, folder, script=None, operator=EMPTY_BLOCKLIST, pages=256, api_key=None, hops=False, **settings):
+        self.draft_script = settings.pop("draft_script", None)
+        settings = ({"run_ahead": 1} if script else {}) | settings
         self.settings = Settings(model=str(folder), served_model_name="scripted", **settings)
         self.translator = Translator(self.settings, Checkpoint(str(folder)))
         self.hops = hops
@@ -216,11 +223,20 @@ class Stage:
         else:
             self.runner, self.sampler = ScriptedRunner(script), LocalSampler(vocabulary, self.settings.match_accents)
             self.sample = self._pickled_sample if self.hops else self.sampler
-            shorten = partial(shortlist.shorten, end_tokens=len(vocabulary.end_token_ids)) if self.hops else None
             window = self.translator.context_length if self.translator.slides else None
             scheduler = Scheduler(PagePool(pages), self.settings.max_batch_size, 24, window, costly_depth=64)
+            ends, small = vocabulary.end_token_ids, Scheduler(PagePool(pages), 32, 24, window)
+            draft_model = self.draft_script and DraftModel(ScriptedRunner(self.draft_script), small, ends, 256)
+            drafter = Drafter(16 * (self.settings.drafts == "auto"), draft_model)
             model = ModelService(
-                self.runner, scheduler, lambda call: self.sample(call), self.sampler.mask, operator, shorten
+                self.runner,
+                scheduler,
+                lambda call: self.sample(call),
+                self.sampler.mask,
+                operator,
+                ends,
+                self.settings.run_ahead,
+                drafter,
             )
         model.task = self.loop.get_loop().create_task(model.engine.run())
         return model

@@ -11,6 +11,7 @@ from pydantic import ValidationError
 
 from deployments.cli.errors import CommandError
 from deployments.cli.private_ray import private_ray, serve_graph, wait_while_ray_lives
+from deployments.model.loading import draft_checkpoint
 from deployments.model.operator_policy import OperatorPolicy
 from deployments.settings import Settings
 from deployments.tokenizer.audit import AuditLog
@@ -19,6 +20,7 @@ from model.checkpoint import Checkpoint
 from model.vocabulary import Vocabulary
 
 METAVARS = dict.fromkeys(("blocklist", "policy", "audit_log"), "FILE") | {
+    "draft_model": "MODEL",
     "kv_cache_memory": "SIZE",
     "request_timeout": "SECONDS",
 }
@@ -43,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         elif get_origin(field.annotation) is Literal:
             style["choices"] = get_args(field.annotation)
         else:
-            is_number = name.startswith("max_") or name == "threads"
+            is_number = name.startswith("max_") or name in ("threads", "run_ahead")
             style["metavar"] = METAVARS.get(name, "N" if is_number else "NAME")
             style["action"] = "append" if field.default == () else "store"
         parser.add_argument(_flag(name), **style)
@@ -106,9 +108,12 @@ def _checked_and_absolute(settings: Settings) -> Settings:
     OperatorPolicy(settings, vocabulary.has_token)
     AuditLog(settings.audit_log).close()
     checkpoint.weight_files()
+    if draft := draft_checkpoint(settings, vocabulary):
+        draft.weight_files()
     changes = {
         "model": str(checkpoint.folder.absolute()),
         "revision": None,
+        "draft_model": draft and str(draft.folder.absolute()),
         "served_model_name": settings.name,
         # Not resolved, so that a swapped link is noticed.
         "blocklist": tuple(Path(path).absolute() for path in settings.blocklist),

@@ -1,9 +1,9 @@
-"""The step loop: schedule a batch, compute its logits, and have the sampler decide."""
+"""The step loop: draft, schedule a batch, compute its logits, and have the sampler decide when it is time."""
 
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import accumulate
@@ -12,12 +12,16 @@ from typing import TYPE_CHECKING, TypeVar
 from decoding.arrays import Scores
 from decoding.matching.patterns import SlowPatternError
 from decoding.nucleus import LogitsError
-from deployments.messages import Failed
-from deployments.model.sampler_client import Ready, SamplerClient
-from deployments.model.tasks import RunningTask, RunningTasks
+from deployments.messages import Failed, Step
+from deployments.model.drafts import Drafter
+from deployments.model.reading import Logits
+from deployments.model.run_ahead import RunAhead
+from deployments.model.sampler_client import SamplerClient
+from deployments.model.tasks import RunningTask, RunningTasks, log_fault
 from model.scheduling.scheduler import Plan
 
 if TYPE_CHECKING:
+    from model.output import Output
     from model.runner import Runner
 
 logger = logging.getLogger("ray.serve")
@@ -33,47 +37,92 @@ class Totals:
     rows: int = 0
     model_seconds: float = 0.0
     sampler_seconds: float = 0.0
+    guessed: int = 0
+    guessed_right: int = 0
+    drafted: int = 0
+    drafted_right: int = 0
 
 
 class Engine:
-    def __init__(self, runner: "Runner", tasks: RunningTasks, sampler: SamplerClient) -> None:
+    def __init__(
+        self,
+        runner: "Runner",
+        tasks: RunningTasks,
+        sampler: SamplerClient,
+        drafter: Drafter,
+        end_token_ids: Sequence[int],
+    ) -> None:
         self.totals = Totals()
-        self._runner, self._tasks, self._sampler = runner, tasks, sampler
+        self._runner, self._tasks, self._sampler, self._drafter = runner, tasks, sampler, drafter
+        self._end_token_ids, self._ahead = end_token_ids, RunAhead(tasks, end_token_ids)
         self._thread = ThreadPoolExecutor(1, "steps")
         self._step_began: float | None = None
 
     async def run(self) -> None:
         while True:
+            await self._draft()
             plan = self._tasks.scheduler.next_plan()
-            if plan.batch.chunks:
-                await self._sampler.decide(await self._compute(plan))
+            seconds = await self._compute(plan) if plan.batch.chunks else 0
+            if due := self._ahead.take_due(not plan.batch.chunks, seconds):
+                await self._sampler.decide(due)
                 self.totals.sampler_seconds = self._sampler.seconds_waited
-            else:
+                self.totals.guessed, self.totals.guessed_right = self._tasks.guessed, self._tasks.guessed_right
+            elif not plan.batch.chunks:
                 await self._tasks.wait_for_a_change()
 
     @property
     def is_stuck(self) -> bool:
         return self._step_began is not None and time.monotonic() - self._step_began > STEP_TIMEOUT_SECONDS
 
-    async def _compute(self, plan: Plan) -> Ready:
+    async def _draft(self) -> None:
+        going = [task for task in self._tasks.scheduler.running if not task.awaits_decision]
+        rows = sum(task.width + task.prefill_left for task in going)
+        if wanted := self._drafter.copy([self._tasks.by_scheduled[task] for task in going], rows):
+            self._step_began = time.monotonic()
+            try:
+                await self._on_thread(self._drafter.ask_model, wanted)
+            except Exception as error:  # The step goes on without drafts.
+                log_fault("The draft model", error)
+            self._step_began = None
+
+    async def _compute(self, plan: Plan) -> float:
+        """Gives each task that got logits its new steps, and returns the seconds that this took."""
         ready = [self._tasks.by_scheduled[scheduled] for scheduled in plan.ready]
         scoring = [(self._tasks.by_scheduled[scheduled], chunk.start) for scheduled, chunk in plan.scoring]
+        starts = [0, *accumulate(len(scheduled.rows) + len(scheduled.draft) for scheduled in plan.ready)]
+
+        def run() -> tuple["Output", Logits, list[list[Step]]]:
+            output = self._runner.run(plan.batch)
+            logits = Logits(output, self._end_token_ids, self._runner.description.device == "cuda")
+            return output, logits, [self._ahead.read(each, logits, starts[at]) for at, each in enumerate(ready)]
+
         self._step_began = began = time.monotonic()
         try:
-            output = await self._on_thread(self._runner.run, plan.batch)
-            for (running, start), logits in zip(scoring, output.all_logits, strict=True):
-                await self._score_prompt(running, start, logits)
+            output, logits, steps = await self._on_thread(run)
+            for (running, start), prompt_logits in zip(scoring, output.all_logits, strict=True):
+                await self._score_prompt(running, start, prompt_logits)
         except Exception:
             logger.exception("A step failed")
             self._find_the_culprit(plan)
-            return {}
+            return 0
         finally:
             self._step_began = None
+        seconds = time.monotonic() - began
+        self._record(plan, dict(zip(ready, steps, strict=True)), seconds)
+        for running, new_steps, start in zip(ready, steps, starts, strict=False):
+            self._ahead.add(running, new_steps, logits, start)
+        return seconds
+
+    def _record(self, plan: Plan, steps: dict[RunningTask, list[Step]], seconds: float) -> None:
         self.totals.steps += 1
         self.totals.rows += len(plan.batch.chunks)
-        self.totals.model_seconds += time.monotonic() - began
-        edges = [0, *accumulate(len(running.scheduled.rows) for running in ready)]
-        return {running: output.next_logits[edges[at] : edges[at + 1]] for at, running in enumerate(ready)}
+        self.totals.model_seconds += seconds
+        if all(len(chunk.tokens) <= chunk.wants_next + 1 for chunk in plan.batch.chunks):
+            self._drafter.record_step(sum(len(chunk.tokens) for chunk in plan.batch.chunks), seconds)
+        for running, new_steps in steps.items():
+            self._drafter.record_draft(running, len(running.scheduled.draft), len(new_steps) - 1)
+            self.totals.drafted += len(running.scheduled.draft)
+            self.totals.drafted_right += len(new_steps) - 1
 
     async def _score_prompt(self, running: RunningTask, start: int, logits: Iterator[Scores]) -> None:
         if running in self._tasks and running.scorer:

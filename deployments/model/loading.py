@@ -1,22 +1,30 @@
 """From settings to a model service with its weights loaded. It needs no Ray."""
 
 import time
-from functools import partial
+from typing import TYPE_CHECKING
 
 from decoding.policy import Policy
-from decoding.shortlist import shorten
 from deployments.fingerprint import MismatchError
 from deployments.messages import Call, Outcome
+from deployments.model.draft_model import DraftModel
+from deployments.model.drafts import Drafter
 from deployments.model.sampler_client import Sample
 from deployments.model.service import ModelService
 from deployments.sampler.local import LocalSampler
 from deployments.settings import Settings
 from model.checkpoint import Checkpoint
+from model.errors import ModelError
 from model.scheduling.pages import PagePool
 from model.scheduling.scheduler import Scheduler
 from model.vocabulary import Vocabulary
 
+if TYPE_CHECKING:
+    from model.runner import Runner
+
 FALLBACK_SECONDS = 5.0
+DRAFT_CACHE_BYTES = 512 * 2**20
+MOST_TOKENS_WITH_DRAFTS = {"cpu": 16, "cuda": 128}
+"""In a larger step, arithmetic and not memory sets the pace, so a drafted token costs as much as a real one."""
 
 
 def load_model(
@@ -28,22 +36,42 @@ def load_model(
     sample: Sample | None = None,
 ) -> ModelService:
     """Without `sample`, the sampler runs in this process."""
-    # Imported here, so that only model replicas load torch.
-    from model.device import choose_device
+    from model.device import choose_device  # Here, so that only model replicas load torch.
+
+    device = choose_device(settings.device, settings.precision, has_gpu)
+    context_length, draft_model = settings.context_length(checkpoint.architecture), None
+    # The draft model comes first, since on a GPU the large model's cache takes a share of what is left.
+    if draft := draft_checkpoint(settings, vocabulary):
+        draft_context = min(context_length, draft.architecture.context_length)
+        small = _load(settings, draft, device, draft_context, DRAFT_CACHE_BYTES)
+        draft_model = DraftModel(*small, vocabulary.end_token_ids, draft_context)
+    runner, scheduler = _load(settings, checkpoint, device, context_length, settings.kv_cache_memory)
+    drafter = Drafter(MOST_TOKENS_WITH_DRAFTS[device] * (settings.drafts == "auto"), draft_model)
+    local = LocalSampler(vocabulary, settings.match_accents)
+    sample = with_fallback(sample, local) if sample else local
+    ends = vocabulary.end_token_ids
+    return ModelService(runner, scheduler, sample, local.mask, policy, ends, settings.run_ahead, drafter)
+
+
+def draft_checkpoint(settings: Settings, vocabulary: Vocabulary) -> Checkpoint | None:
+    if settings.draft_model is None:
+        return None
+    if settings.run_ahead == 1 or settings.drafts == "off":
+        raise ModelError("draft_model would do nothing with a run_ahead of 1 or with drafts off; leave one of them out")
+    checkpoint = Checkpoint(settings.draft_model)
+    if Vocabulary(checkpoint).token_bytes != vocabulary.token_bytes:
+        raise ModelError(f"the draft model {checkpoint.name} has another vocabulary; choose one of the same family")
+    return checkpoint
+
+
+def _load(
+    settings: Settings, checkpoint: Checkpoint, device: str, context_length: int, cache_bytes: int | None
+) -> tuple["Runner", Scheduler]:
     from model.runner import Runner
 
-    context_length = settings.context_length(checkpoint.architecture)
-    device = choose_device(settings.device, settings.precision, has_gpu)
-    cache_bytes = settings.kv_cache_memory
     runner = Runner(checkpoint, settings.precision, device, context_length, cache_bytes, threads=settings.threads)
-    window = context_length if checkpoint.architecture.slides else None
-    pool = PagePool(runner.pages)
-    scheduler = Scheduler(pool, settings.max_batch_size, runner.prefill_tokens, window, runner.costly_depth)
-    local = LocalSampler(vocabulary, settings.match_accents)
-    # Shortening the logits saves time only when they are sent to another process.
-    shortener = partial(shorten, end_tokens=len(vocabulary.end_token_ids)) if sample else None
-    sample = with_fallback(sample, local) if sample else local
-    return ModelService(runner, scheduler, sample, local.mask, policy, shortener)
+    window, pool = context_length if checkpoint.architecture.slides else None, PagePool(runner.pages)
+    return runner, Scheduler(pool, settings.max_batch_size, runner.prefill_tokens, window, runner.costly_depth)
 
 
 def with_fallback(remote: Sample, local: Sample) -> Sample:

@@ -16,6 +16,10 @@ class ReplicaMetrics:
             "rows": Counter("bridle_batch_rows", "Rows in those steps; over the steps, the mean batch size."),
             "model_seconds": Counter("bridle_model_seconds", "Spent in the network."),
             "sampler_seconds": Counter("bridle_sampler_seconds", "Spent waiting for the sampler."),
+            "guessed": Counter("bridle_guessed_tokens", "Tokens that the model replica guessed, to run ahead."),
+            "guessed_right": Counter("bridle_guessed_tokens_accepted", "Those that the sampler then chose."),
+            "drafted": Counter("bridle_drafted_tokens", "Tokens that were copied, or drafted by the draft model."),
+            "drafted_right": Counter("bridle_drafted_tokens_accepted", "Those that the model bore out."),
         }
         self._running = Gauge("bridle_running", "Prompts in the batch.")
         self._waiting = Gauge("bridle_waiting", "Prompts that wait in the replica for a row or for pages.")

@@ -7,7 +7,6 @@ from deployments.messages import HEARTBEAT_SECONDS, Failed, Update
 
 # The pause between a stream's items grows with the batch, since relaying an item costs more than making a token.
 LEAST_PAUSE_SECONDS, PAUSE_SECONDS_PER_REQUEST, MOST_PAUSE_SECONDS = 0.04, 0.007, 0.25
-LONGEST_WAIT_FOR_A_CORE, CALL_LEAVES_SECONDS = 0.08, 0.002
 
 
 class Outbox:
@@ -20,12 +19,14 @@ class Outbox:
         self._streams, self._never_waits = streams, never_waits
         self._updates: dict[int, Update] = {}
         self._due = asyncio.Event()
-        self._quiet_until: float | None = None  # None until the first text is taken
-        self._pause = self._sends_at = 0.0
+        self._quiet_until = self._pause = 0.0
         self._timer: asyncio.TimerHandle | None = None
 
-    def put(self, update: Update, running: int) -> None:
-        """Text that comes during the pause after an item waits for the next item. The first and last never wait."""
+    def put(self, update: Update, running: int, is_paced: bool = False) -> None:
+        """Text that comes soon after the last item goes with a later one. The first and the last never wait.
+
+        A task that runs ahead `is_paced` already, since it gets a decision only every so often.
+        """
         if earlier := self._updates.get(update.task):
             update = update._replace(deltas=earlier.deltas + update.deltas, prompt_scores=earlier.prompt_scores)
         self._updates[update.task] = update
@@ -34,20 +35,10 @@ class Outbox:
             self._due.set()
         elif self._streams and update.deltas:
             self._pause = min(LEAST_PAUSE_SECONDS + PAUSE_SECONDS_PER_REQUEST * (running - 1), MOST_PAUSE_SECONDS)
-            if self._quiet_until is None:
+            if is_paced or _now() >= self._quiet_until:
                 self._due.set()
             elif not self._timer:
-                self._send_at(max(_now(), self._quiet_until) + LONGEST_WAIT_FOR_A_CORE)
-
-    def use_idle_core(self) -> None:
-        """Flushes while the model waits for the sampler, when a core is idle."""
-        if self._timer and _now() >= (self._quiet_until or 0) and _now() + CALL_LEAVES_SECONDS < self._sends_at:
-            self._timer.cancel()
-            self._send_at(_now() + CALL_LEAVES_SECONDS)
-
-    def _send_at(self, when: float) -> None:
-        self._sends_at = when
-        self._timer = asyncio.get_running_loop().call_at(when, self._due.set)
+                self._timer = asyncio.get_running_loop().call_at(self._quiet_until, self._due.set)
 
     def fail(self, failure: Failed) -> None:
         self.failure = failure

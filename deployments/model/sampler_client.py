@@ -1,4 +1,4 @@
-"""Asks the sampler to decide a step, and asks again for the tasks that it could not decide at once."""
+"""Asks the sampler to decide each task's steps, and asks again for the tasks that it could not decide at once."""
 
 import asyncio
 import logging
@@ -7,39 +7,27 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterable, Sequence
 from contextlib import suppress
 
-from decoding.arrays import Scores
 from decoding.mask import Mask
 from decoding.policy import Policy
 from decoding.rules import Rule
-from decoding.shortlist import Shortlist
-from decoding.spec import Options
 from decoding.state import Decision, Delta
 from deployments.messages import Call, Failed, Outcome, RequestRules, Resend, Step, TaskSteps
-from deployments.model.tasks import RunningTask, RunningTasks
+from deployments.model.tasks import RunningTask, RunningTasks, Undecided
 
 logger = logging.getLogger("ray.serve")
 
 Sample = Callable[[Call], Awaitable[list[Outcome]]]
 MakeMask = Callable[[Sequence[Rule], Call], Awaitable[Mask]]
-Shorten = Callable[[Scores, Options], Scores | Shortlist]
-Ready = dict[RunningTask, Scores]
-"""Each task with the logits of its rows."""
+Ready = dict[RunningTask, Undecided]
 
 NO_SAMPLER = Failed("no sampler replica answered")
 
 
 class SamplerClient:
-    def __init__(
-        self,
-        tasks: RunningTasks,
-        sample: Sample,
-        make_mask: MakeMask,
-        policy: Policy,
-        shorten: Shorten | None,
-    ) -> None:
+    def __init__(self, tasks: RunningTasks, sample: Sample, make_mask: MakeMask, policy: Policy) -> None:
         self.policy = policy
         self.seconds_waited = 0.0
-        self._tasks, self._sample, self._make_mask, self._shorten = tasks, sample, make_mask, shorten
+        self._tasks, self._sample, self._make_mask = tasks, sample, make_mask
         self._timeouts = 0
         self._background: set[asyncio.Task[None]] = set()
 
@@ -50,7 +38,7 @@ class SamplerClient:
                 self._end_without_tokens(running)
             elif not self.policy.knows(running.rules.tenant):
                 self._tasks.fail(running, Failed("this request's tenant is no longer in the policy"))
-        ready = {running: logits for running, logits in ready.items() if running in self._tasks}
+        ready = {running: undecided for running, undecided in ready.items() if running in self._tasks}
         if not ready:
             return
         try:
@@ -63,7 +51,7 @@ class SamplerClient:
             if isinstance(outcome, Resend):
                 again[Resend(outcome.digests + (resend.digests if resend else ()))][running] = ready[running]
             else:
-                self._apply(running, outcome)
+                self._apply(running, outcome, ready[running].steps)
         # In the background, so that only these tasks wait while their lists compile or their whole rows travel.
         for wanted, waiting in again.items():
             self._in_background(self.decide(waiting, wanted))
@@ -85,13 +73,14 @@ class SamplerClient:
     def _end_without_tokens(self, running: RunningTask) -> None:
         state = running.task.state._replace(rows=(), operator_digest=self.policy.digest)
         deltas = [Delta(choice, (), "", "length") for choice in range(running.task.spec.options.n)]
-        self._apply(running, Decision(state, deltas, []))
+        self._apply(running, Decision(state, deltas, []), [])
 
-    def _apply(self, running: RunningTask, outcome: Decision | Failed) -> None:
+    def _apply(self, running: RunningTask, outcome: Decision | Failed, steps: list[Step]) -> None:
         try:
             if isinstance(outcome, Failed):
                 self._tasks.fail(running, outcome)
             else:
+                self._tasks.rate_guesses(running, steps, outcome)
                 self._tasks.apply(running, outcome)
         except Exception as error:
             self._tasks.fail_with(running, error)
@@ -99,9 +88,9 @@ class SamplerClient:
     def _after_a_failed_call(self, ready: Ready, resend: Resend | None, error: Exception) -> None:
         async def each_alone() -> None:
             timeouts = self._timeouts
-            for running, logits in ready.items():
+            for running, undecided in ready.items():
                 if self._timeouts == timeouts:
-                    await self.decide({running: logits}, resend)
+                    await self.decide({running: undecided}, resend)
                 else:
                     self._tasks.fail(running, NO_SAMPLER)
 
@@ -123,9 +112,9 @@ class SamplerClient:
     async def _ask(self, ready: Ready, resend: Resend | None) -> list[Outcome]:
         began = time.monotonic()
         try:
-            tasks = [self._steps(running, logits, is_whole=resend is not None) for running, logits in ready.items()]
-            for running in ready:
-                running.outbox.use_idle_core()
+            tasks = [
+                self._steps(running, undecided, is_whole=resend is not None) for running, undecided in ready.items()
+            ]
             return await self._sample(
                 self._call(tasks, (each.rules for each in ready), resend.digests if resend else ())
             )
@@ -140,10 +129,11 @@ class SamplerClient:
         }
         return Call(tasks, self.policy.digest, operators, tuple(own.values()))
 
-    def _steps(self, running: RunningTask, logits: Scores, is_whole: bool) -> TaskSteps:
+    def _steps(self, running: RunningTask, undecided: Undecided, is_whole: bool) -> TaskSteps:
         _, spec, state = running.task
-        rows = [row if is_whole or not self._shorten else self._shorten(row, spec.options) for row in logits]
-        return TaskSteps(spec, state, [Step(rows)], self._rules(running.rules))
+        first, *rest = undecided.steps
+        first = first._replace(logits=list(undecided.whole_rows())) if is_whole else first
+        return TaskSteps(spec, state, [first, *rest], self._rules(running.rules))
 
     def _rules(self, requested: RequestRules) -> list[Rule]:
         return [*self.policy.rules_for(requested.tenant, requested.system, requested.masks), *requested.own]

@@ -1,15 +1,16 @@
 """A model replica without Ray: it accepts jobs, streams their progress, and switches the operator's policy."""
 
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from typing import TYPE_CHECKING
 
 from decoding.policy import Policy
 from deployments.messages import Accepted, Declined, Failed, Item, Job, ListStamp, Progress, Refused, SourceStamp
 from deployments.model.admission import is_full_for, most_new_tokens
+from deployments.model.drafts import Drafter
 from deployments.model.engine import Engine
 from deployments.model.outbox import Outbox
-from deployments.model.sampler_client import MakeMask, Sample, SamplerClient, Shorten
+from deployments.model.sampler_client import MakeMask, Sample, SamplerClient
 from deployments.model.tasks import RunningTasks
 from model.scheduling.scheduler import Scheduler
 
@@ -27,14 +28,16 @@ class ModelService:
         sample: Sample,
         make_mask: MakeMask,
         policy: Policy,
-        shorten: Shorten | None = None,
+        end_token_ids: Sequence[int],
+        run_ahead: int,
+        drafter: Drafter,
     ) -> None:
         self.runner, self.scheduler = runner, scheduler
         self.weights = ""  # their hash, where a job could move between replicas
         self.stamp = ListStamp(policy.digest, time.time())
-        self._tasks = RunningTasks(scheduler)
-        self._sampler = SamplerClient(self._tasks, sample, make_mask, policy, shorten)
-        self.engine = Engine(runner, self._tasks, self._sampler)
+        self._tasks = RunningTasks(scheduler, run_ahead)
+        self._sampler = SamplerClient(self._tasks, sample, make_mask, policy)
+        self.engine = Engine(runner, self._tasks, self._sampler, drafter, end_token_ids)
 
     @property
     def policy(self) -> Policy:

@@ -8,10 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 from cachetools import TTLCache
 
+from decoding.candidates import TooShortError
 from decoding.grammar import Grammar, GrammarError, Grammars
 from decoding.logprobs import Distribution
-from decoding.candidates import TooShortError
-from decoding.run_ahead import skim
 from decoding.mask import Mask
 from decoding.matching.budget import TooCostlyError, budget
 from decoding.matching.lexicon import Lexicon
@@ -19,8 +18,8 @@ from decoding.matching.lookalikes import without_lookalikes
 from decoding.matching.patterns import SlowPatternError
 from decoding.nucleus import LogitsError
 from decoding.rules import Rule
-from decoding.shortlist import Shortlist
-from decoding.state import Decision, Delta, Move
+from decoding.run_ahead import skim
+from decoding.state import Decision, Move
 from decoding.step import step
 from deployments.messages import Call, Failed, Outcome, Resend, TaskSteps
 from deployments.sampler.lists import Compiled, CompiledLists

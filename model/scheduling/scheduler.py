@@ -85,6 +85,17 @@ class Scheduler:
             rows.append(task.rows[parent].fork(tokens, kept, self._window_start(len(tokens)), self.pool))
         self._release(task)
         task.rows, task.awaits_decision, task.has_begun, task.is_suspect = rows, False, True, False
+        task.draft = []
+
+    def follow(self, task: ScheduledTask, tokens: list[int]) -> None:
+        """Gives a task of one row these tokens, and keeps what is cached of their beginning."""
+        row = task.rows[0]
+        shared = min(len(row.tokens), len(tokens))
+        while row.tokens[:shared] != tokens[:shared]:
+            shared -= 1
+        followed = row.fork(tokens, shared, self._window_start(len(tokens)), self.pool)
+        self._release(task)
+        task.rows, task.awaits_decision = [followed], False
 
     def next_plan(self) -> Plan:
         self._step += 1
@@ -102,6 +113,9 @@ class Scheduler:
         """Forgets a step that failed. Its tasks become suspects, and every task is computed again from its tokens."""
         for task in plan.tasks:
             task.awaits_decision, task.is_suspect = False, True
+        for task in filter(lambda task: task.draft, plan.ready):
+            del task.rows[0].tokens[-len(task.draft) :]
+            task.draft = []
         for task, chunk in reversed(plan.scoring):
             task.scored = chunk.start
         for task in self.running:
@@ -163,9 +177,10 @@ class Scheduler:
 
         # The sampler needs all of a task's rows at once, so their last tokens must be in the same step.
         is_ready = not task.prefill_left and self._extend(task, task.rows, 1, plan)
+        wanted = 1 + self._add_draft(task, plan) if is_ready else 0
         for row, count in counts.items():
-            if count + is_ready:
-                self._add_chunk(task, row, count + is_ready, is_ready, plan)
+            if count + wanted:
+                self._add_chunk(task, row, count + wanted, wanted, plan)
         if is_ready:
             task.awaits_decision = True
             plan.ready.append(task)
@@ -174,6 +189,20 @@ class Scheduler:
             self._release(task)
             return self._schedule(task, budget, plan)
         return spent
+
+    def _add_draft(self, task: ScheduledTask, plan: Plan) -> int:
+        """A draft takes only pages that are free, and is dropped where it would make a window slide."""
+        row, count = task.rows[0], len(task.draft)
+        if (
+            not count
+            or self._window_start(len(row.tokens) + count)
+            or pages_needed([row], count, self.pool) > self.pool.free
+        ):
+            task.draft = []
+            return 0
+        row.tokens += task.draft
+        row.extend(count, self.pool, plan.batch)
+        return count
 
     def _reuse_prefix(self, task: ScheduledTask, row: CachedRow) -> None:
         row.reuse_prefix(self.pool, len(row.tokens) - 1 if task.scored is None else task.scored)
@@ -190,7 +219,7 @@ class Scheduler:
             row.extend(count, self.pool, plan.batch)
         return True
 
-    def _add_chunk(self, task: ScheduledTask, row: CachedRow, count: int, wants_next: bool, plan: Plan) -> None:
+    def _add_chunk(self, task: ScheduledTask, row: CachedRow, count: int, wants_next: int, plan: Plan) -> None:
         end = row.start + row.computed
         is_scored = task.scored is not None
         chunk = Chunk(row.tokens[end - count : end], row.computed - count, tuple(row.pages), wants_next, is_scored)

@@ -1,6 +1,6 @@
 """One prompt of a request, as the scheduler sees it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from model.scheduling.batch import PAGE_SIZE, pages_for
 from model.scheduling.rows import CachedRow
@@ -18,6 +18,7 @@ class ScheduledTask:
     last_turn: int = 0  # the step in which it last ran, or was admitted
     scored: int | None = None  # prompt tokens scored so far, or None if the prompt is not being scored
     cached_tokens: int | None = None  # prompt tokens found in the prefix cache at the first prefill
+    draft: list[int] = field(default_factory=list)  # tokens to try after its one row; the step may drop them
     awaits_decision: bool = False
     has_begun: bool = False  # it has had its first decision
     is_suspect: bool = False  # it was in a step that failed, so its job runs alone until its next decision

@@ -63,7 +63,7 @@ def test_however_the_tokens_split_the_reply_is_the_text_edited_in_one_piece(eith
     fields = {"max_tokens": 200} | [{}, {"temperature": 1}, {"num_beams": 2}][seed % 3]
     hits = []
     for salt in range(3):
-        served = either_stage(splits(text, salt), operator=policy(*rules))
+        served = either_stage(splits(text, salt), operator=policy(*rules), run_ahead=1 + 3 * salt)
         events = served.stream(**fields)
         assert "".join(deltas_of(events)) == events[-1]["text"] == served.generate(**fields)["text"] == expected
         assert events[-1]["choices"][0]["finish_reason"] == ("content_filter" if spans and action == "stop" else "stop")

@@ -39,7 +39,11 @@ def test_a_draw_from_a_shortlist_is_the_whole_rows_and_is_seldom_refused(monkeyp
     rng, numbers, answered = random.Random(0), np.random.default_rng(0), 0
     spec = TaskSpec(Options(9, **SETTINGS[name]))
     for _ in range(200):
-        logits = (rng.choice([1.2, 1.6, 3]) * -np.log(numbers.permutation(SIZE) + 1)).astype(np.float32).round(rng.choice([1, 5]))
+        logits = (
+            (rng.choice([1.2, 1.6, 3]) * -np.log(numbers.permutation(SIZE) + 1))
+            .astype(np.float32)
+            .round(rng.choice([1, 5]))
+        )
         best, key = np.argsort(-logits), rng.getrandbits(64)
         masked = [best[rng.sample(range(40), 3)], numbers.choice(SIZE, 5)]
         if spec.options.grammar:

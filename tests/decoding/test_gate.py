@@ -77,7 +77,7 @@ def disturb(served, rng, new_list):
         for task, outcome in zip(call.tasks, outcomes, strict=True):
             shown = {row.choice: row.shown for row in task.state.rows}
             for delta in getattr(outcome, "deltas", ()) if call.operator_digest != new_list.digest else ():
-                before[delta.choice] = shown.get(delta.choice, "") + delta.text
+                before[delta.choice] = shown[delta.choice] = shown.get(delta.choice, "") + delta.text
         return outcomes
 
     decide, served.sample, served.route = served.sample, sample, route
@@ -90,7 +90,7 @@ def test_no_chunk_and_no_reply_holds_a_match(either_stage, monkeypatch, seed, st
     rng = random.Random(seed)
     *entries, later = rng.sample(ENTRIES, 4)
     texts = [rng.choice(DISGUISES)(entry.strip("*")) for entry in [*entries, *entries, later]]
-    served = either_stage(tries_its_hardest([*texts, later.strip("*")], rng))
+    served = either_stage(tries_its_hardest([*texts, later.strip("*")], rng), run_ahead=rng.choice([1, 4]))
     match, definition = rng.choice([("words", rule), ("forms", forms_rule)])
     stops = [text[rng.randrange(len(text)) :][:3] for text in rng.sample(texts, rng.choice([0, 0, 1]))]
     fields = {"blocked_phrases": entries, "match": match, "stop": stops, "max_tokens": rng.randint(3, 40), "seed": seed}

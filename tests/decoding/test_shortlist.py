@@ -30,7 +30,7 @@ def shortening(stage, monkeypatch):
     return partial(stage, hops=True)
 
 
-def test_shortened_rows_give_the_replies_of_whole_ones(stage, shortening):
+def test_shortened_rows_give_the_replies_of_whole_ones(stage, shortening, monkeypatch):
     rng, noise = random.Random(0), rambles(1.5)
 
     def script(tokens):
@@ -51,7 +51,9 @@ def test_shortened_rows_give_the_replies_of_whole_ones(stage, shortening):
         return outcomes
 
     served.sample = counting
-    assert served.together(requests) == stage(script).together(requests)
+    replies = served.together(requests)
+    monkeypatch.setattr(shortlist, "SPARE", SIZE)
+    assert replies == stage(script).together(requests)
     shortened, too_short = np.sum(was_enough, axis=0)
     assert shortened > 2 * too_short > 100
 

@@ -27,7 +27,6 @@ def items_sent(steps, step_seconds, seconds, running=1):
         reader = asyncio.create_task(read(box))
         for step in range(round(seconds / step_seconds)):
             if step < steps:
-                box.use_idle_core()
                 box.put(TOKEN, running)
             for _ in range(4):
                 await asyncio.sleep(0)
@@ -52,4 +51,4 @@ def test_a_very_fast_model_streams_at_the_stated_pace(running, pause):
 def test_text_is_sent_though_no_further_step_comes():
     first, second = items_sent(3, 0.001, 1)
     assert first == (0, 1)
-    assert second == (pytest.approx(outbox.LEAST_PAUSE_SECONDS + outbox.LONGEST_WAIT_FOR_A_CORE, abs=0.002), 2)
+    assert second == (pytest.approx(outbox.LEAST_PAUSE_SECONDS, abs=0.002), 2)

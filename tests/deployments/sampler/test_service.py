@@ -35,7 +35,7 @@ def test_a_task_may_have_any_number_of_lists():
 
 
 @pytest.mark.parametrize(("assumed", "decided"), [([CAT, CAT], 3), ([CAT, DOG], 2), ([DOG, CAT], 1)])
-def test_several_steps_are_decided_up_to_the_first_wrong_assumption(assumed, decided):
+def test_several_steps_are_decided_up_to_the_first_wrong_guess(assumed, decided):
     together = ask([*(Step([LOGITS], token) for token in assumed), Step([LOGITS])])
     one_by_one = ask([Step([LOGITS])])
     for _ in range(decided - 1):

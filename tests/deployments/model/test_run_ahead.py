@@ -1,0 +1,143 @@
+"""Running ahead and drafting change the speed, and never the reply."""
+
+import random
+from contextlib import aclosing
+
+import pytest
+
+from decoding.blocklist import Blocklist
+from decoding.policy import Policy, PolicyRule
+from deployments.messages import Failed
+from deployments.model import drafts
+from deployments.model.drafts import Drafter, Source
+from model.errors import ModelError
+from tests.checkpoints import sentencepiece_tokenizer, write_checkpoint
+from tests.scripted import END, WORDS, deltas_of, id_of, prefers, rambles
+
+AMONG = [*map(id_of, [*WORDS, *'s1" ']), END]
+SAMPLING = [{}, {"temperature": 1}, {"temperature": 0.7, "top_p": 0.9}, {"temperature": 1, "top_k": 5, "top_p": 0.9}]
+EXTRAS = [
+    {},
+    {"blocked_phrases": ["sun", "blue moon", "cat"]},
+    {"blocked_phrases": ["sunflower", "catalog"], "match": "forms", "allowed_phrases": ["sunflower dog"]},
+    {"blocked_phrases": ["cat", "sun"], "on_block": "mask"},
+    {"blocked_phrases": ["dog", "blue moon"], "on_block": "redact"},
+    {"blocked_token_ids": AMONG[:4]},
+    {"repetition_penalty": 1.3, "frequency_penalty": 0.3},
+    {"presence_penalty": -0.5},
+    {"stop": ["dog cat", "END N"]},
+    {"min_tokens": 12, "logprobs": 2},
+    {"structured_outputs": {"regex": "[a-z ]{30}( dog| cat)+END"}},
+]
+POLICY = Policy.of(rules=[PolicyRule("digits", Blocklist.of(patterns=["1+ ?s"]), "redact", "#")])
+
+
+def repetitive(noise):
+    """Mostly a function of the last token, so that copies and a rougher draft model are often right."""
+
+    def script(tokens):
+        logits = rambles(4, AMONG)(tokens[-1:]) + noise * rambles(1)(tokens)
+        logits[END] = min(logits[END], 1)
+        return logits
+
+    return script
+
+
+def lose_the_replica_once(served, items):
+    route, left = served.route, [items]
+
+    async def losing(job):
+        async with aclosing(route(job)) as stream:
+            async for item in stream:
+                yield item
+                left[0] -= 1
+                if left[0] == 0:
+                    yield Failed("the model replica was lost", may_resume=True)
+                    return
+
+    served.route = losing
+
+
+@pytest.fixture
+def eager(monkeypatch):
+    """Drafts whatever the clock says."""
+    monkeypatch.setattr(Drafter, "_best_length", lambda self, source, rows, drafting: 3)
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_the_reply_is_the_same_for_any_run_ahead_and_with_any_drafts(either_stage, eager, seed):
+    rng, script = random.Random(seed), repetitive(1)
+    requests = [
+        {"prompt": rng.choices(AMONG[:-1], k=rng.randint(1, 20)), "max_tokens": rng.randint(12, 50), "seed": number}
+        | rng.choice(SAMPLING)
+        | rng.choice(EXTRAS)
+        | rng.choice(EXTRAS)
+        for number in range(5)
+    ]
+    common = {"operator": POLICY if seed % 2 else Policy.of()}
+    plain = either_stage(script, **common).together(requests)
+    for settings in (
+        {"run_ahead": 2},
+        {"run_ahead": 32, "drafts": "off"},
+        {"run_ahead": 7, "draft_script": repetitive(0)},
+    ):
+        served = either_stage(script, pages=rng.choice([12, 256]), **common, **settings)
+        assert served.together(requests) == plain
+        assert served.model.engine.totals.guessed_right > 10
+        lose_the_replica_once(served, 3)
+        events = served.stream(**requests[0])
+        assert events[-1] == plain[0]
+        assert "".join(deltas_of(events)) == plain[0]["text"]
+    assert served.model.engine.totals.drafted > served.model.engine.totals.drafted_right > 0
+
+
+def test_the_first_token_never_waits_and_then_one_call_decides_many(stage):
+    served, calls = stage(prefers(" dog cat" * 10), run_ahead=8, drafts="off"), []
+    served.sample = lambda call: calls.append(len(call.tasks[0].steps)) or served.sampler(call)
+    assert served.generate()["text"] == " dog cat" * 10
+    assert calls == [1, 8, 8, 4]
+
+
+def test_a_draft_copied_from_the_prompt_saves_passes(stage, eager):
+    text = " dog blue moon river cat sun END NO catalog sunflower"
+    served = stage(prefers(text), run_ahead=32)
+    assert served.generate([*map(id_of, (" " + word for word in text.split())), id_of(">")])["text"] == text
+    assert served.model.engine.totals.steps == 5  # for ten words and the end
+
+
+def test_drafting_backs_off_where_it_does_not_pay_and_tries_again(monkeypatch):
+    def lengths(source, step_seconds, rounds=1):
+        drafter = Drafter(16)
+        for tokens in range(1, 17):
+            drafter.record_step(tokens, step_seconds(tokens))
+        return [drafter._best_length(source, 1, 1) for _ in range(rounds)]
+
+    assert lengths(Source(80, 20, 0.1), lambda tokens: max(1, tokens / 5)) == [4]
+    assert lengths(Source(80, 20, 0.0), lambda tokens: tokens) == [0]
+    assert lengths(Source(5, 95, 0.1), lambda _: 1, drafts.PROBE_EVERY) == [0] * (drafts.PROBE_EVERY - 1) + [1]
+
+
+def test_a_full_batch_drafts_nothing(stage, eager):
+    served = stage(prefers(" dog" * 30), run_ahead=32, draft_script=prefers(" dog" * 30))
+    reply = served.post("/v1/completions", prompt=[">"] * 16, max_tokens=20, temperature=0).json()
+    assert {choice["text"] for choice in reply["choices"]} == {" dog" * 20}
+    assert served.model.engine.totals.drafted == 0
+
+
+def test_a_draft_model_that_fails_costs_only_its_drafts(stage, eager):
+    assert (
+        stage(prefers(" dog cat moon"), run_ahead=8, draft_script=lambda _: 1 / 0).generate()["text"] == " dog cat moon"
+    )
+
+
+def test_real_weights_give_the_same_reply_with_a_draft_model(stage, eager, tmp_path):
+    for name, layers in (("large", 2), ("small", 1)):
+        write_checkpoint(tmp_path / name, num_hidden_layers=layers)
+    fields = {"prompt": "the quick", "temperature": 1, "max_tokens": 60, "ignore_eos": True, "logprobs": 1}
+    served = stage(folder=tmp_path / "large", draft_model=str(tmp_path / "small"), device="cpu")
+    assert served.generate(**fields) == stage(folder=tmp_path / "large", run_ahead=1, device="cpu").generate(**fields)
+    assert served.model.engine.totals.drafted_right > 0
+
+    write_checkpoint(tmp_path / "other", tokenizer=sentencepiece_tokenizer())
+    with pytest.raises(ModelError, match="has another vocabulary"):
+        stage(folder=tmp_path / "large", draft_model=str(tmp_path / "other"))
