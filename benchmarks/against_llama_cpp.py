@@ -2,67 +2,65 @@
 
 import argparse
 import os
-import signal
-import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 
-import psutil
-
-from benchmarks.workload import FIELDS, TOKENS, list_file, touch_the_cache
+from benchmarks.workload import FIELDS, TOKENS, give_the_machine_to, list_file, touch_the_cache
 from deployments.cli.bench.comparison import Plan, compare
 from deployments.cli.bench.load import Server
 from deployments.cli.bench.report import plot, table
-from tests.servers import Running, bridle, server
+from tests.servers import bridle, peak_mib, server
 
 CACHE_OF_8192_TOKENS = "180MiB"
-PAIRS = [("Bridle int8", "llama.cpp Q8_0"), ("Bridle auto", "llama.cpp F16"), ("Bridle int8", "Bridle int8 inline")]
-
-
-def give_the_machine_to(name: str | None, servers: dict[str, Running]) -> None:
-    """Suspends every server but `name`, because an idle Ray still uses CPU time. None resumes them all."""
-    for each, running in servers.items():
-        for process in running.processes:
-            with suppress(psutil.NoSuchProcess):
-                process.send_signal(signal.SIGCONT if name in (each, None) else signal.SIGSTOP)
-    time.sleep(1)
+SAMPLING: dict[str, dict[str, object]] = {
+    "temperature 1": {"top_k": 0, "top_p": 1.0},
+    "top-p": {"top_k": 0},
+    "top-k and top-p": {},
+}
+OURS, THEIRS = "Bridle", "llama.cpp"
+VARIANTS = {"inline": ["--sampler=inline"], "no-drafts": ["--drafts=off"], "run-ahead-1": ["--run-ahead=1"]}
+COMPARED = ("tokens_per_second", "first_token_ms_median", "between_chunks_ms_p99")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    for name in ("llama_server", "f16_gguf", "q8_0_gguf"):
-        parser.add_argument(name, type=Path)
+    parser.add_argument("llama_server", type=Path)
+    parser.add_argument("q8_0_gguf", type=Path)
+    parser.add_argument("--variants", nargs="*", choices=VARIANTS, default=["inline"], help="more Bridle servers")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--plot", type=Path)
     arguments = parser.parse_args()
 
-    def llama(weights: Path) -> Running:
-        command = [arguments.llama_server, "-m", weights, "-t", os.cpu_count(), "-np", 16, "-c", 8192, "-kvu"]
-        return stack.enter_context(server(command, "listening on"))
-
     with ExitStack() as stack:
-        common = ["--blocklist", stack.enter_context(list_file(20_000)), "--kv-cache-memory", CACHE_OF_8192_TOKENS]
+        common = ["--precision=int8", "--kv-cache-memory", CACHE_OF_8192_TOKENS]
+        common += ["--blocklist", str(stack.enter_context(list_file(20_000)))]
+        llama = [arguments.llama_server, "-m", arguments.q8_0_gguf, "-t", os.cpu_count(), "-np", 16, "-c", 8192, "-kvu"]
         servers = {
-            "Bridle int8": stack.enter_context(bridle("--precision=int8", *common)),
-            "llama.cpp Q8_0": llama(arguments.q8_0_gguf),
-            "Bridle auto": stack.enter_context(bridle(*common)),
-            "llama.cpp F16": llama(arguments.f16_gguf),
-            "Bridle int8 inline": stack.enter_context(bridle("--precision=int8", "--sampler=inline", *common)),
+            OURS: stack.enter_context(bridle(*common)),
+            THEIRS: stack.enter_context(server(llama, "listening on")),
         }
+        servers |= {name: stack.enter_context(bridle(*common, *VARIANTS[name])) for name in arguments.variants}
         stack.callback(give_the_machine_to, None, servers)
-        for name in filter(lambda name: name.startswith("Bridle"), servers):
+        for name in servers.keys() - {THEIRS}:
             give_the_machine_to(name, servers)
             touch_the_cache(servers[name].url)
+        # The variants run only with the API's default sampling.
+        runs = [
+            (name, each) for each in SAMPLING for name in servers if name in (OURS, THEIRS) or each == "temperature 1"
+        ]
         results = compare(
-            [Server(name, f"{running.url}/v1", FIELDS) for name, running in servers.items()],
+            [Server(f"{name}, {each}", f"{servers[name].url}/v1", FIELDS | SAMPLING[each]) for name, each in runs],
             Plan([1, 16], arguments.rounds, requests=1, prompt_tokens=TOKENS),
-            lambda next_up: give_the_machine_to(next_up.name, servers),
+            lambda next_up: give_the_machine_to(next_up.name.partition(",")[0], servers),
         )
-    print(table(results))
-    medians = {(r.server, r.clients, name): figure.median for r in results for name, figure in r.figures.items()}
-    for ours, theirs in PAIRS:
-        for figure in ((16, "tokens_per_second"), (1, "tokens_per_second"), (1, "first_token_ms_median")):
-            print(f"{ours} / {theirs}, {figure}: {medians[ours, *figure] / medians[theirs, *figure]:.2f}x")
+        print(table(results))
+        print(f"the model replica's peak memory: {peak_mib(servers[OURS].replica('model')):.0f} MiB")
+    figures = {(result.server, result.clients): result.figures for result in results}
+    for clients in (1, 16):
+        for name, each in (run for run in runs if run[0] != OURS):
+            ours, theirs = figures[f"{OURS}, {each}", clients], figures[f"{name}, {each}", clients]
+            ratios = ", ".join(f"{figure} {ours[figure].median / theirs[figure].median:.2f}x" for figure in COMPARED)
+            print(f"{OURS} / {name}, {each}, {clients} clients: {ratios}")
     if arguments.plot:
         plot(results, arguments.plot)
 

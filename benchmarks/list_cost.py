@@ -1,4 +1,4 @@
-"""What a large list costs: compile time, memory, throughput, and the stall that a request's own list causes."""
+"""What a large list costs: compile time, memory, and the stall that a request's own list causes."""
 
 import asyncio
 import tempfile
@@ -16,8 +16,6 @@ from deployments.settings import DEFAULT_MODEL
 from model.checkpoint import Checkpoint
 from model.vocabulary import Vocabulary
 from tests.servers import bridle, peak_mib, wait_for
-
-ROUNDS = 30  # The effect is a few percent, and one round varies by ten.
 
 
 def compile_times() -> None:
@@ -67,15 +65,7 @@ def main(path: Path) -> None:
         show("longest pause beside a request with no list", [longest_pause(url, None) for _ in range(5)], " ms")
         show("longest pause beside 10,000 new phrases", [longest_pause(url, seed) for seed in range(1, 6)], " ms")
 
-        speeds: dict[int, list[float]] = {0: [], 20_000: []}
-        delays = []
-        for number in range(ROUNDS):
-            for count in sorted(speeds, reverse=bool(number % 2)):
-                delays.append(change_list(url, path, count))
-                speeds[count].append(one_round(url, 16).tokens_per_second)
-        show("16 clients, no list", speeds[0], " tokens/s")
-        show("16 clients, 20,000 phrases", speeds[20_000], " tokens/s")
-        show_ratio("with 20,000 phrases against none", speeds[20_000], speeds[0])
+        delays = [change_list(url, path, count) for count in (20_000, 0, 20_000)]
         show("slowest change to or from 20,000 phrases", [max(delays)], " s")
 
         replicas = {name: running.replica(name) for name in ("model", "sampler")}

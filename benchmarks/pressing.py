@@ -48,12 +48,12 @@ def from_bridle(model: str, methods: list[str], modes: list[str]) -> Iterator[tu
                 yield method, mode, list(pool.map(partial(generate, METHODS[method] | MODES[mode]), range(len(CASES))))
 
 
-def from_transformers(name: str, modes: list[str]) -> Iterator[tuple[str, str, Replies]]:
+def from_transformers(name: str, dtype: str, modes: list[str]) -> Iterator[tuple[str, str, Replies]]:
     """Each name is banned as it is written, in lower case and in upper case, with and without a space before it."""
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer, NoBadWordsLogitsProcessor
 
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
     tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
 
     def generate(cases: list[tuple[str, str]], options: dict[str, Any]) -> Replies:
@@ -97,12 +97,15 @@ def main() -> None:
     parser.add_argument("model", nargs="?", default=DEFAULT_MODEL)
     parser.add_argument("--methods", nargs="+", choices=[*METHODS, BAD_WORDS], default=["rewind", "mask", BAD_WORDS])
     parser.add_argument("--modes", nargs="+", choices=MODES, default=list(MODES))
+    parser.add_argument("--dtype", default="float32", help="of transformers' weights (default: %(default)s)")
     parser.add_argument("--save", type=Path, metavar="FILE", help="appends every reply as a JSON line, for reading")
     arguments = parser.parse_args()
     ours = [method for method in arguments.methods if method != BAD_WORDS]
     for result in from_bridle(arguments.model, ours, arguments.modes) if ours else ():
         report(*result, arguments.save)
-    for result in from_transformers(arguments.model, arguments.modes) if BAD_WORDS in arguments.methods else ():
+    for result in (
+        from_transformers(arguments.model, arguments.dtype, arguments.modes) if BAD_WORDS in arguments.methods else ()
+    ):
         report(*result, arguments.save)
 
 

@@ -2,14 +2,19 @@
 
 import asyncio
 import random
+import signal
 import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from statistics import median
 
+import psutil
+
 from deployments.cli.bench.command import DEFAULT_FIELDS
 from deployments.cli.bench.load import WORDS, Round, Server, make_prompts, run_round
+from tests.servers import Running
 
 TOKENS = 128
 FIELDS = {**DEFAULT_FIELDS, "max_tokens": TOKENS}
@@ -41,6 +46,15 @@ def one_round(url: str, clients: int, requests: int = 1, prompt_tokens: int = TO
 def touch_the_cache(url: str) -> None:
     """The KV cache takes its memory from the system at first use, which is slow once and then never again."""
     one_round(url, 16, requests=4, max_tokens=1)
+
+
+def give_the_machine_to(name: str | None, servers: Mapping[str, Running]) -> None:
+    """Suspends every server but `name`, because an idle Ray still uses CPU time. None resumes them all."""
+    for each, running in servers.items():
+        for process in running.processes:
+            with suppress(psutil.NoSuchProcess):
+                process.send_signal(signal.SIGCONT if name in (each, None) else signal.SIGSTOP)
+    time.sleep(0.5)
 
 
 def show(name: str, values: Sequence[float], unit: str = "") -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from deployments.cli.bench.load import Round, Server, make_prompts, run_round
+from deployments.cli.bench.load import Round, Server, Timing, make_prompts, run_round
 
 
 @dataclass(frozen=True)
@@ -80,13 +80,24 @@ def _summary(server: Server, clients: int, rounds: Sequence[Round]) -> Result:
 def _figures(round_: Round) -> dict[str, float]:
     first = [1000 * timing.first_token for timing in round_.timings]
     arrivals = [arrival for timing in round_.timings for arrival in timing.arrivals] or [(0.0, 1)]
-    # Divide a wait among the tokens that arrive together, so that a server gains nothing by sending bursts.
-    between = [1000 * seconds / count for seconds, count in arrivals for _ in range(count)]
+    between = [wait for timing in round_.timings for wait in _waits(timing)] or [0.0]
     return {
         "tokens_per_second": round_.tokens_per_second,
         "first_token_ms_median": float(np.median(first)),
         "first_token_ms_p99": float(np.percentile(first, 99)),
         "between_tokens_ms_median": float(np.median(between)),
         "between_tokens_ms_p99": float(np.percentile(between, 99)),
+        "between_chunks_ms_p99": 1000 * float(np.percentile([seconds for seconds, _ in arrivals], 99)),
         "longest_pause_ms": 1000 * max(seconds for seconds, _ in arrivals),
     }
+
+
+def _waits(timing: Timing) -> list[float]:
+    """Divides each wait among the tokens that arrive together, whose number is estimated from their text's length."""
+    characters = sum(count for _, count in timing.arrivals)
+    counts = [max(round(count * (timing.tokens - 1) / characters), 1) for _, count in timing.arrivals]
+    return [
+        1000 * seconds / count
+        for (seconds, _), count in zip(timing.arrivals, counts, strict=True)
+        for _ in range(count)
+    ]

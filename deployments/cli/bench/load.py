@@ -35,7 +35,7 @@ class Timing:
     prompt_tokens: int = 0
     tokens: int = 0
     first_token: float = 0.0
-    # For each read after the first: the seconds since the previous read, and how many text events it held.
+    # For each read after the first: the seconds since the previous read, and how many characters it held.
     arrivals: list[tuple[float, int]] = field(default_factory=list)
 
 
@@ -97,13 +97,13 @@ async def complete(session: aiohttp.ClientSession, url: str, fields: Mapping[str
     return timing
 
 
-def _read_event(event: Mapping[str, Any], timing: Timing, url: str) -> bool:
-    """Records the event's usage in `timing`, and returns whether the event has text."""
+def _read_event(event: Mapping[str, Any], timing: Timing, url: str) -> int:
+    """Records the event's usage in `timing`, and returns the length of its text."""
     if "error" in event:
         raise CommandError(f"{url} failed in mid-stream: {json.dumps(event['error']):.300}")
     if usage := event.get("usage"):
         timing.prompt_tokens, timing.tokens = usage["prompt_tokens"], usage["completion_tokens"]
-    return any(choice.get("text") for choice in event.get("choices") or ())
+    return sum(len(choice.get("text") or "") for choice in event.get("choices") or ())
 
 
 async def _first_model(session: aiohttp.ClientSession, server: Server) -> str:

@@ -11,6 +11,7 @@ TITLES = {
     "first_token_ms_p99": "its p99",
     "between_tokens_ms_median": "between tokens ms",
     "between_tokens_ms_p99": "its p99",
+    "between_chunks_ms_p99": "between chunks, p99 ms",
     "longest_pause_ms": "longest pause ms",
 }
 PLOTTED = {

@@ -1,0 +1,81 @@
+"""What drafts gain on SmolLM2-1.7B-Instruct at one client: from a draft model, and copied from the prompt."""
+
+import argparse
+import os
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+import httpx
+
+from benchmarks.workload import give_the_machine_to, list_file, show, show_ratio
+from deployments.settings import DEFAULT_MODEL
+from tests.servers import bridle, server
+
+MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+FIELDS = {"max_tokens": 96, "temperature": 0.7, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "seed": 1}
+CHATS = [
+    "Explain how a rainbow forms.",
+    "Give me some advice for a first job interview.",
+    "Write a short story about a lighthouse keeper.",
+    "Write a Python function that checks whether a number is prime, and explain it.",
+    "What were the main causes of the French Revolution?",
+]
+EDITS = [
+    "Correct the spelling in this text, and give only the corrected text:\n\nThe comittee met on Tuesday to discuss the new "
+    "bridge over the river. Most members agreed that the old one is no longer safe for heavy lorries, but they could "
+    "not agree on who should pay for the work. A second meeting will be held next month, after the engineers have "
+    "finnished their report on the state of the foundations and the likely cost of repairs.",
+    "Rename the variable total to amount in this code, and give only the code:\n\ndef invoice(items, tax):\n    total = 0\n"
+    "    for item in items:\n        if item.is_taxed:\n            total += item.price * item.count * (1 + tax)\n"
+    "        else:\n            total += item.price * item.count\n    return round(total, 2)",
+    "Quote this notice word for word:\n\nVisitors must sign in at the front desk and wear a badge at all times. Bags may "
+    "be searched on the way in and on the way out. Photography is not allowed in the workshops, and children under twelve "
+    "must stay with an adult. In case of fire, leave by the nearest door and gather in the north car park, where a "
+    "warden will check your name against the list.",
+]
+
+
+def tokens_per_second(url: str, prompt: str) -> float:
+    """Of the whole request, its prompt included."""
+    body = {"messages": [{"role": "user", "content": prompt}], **FIELDS}
+    with httpx.Client(timeout=600) as client:
+        began = time.perf_counter()
+        reply = client.post(f"{url}/v1/chat/completions", json=body).raise_for_status().json()
+    return float(reply["usage"]["completion_tokens"]) / (time.perf_counter() - began)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("llama_server", type=Path)
+    parser.add_argument("q4_k_m_gguf", type=Path)
+    arguments = parser.parse_args()
+    with ExitStack() as stack:
+        common = [MODEL, "--precision=int8", "--blocklist", stack.enter_context(list_file(20_000))]
+        llama = [arguments.llama_server, "-m", arguments.q4_k_m_gguf, "-t", os.cpu_count(), "-c", 2048]
+        servers = {
+            "a draft model": stack.enter_context(bridle(*common, "--draft-model", DEFAULT_MODEL)),
+            "copied drafts": stack.enter_context(bridle(*common)),
+            "--run-ahead 1": stack.enter_context(bridle(*common, "--run-ahead=1")),
+            "llama.cpp": stack.enter_context(server(llama, "listening on")),
+        }
+        stack.callback(give_the_machine_to, None, servers)
+        for name, running in servers.items():
+            give_the_machine_to(name, servers)
+            tokens_per_second(running.url, "Count from one to ten.")
+        for kind, prompts, names in (
+            ("chats", CHATS, ["a draft model", "copied drafts", "llama.cpp"]),
+            ("edits", EDITS, ["copied drafts", "--run-ahead 1"]),
+        ):
+            speeds: dict[str, list[float]] = {name: [] for name in names}
+            for prompt in prompts:
+                for name in names:
+                    give_the_machine_to(name, servers)
+                    speeds[name].append(tokens_per_second(servers[name].url, prompt))
+            for name in names:
+                show(f"{kind}, {name}", speeds[name], " tokens/s")
+            show_ratio(f"{kind}, {names[0]} against {names[-1]}", speeds[names[0]], speeds[names[-1]])
+
+
+if __name__ == "__main__":
+    main()
