@@ -22,17 +22,26 @@ CHATS = [
     "What were the main causes of the French Revolution?",
 ]
 EDITS = [
-    "Correct the spelling in this text, and give only the corrected text:\n\nThe comittee met on Tuesday to discuss the new "
-    "bridge over the river. Most members agreed that the old one is no longer safe for heavy lorries, but they could "
-    "not agree on who should pay for the work. A second meeting will be held next month, after the engineers have "
-    "finnished their report on the state of the foundations and the likely cost of repairs.",
-    "Rename the variable total to amount in this code, and give only the code:\n\ndef invoice(items, tax):\n    total = 0\n"
-    "    for item in items:\n        if item.is_taxed:\n            total += item.price * item.count * (1 + tax)\n"
-    "        else:\n            total += item.price * item.count\n    return round(total, 2)",
-    "Quote this notice word for word:\n\nVisitors must sign in at the front desk and wear a badge at all times. Bags may "
-    "be searched on the way in and on the way out. Photography is not allowed in the workshops, and children under twelve "
-    "must stay with an adult. In case of fire, leave by the nearest door and gather in the north car park, where a "
-    "warden will check your name against the list.",
+    """Correct the spelling in this text, and give only the corrected text:
+
+The comittee met on Tuesday to discuss the new bridge over the river. Most members agreed that the old one is no \
+longer safe for heavy lorries, but they could not agree on who should pay for the work. A second meeting will be held \
+next month, after the engineers have finnished their report on the foundations and the likely cost of repairs.""",
+    """Rename the variable total to amount in this code, and give only the code:
+
+def invoice(items, tax):
+    total = 0
+    for item in items:
+        if item.is_taxed:
+            total += item.price * item.count * (1 + tax)
+        else:
+            total += item.price * item.count
+    return round(total, 2)""",
+    """Quote this notice word for word:
+
+Visitors must sign in at the front desk and wear a badge at all times. Bags may be searched on the way in and on the \
+way out. Photography is not allowed in the workshops, and children under twelve must stay with an adult. In case of \
+fire, leave by the nearest door and gather in the north car park, where a warden will check your name.""",
 ]
 
 
