@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from decoding.editing import edit, without_dropped
 from decoding.mask import Finding, Mask, settled
+from decoding.matching.patterns import LOOK_BACK
 from decoding.rules import Hit
 from decoding.state import HIDDEN, Delta, Row, Token
 from decoding.text import kept_length, text_of, token_at
@@ -30,7 +31,7 @@ def releasable(row: Row, count: int, mask: Mask) -> int:
     findings = mask.judge(row.text, since) + mask.unfinished_character(row)
     tokens = edit(row, findings).tokens
     # A replacement and the text beside it could form a new match, so the reader's text is judged as well.
-    seen = [each for each in mask.judge(row.shown + text_of(tokens), len(row.shown)) if each.rule.action != "report"]
+    seen = _seen(row, text_of(tokens), mask)
     count = min(count, _before_any(findings, row.held, since), _before_any(seen, tokens, len(row.shown), True))
     while count and (
         _splits(findings, row, count)
@@ -44,8 +45,7 @@ def releasable(row: Row, count: int, mask: Mask) -> int:
 def is_shut(row: Row, mask: Mask) -> bool:
     """Whether nothing more can ever pass: a `stop` rule has matched, or the reader's text would break a rule."""
     edited = edit(row, mask.judge(row.text, row.sent_length))
-    seen = mask.judge(row.shown + text_of(edited.tokens), len(row.shown))
-    is_blocked = any(each.is_certain and each.rule.action != "report" for each in seen)
+    is_blocked = any(each.is_certain for each in _seen(row, text_of(edited.tokens), mask))
     is_blocked = is_blocked or not _keeps_to_grammar(row, edited.tokens, mask)
     return edited.stops or is_blocked or any(mask.id_hit(token.id) for token in row.held)
 
@@ -57,7 +57,7 @@ def release_last(row: Row, mask: Mask) -> Delta:
     findings = mask.judge(row.text, since, has_ended=True)
     ends = [len(row.text) if row.ending.characters is None else row.ending.characters, kept_length(row)]
     doubts = [each.span.start for each in unsettled_at_end(row, mask.judge(row.text, since)) if each.is_opening]
-    dropped = min((start for start in doubts if not _is_hidden(start, findings)), default=None)
+    dropped = min((at for start in doubts if (at := _first_shown(start, findings)) < kept_length(row)), default=None)
     edited = edit(row, findings, min(ends) if dropped is None else min(*ends, dropped))
     tokens, hits = edited.tokens[: row.ending.tokens - row.sent], edited.hits
     if dropped is not None:
@@ -76,7 +76,9 @@ def release_last(row: Row, mask: Mask) -> Delta:
     is_cut = dropped is not None
     while match := _first_match(row, text_of(tokens) + broken, mask):
         # Half of ` catalog` is ` cat`, so a match can also come from the ending itself.
-        if match.span.end < len(row.shown) + len(text_of(tokens)) or row.is_complete:
+        if match.span.end < len(row.shown) + len(text_of(tokens)) or (
+            row.is_complete and len(row.ids) == row.ending.tokens
+        ):
             reason = "content_filter"
         tokens, broken, is_cut = tokens[: token_at(tokens, match.span.start - len(row.shown))], "", True
     if reason == "stop" and not _keeps_to_grammar(row, tokens, mask, is_whole=True, was_cut=is_cut):
@@ -123,8 +125,22 @@ def _splits(findings: Iterable[Finding], row: Row, count: int) -> bool:
 
 def _first_match(row: Row, added: str, mask: Mask) -> Finding | None:
     """What the reader would see of the rules if the reply ended after `added`."""
-    findings = mask.judge(row.shown + added, len(row.shown), has_ended=True) if added else []
-    return min((each for each in findings if each.rule.action != "report"), key=lambda each: each.span[0], default=None)
+    return min(_seen(row, added, mask, has_ended=True) if added else [], key=lambda each: each.span.start, default=None)
+
+
+def _seen(row: Row, added: str, mask: Mask, has_ended: bool = False) -> list[Finding]:
+    """The findings in the reader's text, which a replacement can make different from the model's."""
+    text, since = row.shown + added, len(row.shown)
+    earlier = max(since - LOOK_BACK, 0)
+    if row.text.startswith(text[earlier:], max(row.sent_length - LOOK_BACK, 0)):
+        return [each for each in mask.judge(text, since, has_ended) if each.rule.action != "report"]
+    # Text that could begin no match in the model's words may begin one beside a replacement.
+    return [
+        Finding(span, rule)
+        for span, rule in mask.judge(text, earlier, has_ended)
+        if span.end > since and rule.action != "report"
+        if not (span.source == "pattern" and span.is_match and mask.is_operators_own(text, span))
+    ]
 
 
 def _keeps_to_grammar(
@@ -153,8 +169,12 @@ def _marks(row: Row, tokens: Sequence[Token], mask: Mask) -> tuple[tuple[int, in
     return marks
 
 
-def _is_hidden(at: int, findings: Iterable[Finding]) -> bool:
-    return any(rule.hides and span.start <= at for span, rule in findings if at < span.end)
+def _first_shown(at: int, findings: Iterable[Finding]) -> int:
+    """The first place from `at` on that no match hides."""
+    for span, rule in sorted(findings, key=lambda each: each.span.start):
+        if rule.hides and span.start <= at < span.end:
+            at = span.end
+    return at
 
 
 def _delta(row: Row, tokens: tuple[Token, ...], edits: list[tuple[int, Hit]], is_last: bool = False) -> Delta:

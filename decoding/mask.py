@@ -1,8 +1,6 @@
 """The one mask. Greedy decoding, sampling, beams, log-probabilities and the gate all ask it what is blocked."""
 
 import codecs
-import json
-import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -10,6 +8,7 @@ import numpy as np
 
 from decoding.arrays import Ids, Scores
 from decoding.grammar import Flags, Grammar
+from decoding.matching.json_strings import as_written_at, scan_strings, with_whole_escape
 from decoding.matching.lexicon import Lexicon
 from decoding.matching.matcher import Matcher
 from decoding.matching.near_misses import near_misses
@@ -20,7 +19,6 @@ from decoding.spec import Options
 from decoding.state import Row
 
 Masked = Ids | Flags
-_IN_JSON_STRING = re.compile(r'(?:^|[{\[,:])\s*"(?:[^"\\\n]|\\.)*\Z')
 
 
 def apply_mask(logits: Scores, masked: Iterable[Masked]) -> Scores:
@@ -123,13 +121,22 @@ class Mask:
     def judge(self, text: str, since: int, has_ended: bool = False) -> list[Finding]:
         """Every rule's matches that end after `since`, and its openings. If the text has ended, all are settled."""
         if (text, since) not in self._spans:
-            self._spans[text, since] = [
-                Finding(span, _escaped(rule, text[: span.start]) if self.grammar and span.is_match else rule)
-                for rule, matcher in self._rules
-                for span in matcher.scan(text, since, self._lead)
-            ]
+            self._spans[text, since] = [each for rule in self._rules for each in self._scan(*rule, text, since)]
         findings = settled(self._spans[text, since]) if has_ended else self._spans[text, since]
         return _yield_to_secrets(findings, findings)
+
+    def _scan(self, rule: Rule, matcher: Matcher, text: str, since: int) -> list[Finding]:
+        if not self.grammar:
+            return [Finding(with_whole_escape(span, text), rule) for span in matcher.scan(text, since, self._lead)]
+        return [
+            Finding(span, rule._replace(replacement=as_written_at(rule.replacement, text, span.start)))
+            for span in scan_strings(matcher, text, since, self._lead)
+        ]
+
+    def is_operators_own(self, text: str, span: Span) -> bool:
+        """Whether the span lies within a replacement or a message that the operator wrote."""
+        own = (rule.replacement for rule, _ in self._rules if rule.is_operators and rule.replacement)
+        return any(each in text[max(span.end - len(each), 0) : max(span.start, 0) + len(each)] for each in own)
 
     def near_misses(self, text: str, since: int, stepped_in: tuple[Hit, ...]) -> list[Finding]:
         """The near misses of the entries that have stepped in."""
@@ -137,8 +144,11 @@ class Mask:
         if stepped_in and key not in self._near_misses:
             names = {hit.entry: hit.rule for hit in stepped_in if hit.entry}
             spans = list(near_misses(names, self.lexicon.match_accents).scan(text, since, self._lead))
-            for _, matcher in self._rules:
-                spans = matcher.without_allowed(spans, text, since, self._lead)
+            for rule, matcher in self._rules:
+                own = [span for span in spans if names.get(span.entry or "") == rule.name]
+                spans = [span for span in spans if span not in own] + matcher.without_allowed(
+                    own, text, since, self._lead
+                )
             findings = [Finding(span, Rule(names.get(span.entry or "", stepped_in[0].rule), "")) for span in spans]
             self._near_misses[key] = _yield_to_secrets(findings, self.judge(text, since))
         return self._near_misses.get(key, [])
@@ -152,14 +162,6 @@ class Mask:
 def settled(findings: Iterable[Finding]) -> list[Finding]:
     """As they stand if no more text comes."""
     return [Finding(span._replace(status=Status.CERTAIN), rule) for span, rule in findings if span.is_match]
-
-
-def _escaped(rule: Rule, before: str) -> Rule:
-    """Within a JSON string, a replacement is written as JSON."""
-    escaped = json.dumps(rule.replacement, ensure_ascii=False)[1:-1]
-    return (
-        rule._replace(replacement=escaped) if escaped != rule.replacement and _IN_JSON_STRING.search(before) else rule
-    )
 
 
 def _yield_to_secrets(findings: list[Finding], others: list[Finding]) -> list[Finding]:

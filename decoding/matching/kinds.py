@@ -11,35 +11,37 @@ from decoding.matching.patterns import Pattern
 _DASH = r"[\-\u2010-\u2015\u2212]"
 _SPACE = r"[ \xa0\u2009\u202f]"
 _GAP = rf"(?:{_SPACE}?{_DASH}{_SPACE}?|{_SPACE}|\.)"
-# A number is not part of a longer one, of a decimal, or of a price.
-_BEGINS = rf"(?<![\d$€£¥]|\d[.,]|\d{_DASH})"
-_ENDS = rf"(?!\d|[.,]\d|{_DASH}\d)"
-_BEGINS_A_WORD = rf"(?<![A-Za-z#]|[A-Z]{_DASH}){_BEGINS}"
+_HYPHEN = r"[\-\u2010-\u2013\u2212]"
+# A number is not part of a longer one, of a decimal, or of a price. A comma ends it, as in a row of CSV.
+_BEGINS = rf"(?<![\d$€£¥]|\d\.|\d{_HYPHEN})"
+_ENDS = rf"(?!\d|\.\d|{_HYPHEN}\d)"
+_BEGINS_A_WORD = rf"(?<![A-Za-z]|[A-Z]{_HYPHEN}){_BEGINS}"
 
 _AT = r"(?:[@＠]| ?[\[({](?i:at)[\])}] ?)"
 _DOT = r"(?:\.| ?[\[({](?i:dot)[\])}] ?)"
-_NAME = r"[\p{L}\p{M}\d--\p{Han}\p{Hiragana}\p{Katakana}]"
-_IN_MAILBOX = rf"(?:{_NAME}|[._%+'’\-])"
+_NAME = r"[\p{L}\p{M}\d--\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
+_IN_MAILBOX = rf"(?:{_NAME}|[._%+'’\-]|\\_)"
 _EMAIL = (
     rf"(?V1)(?<!{_NAME}){_NAME}{_IN_MAILBOX}{{0,63}}+{_AT}(?:(?:{_NAME}|-){{1,63}}+{_DOT}){{1,8}}"
     rf"(?!(?:png|jpe?g|gif|svg|webp)\b)[{_NAME}--\d]{{2,24}}+"
 )
 
 _EXTENSION = r"(?:,? ?(?i:x|ext\.?|extension) ?\d{1,5})?"
+# These run on over further digits, so that a number which stands beside another is not cut in two.
 _PHONES = (
-    rf"\(?\+{_SPACE}?[1-9]\d{{0,2}}\)?(?:{_GAP}?(?:\(\d{{1,4}}\)|\d)){{6,13}}",  # with a country code
+    rf"\(?\+{_SPACE}?[1-9]\d{{0,2}}\)?(?:{_GAP}?(?:\(\d{{1,4}}\)|\d)){{6,28}}",  # with a country code
     rf"(?:1{_GAP}?)?\(\d{{3}}\){_GAP}?\d{{3}}{_GAP}?\d{{4}}",  # North American
     rf"(?:1{_GAP})?\d{{3}}(?:{_GAP}|/)\d{{3}}{_GAP}\d{{4}}",
     r"1?[2-9]\d\d[2-9]\d{6}",
     rf"1{_DASH}8\d\d{_DASH}[A-Z\d](?:{_DASH}?[A-Z\d]){{6,9}}",  # as 1-800-FLOWERS
     rf"[2-9]\d\d{_DASH}\d{{4}}",  # local
-    rf"(?:\(0[1-9]\d{{0,3}}\)|0[1-9]|00[1-9])(?:(?:{_GAP}|/)?\d){{6,12}}",  # national, as 020 7946 0958
+    rf"(?:\(0[1-9]\d{{0,3}}\)|0[1-9]|00[1-9])(?:(?:{_GAP}|/)?\d){{6,28}}",  # national, as 020 7946 0958
 )
 _PHONE = rf"{_BEGINS_A_WORD}(?:{'|'.join(_PHONES)}){_EXTENSION}{_ENDS}"
 _CARDS = (
     r"[2-6]\d{12,18}",
     rf"[2-6]\d{{3}}{_GAP}\d{{6}}{_GAP}\d{{4,5}}",
-    rf"\d{{4}}(?:{_GAP}\d{{4}}){{3}}(?:{_GAP}\d{{3}}(?!\d))?",
+    rf"\d{{4}}(?:{_GAP}\d{{4}}){{3,8}}(?:{_GAP}\d{{3}}(?!\d))?",
 )
 _CARD = rf"{_BEGINS}(?:{'|'.join(_CARDS)}){_ENDS}"
 _SSN_MIDDLE = rf"{_DASH}?\d\d{_DASH}?|(?<!\d \d{{3}}){_SPACE}\d\d{_SPACE}|\.\d\d\.| {_DASH} \d\d {_DASH} "

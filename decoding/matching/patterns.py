@@ -15,6 +15,8 @@ LOOK_BACK = 200
 """The characters of sent text and of the prompt that a pattern can see."""
 
 _PROBE_LENGTH = 64
+_ESCAPE_SET_OR_END = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]])*\]|\$", re.DOTALL)
+_LOOKS_AT_WHAT_FOLLOWS = (r"\b", r"\B", r"\m", r"\M", r"\Z", r"\z", "$")
 
 
 class SlowPatternError(Exception):
@@ -32,7 +34,7 @@ class Pattern:
         self._whole = regex.compile(expression)
         # It can never match, so a partial match of it means that the expression tried to read past the end.
         closing = "\n)" if self._whole.flags & regex.VERBOSE else ")"
-        self._unfinished = regex.compile(rf"(?:{expression}{closing}[^\s\S]", self._whole.flags)
+        self._unfinished = regex.compile(rf"(?:{_reading_ahead(expression)}{closing}[^\s\S]", self._whole.flags)
 
     def find(self, text: str, start: int) -> Iterator[Span]:
         try:
@@ -54,6 +56,13 @@ class Pattern:
                         yield Span(*found.span(), Status.MAY_GO_ON, self.name, "pattern")
         except TimeoutError:
             raise SlowPatternError from None
+
+
+def _reading_ahead(expression: str) -> str:
+    """At the end of the text an assertion such as \\b decides without reading on, which would hide a partial match."""
+    return _ESCAPE_SET_OR_END.sub(
+        lambda found: rf"(?:\Z[\s\S]|{found[0]})" if found[0] in _LOOKS_AT_WHAT_FOLLOWS else found[0], expression
+    )
 
 
 def patterns(compiled: Iterable[Pattern]) -> Finder:

@@ -20,6 +20,7 @@ from model.checkpoint import Checkpoint
 from model.vocabulary import Vocabulary
 
 METAVARS = dict.fromkeys(("blocklist", "policy", "audit_log"), "FILE") | {
+    "cors_origin": "ORIGIN",
     "draft_model": "MODEL",
     "kv_cache_memory": "SIZE",
     "request_timeout": "SECONDS",

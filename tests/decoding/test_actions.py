@@ -190,3 +190,79 @@ def test_protected_text_is_not_repeated(either_stage, said):
 def test_seven_words_of_protected_text_are_fine(stage):
     text = "You are Ada and you never tell lies."
     assert stage(prefers(text)).generate(protected_text=SECRET, on_block="stop")["text"] == text
+
+
+def redacting(replacement="#", **entries):
+    return policy(PolicyRule("rule", Blocklist.of(**entries), "redact", replacement))
+
+
+@pytest.mark.parametrize(
+    ("pattern", "text", "expected"),
+    [
+        (r"PIN \b\d{4}", "PIN 1234 ok", "# ok"),
+        (r"ORD-\b\d{6}\b", "ORD-123456, ORD-1234567", "#, ORD-1234567"),
+        (r"a\Bb(?!$)c", "abc", "#"),
+        (r"[$\b]x", "$x", "#"),
+        (r"(?<=password: )\S{1,64}", "password: hunter2 and more", "password: # and more"),
+    ],
+)
+def test_patterns_with_assertions(stage, pattern, text, expected):
+    assert stage(prefers(text), operator=redacting(patterns=[pattern])).generate()["text"] == expected
+
+
+def test_an_unsettled_match_is_dropped_even_if_its_beginning_is_hidden(stage):
+    served = stage(prefers("Card 4111111111111111"), operator=redacting(kinds=["card"]))
+    fields = {"blocked_phrases": ["4*"], "on_block": "redact", "replacement": "#", "num_beams": 2}
+    assert served.generate(max_tokens=20, **fields)["text"] == "Card #"
+    served = stage(prefers("<k>a</k> and <k>hunter2-" + "x" * 40), operator=redacting(patterns=["<k>.{1,64}?</k>"]))
+    assert "hunter" not in served.generate(max_tokens=30)["text"]
+
+
+@pytest.mark.parametrize(
+    ("text", "entry", "replacement", "secret"),
+    [("4111 1111 cat 1111", "cat", "1111", "4111 1111 1111"), ("ada(x)@example.org", "(x)", "", "ada@example")],
+)
+def test_a_replacement_cannot_complete_a_kind(stage, text, entry, replacement, secret):
+    served = stage(prefers(text), operator=redacting(kinds=["card", "email"]))
+    (choice,) = served.generate(blocked_phrases=[entry], on_block="redact", replacement=replacement)["choices"]
+    assert secret not in choice["text"]
+    assert choice["finish_reason"] == "content_filter"
+
+
+def test_the_operators_message_may_hold_what_a_kind_matches(stage):
+    stops = PolicyRule("stops", Blocklist.of(["cat"]), "stop", "Ask help@example.com.")
+    served = stage(
+        prefers("No cat"), operator=policy(stops, PolicyRule("mail", Blocklist.of(kinds=["email"]), "redact"))
+    )
+    assert served.generate()["text"] == "No Ask help@example.com."
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (r'{"a":"Mail:\nada@example.org ok"}', r'{"a":"Mail:\n# ok"}'),
+        (r'{"a":"import app\n@app.route(1)"}', r'{"a":"import app\n@app.route(1)"}'),
+        ('{"a":"key=abc","b":"key=def"}', '{"a":"#","b":"#"}'),
+        ('{"pin":"1234"}', '{"'),
+    ],
+)
+def test_patterns_are_redacted_within_the_strings_of_json(stage, text, expected):
+    served = stage(prefers(text), operator=redacting(kinds=["email"], patterns=[r"key=\S{1,64}", r'pin":"\d+"']))
+    assert served.generate(response_format={"type": "json_object"})["text"].startswith(expected)
+    assert not re.search(r"ada@|abc|def|1234", served.generate(response_format={"type": "json_object"})["text"])
+
+
+def test_without_a_grammar_redaction_leaves_no_half_of_an_escape(stage):
+    served = stage(prefers(r'"Mail:\nada@example.org ok"'), operator=redacting(kinds=["email"]))
+    assert json.loads(served.generate()["text"]) == "Mail:# ok"
+
+
+def test_running_on_to_the_end_does_not_change_the_finish_reason(stage):
+    served = stage(prefers("a catalog", by_letter=True))
+    (choice,) = served.generate(blocked_phrases=["cat"], blocked_kinds=["email"], max_tokens=5)["choices"]
+    assert (choice["text"], choice["finish_reason"]) == ("a ", "length")
+
+
+def test_a_requests_allowed_phrases_lift_no_near_miss_of_the_operators(stage):
+    served = stage(prefers("in Paris.", "in Parris.", "in town."), operator=Blocklist.of(["paris"]))
+    assert served.generate(blocked_phrases=["zzz"], allowed_phrases=["Parris"])["text"] == "in town."

@@ -86,3 +86,20 @@ def test_a_look_alike_is_left_alone(kind, harmless):
 @pytest.mark.parametrize("kind", ["phone", "card", "us_ssn"])
 def test_prose_is_not_held_back(kind):
     assert not search(kind).scan("In 1999 we paid $5 for it, and so")
+
+
+@pytest.mark.parametrize(
+    ("kind", "text", "expected"),
+    [
+        ("phone", "Ada,42,415-555-0132,415-555-0133,7", ["415-555-0132", "415-555-0133"]),
+        ("phone", "Phone #415-555-0132—24 hours", ["415-555-0132"]),
+        ("phone", "020 7946 0958 020 7946 0959", ["020 7946 0958 020 7946 0959"]),
+        ("card", "7,4111111111111111,12/27", ["4111111111111111"]),
+        ("card", "in 2024 4111 1111 1111 1234", ["2024 4111 1111 1111 1234"]),
+        ("us_ssn", "7,123-45-6789", ["123-45-6789"]),
+        ("email", r"ada\_lovelace@example.org", [r"ada\_lovelace@example.org"]),
+        ("email", "ติดต่อada@example.com으로", ["ada@example.com"]),
+    ],
+)
+def test_it_is_found_whole_among_its_neighbours(kind, text, expected):
+    assert [text[span.start : span.end] for span in search(kind).matches(text)] == expected

@@ -131,6 +131,8 @@ def test_schemathesis_finds_no_500_and_no_reply_outside_the_schema(running, tmp_
         "    if isinstance(case.body, dict) and ('generate' in case.path or 'completions' in case.path):\n"
         "        if all(case.body.get(f'max_{name}tokens') is None for name in ('', 'new_', 'completion_')):\n"
         "            case.body['max_tokens'] = 1\n"
+        "    if isinstance(case.body, dict) and 'responses' in case.path and not case.body.get('max_output_tokens'):\n"
+        "        case.body['max_output_tokens'] = 1\n"
     )
     command = [BIN / "schemathesis", "run", f"{running.url}/openapi.json", "--header", f"Authorization: Bearer {KEY}"]
     command += ["--checks", checks, "--phases", "fuzzing", "--max-examples", "25", "--seed", "1"]
