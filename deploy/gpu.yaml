@@ -51,6 +51,7 @@ applications:
           initial_replicas: 1
           max_replicas: 1 # raise it to the number of GPUs
           target_ongoing_requests: 96
+          policy: {policy_function: "deployments.model.autoscaling:by_rows"}
           upscale_delay_s: 10
           downscale_delay_s: 300
         health_check_period_s: 5

@@ -6,6 +6,7 @@ from itertools import accumulate
 import pytest
 
 from decoding.blocklist import Blocklist
+from deployments.sampler import service
 from tests import rule
 from tests.scripted import END, MODES, SIZE, TEXTLESS, WORDS, deltas_of, id_of, insists_on, only, rambles, says, spell
 
@@ -179,3 +180,12 @@ def test_no_prefix_of_any_stream_holds_a_phrase(either_stage, seed):
         assert not any(stop in choice["text"] for stop in stops)
         whole = spell(choice["token_ids"]).decode(errors="replace")
         assert whole == choice["text"] or (choice["finish_reason"] == "stop" and whole.startswith(choice["text"]))
+
+
+def test_a_costly_list_fails_its_request_alone(stage, monkeypatch):
+    monkeypatch.setattr(service, "MOST_DECISION_SECONDS", 0)
+    served = stage(lambda _: only({id_of("a"): 9, id_of(" dog"): 0}), operator=Blocklist.of(["*aaaaaaaaaaaab*"]))
+    costly = [f"*{'a' * (1 + number % 190)}{number}*" for number in range(500)]
+    response = served.post(prompt="a" * 200, blocked_phrases=costly, max_tokens=4)
+    assert "this request's own list took over" in response.json()["error"]["message"]
+    assert served.generate("a" * 200, max_tokens=4)["text"] == "aaaa"

@@ -77,7 +77,7 @@ def openapi() -> dict[str, Any]:
     for path, summary, reply, fields in OPERATIONS:
         events: dict[str, Any] = {"text/event-stream": {}} if fields and issubclass(fields, Decoding) else {}
         responses = {"200": {"description": summary, "content": content(reply) | events}}
-        for status in ERRORS if fields else [401] * (path != "/health"):
+        for status in ERRORS if fields else [503 if path == "/health" else 401]:
             responses[str(status)] = {"description": ERRORS[status], "content": content(shapes.Error)}
         body = {"requestBody": {"required": True, "content": content(fields)}} if fields else {}
         paths[path] = {"post" if fields else "get": {"summary": summary, **body, "responses": responses}}
