@@ -1,0 +1,45 @@
+"""Keeps a pattern's matches, and their replacements, within the strings of JSON."""
+
+import json
+import re
+
+from decoding.matching.matcher import Matcher
+from decoding.matching.spans import Span, Status
+
+_OPEN_STRING = re.compile(r'(?:^|[{\[,:])\s*"(?:[^"\\\n]|\\.)*(?P<escape>\\)?\Z')
+_REST_OF_STRING = re.compile(r'(?:[^"\\\n]|\\.)*(?=")')
+
+
+def scan_strings(matcher: Matcher, text: str, since: int, lead: str) -> list[Span]:
+    r"""As `Matcher.scan`, but `key=\S+` ends with its string, and the `n` of `\n` begins no match."""
+    spans = matcher.scan(text, since, lead)
+    others = [span for span in spans if span.source != "pattern"]
+    kept = []
+    for span in sorted((span for span in spans if span.source == "pattern"), key=lambda span: span.start):
+        string = _OPEN_STRING.search(text, 0, max(span.start, 0))
+        if string and string["escape"]:
+            continue
+        rest = _REST_OF_STRING.match(text, span.start) if string else None
+        if rest and since < rest.end() < span.end:
+            inner = [each for each in matcher.scan(text[: rest.end()], since, lead) if each.is_match]
+            # A pattern that needs the quotes to match keeps its whole match, so that no part of it gets out.
+            if any(each.start == span.start and each.source == "pattern" for each in inner):
+                after = scan_strings(matcher, text, rest.end(), lead)
+                found = [each._replace(status=Status.CERTAIN) for each in inner] + after
+                return others + [each for each in found if each.source == "pattern"]
+        kept.append(span)
+    return others + kept
+
+
+def with_whole_escape(span: Span, text: str) -> Span:
+    """A backslash that was left before a replacement would break a JSON string, so the match takes it too."""
+    if span.start <= 0 or text[span.start - 1] != "\\" or not text.startswith(tuple("bfnrtu"), span.start):
+        return span
+    backslashes = span.start - len(text[: span.start].rstrip("\\"))
+    return span._replace(start=span.start - backslashes % 2)
+
+
+def as_written_at(replacement: str, text: str, start: int) -> str:
+    """Within a JSON string, a replacement is written as JSON."""
+    escaped = json.dumps(replacement, ensure_ascii=False)[1:-1]
+    return escaped if escaped != replacement and _OPEN_STRING.search(text, 0, max(start, 0)) else replacement
