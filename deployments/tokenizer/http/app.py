@@ -39,9 +39,10 @@ D = TypeVar("D", bound=Decoding)
 
 LONGEST_REQUEST_ID = 200  # Ray's proxy gives each request one, unless its client has.
 
+PLAYGROUND_MODULES = ("playground", "page", "request", "hints", "server", "card")
 PLAYGROUND = {
     "/": ("index.html", "text/html"),
-    "/playground.js": ("playground.js", "text/javascript"),
+    **{f"/{name}.js": (f"{name}.js", "text/javascript") for name in PLAYGROUND_MODULES},
     "/playground.css": ("playground.css", "text/css"),
 }
 PLAYGROUND_HEADERS = {"Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'"}

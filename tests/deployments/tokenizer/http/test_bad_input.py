@@ -176,7 +176,7 @@ def test_the_key_guards_every_route_but_health_and_the_playground(stage):
     client = served.client
     for route in served.client._transport.app.routes:
         method, path = min(route.methods), route.path.replace("{name:path}", "scripted")
-        is_open = path in ("/health", "/", "/playground.js", "/playground.css")
+        is_open = path in ("/health", "/") or path.endswith((".js", ".css"))
         for wrong in (b"", b"Bearer sesam", b"Bearer sesame2", b"Basic sesame", b"Bearer \xff"):
             response = served.run(client.request(method, path, headers={"Authorization": wrong}))
             assert response.status_code == (200 if is_open else 401)
