@@ -53,7 +53,7 @@ class Distribution:
         whole = np.zeros(omitted.size, np.float32)
         whole[short.ids] = scores
         lowered = len(spec.repeatable) + len(output) + len(options.logit_bias)
-        return Shortlisted(penalise(whole, spec, output)[short.ids], short.ids, omitted, lowered)
+        return Shortlisted(penalise(whole, spec, output)[short.ids], short.ids, omitted, lowered, is_penalised=True)
 
     def alternatives(
         self, row: Row, avoided: list[Masked], count: int | None, mask: Mask

@@ -1,6 +1,7 @@
 """Temperature, top-k, top-p and min-p on one row of masked logits, and the draw."""
 
 import hashlib
+import threading
 from functools import lru_cache
 
 import numpy as np
@@ -95,33 +96,35 @@ def draw(ids: Ids, weights: Scores, key: int) -> int:
 
 def speeds(ids: Ids, weights: Scores, key: int) -> NDArray[np.float64]:
     """The fastest token wins the race."""
-    bits = _mixed(ids.astype(np.uint64) * _GOLDEN, key)
+    bits = ids.astype(np.uint64) * _GOLDEN + np.uint64(key)
+    _mix(bits, np.empty_like(bits))
     uniform = (((bits ^ (bits >> np.uint64(31))) >> np.uint64(12)).view(np.int64) + 0.5) * 2.0**-52
     return weights / -np.log(uniform)
 
 
 def highest_speeds(weights: Scores, key: int) -> Scores:
     """For a whole vocabulary, a bound on each token's speed that is tight for the fastest. It takes no logarithm."""
-    bits = _mixed(_counters(len(weights)), key)
+    counters, bits, spare = _buffers(len(weights), threading.get_ident())
+    _mix(np.add(counters, np.uint64(key), out=bits), spare)
     bits >>= np.uint64(33)
-    below_one = (2**31 - 1 - bits.astype(np.int32)).astype(np.float32)  # -log(u) is at least 1 - u.
-    below_one += np.float32(1e-20)
-    return weights * np.float32(2**31) / below_one
+    below_one = np.subtract(2**31 - 1, bits.view(np.int64), out=bits.view(np.int64)).astype(np.float32)
+    below_one *= np.float32(2**-31)
+    below_one += np.float32(1e-30)
+    np.divide(weights, below_one, out=below_one)  # -log(u) is at least 1 - u.
+    return below_one
 
 
-def _mixed(counters: NDArray[np.uint64], key: int) -> NDArray[np.uint64]:
+def _mix(bits: NDArray[np.uint64], spare: NDArray[np.uint64]) -> None:
     """SplitMix64, with the token id as the counter, short of its last step, which leaves the top 31 bits alone."""
-    bits = counters + np.uint64(key)
-    bits ^= bits >> np.uint64(30)
-    bits *= np.uint64(0xBF58476D1CE4E5B9)
-    bits ^= bits >> np.uint64(27)
-    bits *= np.uint64(0x94D049BB133111EB)
-    return bits
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        bits ^= np.right_shift(bits, np.uint64(shift), out=spare)
+        bits *= np.uint64(factor)
 
 
-@lru_cache(2)
-def _counters(size: int) -> NDArray[np.uint64]:
-    return np.arange(size, dtype=np.uint64) * _GOLDEN
+@lru_cache(4)
+def _buffers(size: int, thread: int) -> tuple[NDArray[np.uint64], ...]:
+    """Kept for each thread, since getting this much memory anew takes longer than the arithmetic."""
+    return np.arange(size, dtype=np.uint64) * _GOLDEN, np.empty(size, np.uint64), np.empty(size, np.uint64)
 
 
 def draw_key(*facts: int | str) -> int:

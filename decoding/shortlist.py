@@ -12,7 +12,10 @@ SPARE = 128
 """Beyond what a decision needs, for those that turn out to be masked or penalised."""
 
 LEAST_SAVING = 8
-GROWTH = 6
+LEADERS = 8
+"""The fastest tokens of a draw. Top-p or a mask would have to rule all of them out for the whole row to be needed."""
+
+RANKED_LEADERS = 4  # Their places in the whole row are worked out for top-p, at one pass over it each.
 
 
 class Omitted(NamedTuple):
@@ -25,6 +28,7 @@ class Omitted(NamedTuple):
     most_weight: float = np.inf
     most_speed: float = np.inf  # of any of them, in the race with this key
     key: int | None = None
+    heavier: dict[int, tuple[float, float]] | None = None  # the least and most weight that ranks above each leader
 
 
 class Shortlist(NamedTuple):
@@ -61,20 +65,27 @@ def shorten(logits: Scores, options: Options, key: int) -> Scores | Shortlist:
     if options.num_beams == 1 and not options.is_greedy and (not options.top_k or options.grammar):
         weights = weights_of(logits, peak, options.temperature)
         total = float(weights.sum(dtype=np.float64))
-        wanted = (options.top_p + (1 - options.top_p) / 3) * total
-        while options.top_p < 1 and weights[is_kept].sum() < wanted and LEAST_SAVING * GROWTH * count <= len(logits):
-            count *= GROWTH
-            omitted = omitted._replace(floor=max(floor_of(logits, count), float(np.finfo(np.float32).min)))
-            is_kept = logits >= omitted.floor
-        if options.grammar or weights[is_kept].sum() < wanted:
+        listed = float(weights[is_kept].sum(dtype=np.float64))
+        if options.grammar or listed <= (options.top_p + (1 - options.top_p) / 3) * total:
             speeds = highest_speeds(weights, key)
-            slowest = floor_of(speeds, SPARE // 4 + 1)
-            is_kept |= speeds > slowest
-            omitted = omitted._replace(most_speed=slowest, key=key)
-        rest = max(total - float(weights[is_kept].sum(dtype=np.float64)), 0.0)
+            slowest = floor_of(speeds, LEADERS + 1)
+            leaders = np.flatnonzero((speeds > slowest) & ~is_kept)
+            is_kept[leaders] = True
+            weights[is_kept] = 0
+            fastest = leaders[speeds[leaders] >= floor_of(speeds, RANKED_LEADERS)].tolist() if options.top_p < 1 else []
+            heavier = {id_: _heavier(weights, logits, id_) for id_ in fastest}
+            omitted = omitted._replace(most_speed=slowest, key=key, heavier=heavier)
+            listed = total - float(weights.sum(dtype=np.float64))
+        rest = max(total - listed, 0.0)
         omitted = omitted._replace(least_weight=rest, most_weight=rest)
     ids = np.flatnonzero(is_kept).astype(np.int32)
     return Shortlist(ids, logits[ids], omitted, log_total_of(logits) if options.needs_logprobs else None)
+
+
+def _heavier(omitted_weights: Scores, logits: Scores, token: int) -> tuple[float, float]:
+    """Tokens of almost the same logit may rank on either side."""
+    least, most = (omitted_weights * (logits > logits[token] + np.float32(gap)) for gap in (1e-4, -1e-4))
+    return float(least.sum()), float(most.sum())
 
 
 def of_likeliest(ids: Ids, logits: Scores, log_total: float, size: int, options: Options) -> Shortlist:

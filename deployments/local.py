@@ -38,7 +38,7 @@ class LocalModel:
         policy = OperatorPolicy(given, self._translator.vocabulary.has_token).policy
         if not policy.knows(tenant):
             raise ValueError(f"the policy has no tenant {tenant!r}")
-        self._service = load_model(given, checkpoint, self._translator.vocabulary, policy, has_gpu=True)
+        self._service = load_model(given, checkpoint, self._translator.vocabulary, policy, _has_gpu())
         self._audit, self._room = AuditLog(given.audit_log), asyncio.Semaphore(given.max_batch_size)
         # On a thread of its own, since a notebook's thread is already running an event loop.
         self._loop, stopped = asyncio.new_event_loop(), asyncio.Event()
@@ -116,6 +116,12 @@ class LocalModel:
                         case Declined() | Failed():
                             raise RuntimeError(item.message)
         return transcript
+
+
+def _has_gpu() -> bool:
+    import torch  # Here, so that a mistake in the settings is reported without the wait for it.
+
+    return torch.cuda.is_available()
 
 
 def _run(loop: asyncio.AbstractEventLoop, service: ModelService, stopped: asyncio.Event) -> None:

@@ -110,7 +110,7 @@ class Engine:
         seconds = time.monotonic() - began
         self._record(plan, dict(zip(ready, steps, strict=True)), seconds)
         for running, new_steps, start in zip(ready, steps, starts, strict=False):
-            self._ahead.add(running, new_steps, logits, start)
+            self._ahead.add(running, new_steps, logits, start, began)
         return seconds
 
     def _record(self, plan: Plan, steps: dict[RunningTask, list[Step]], seconds: float) -> None:

@@ -71,7 +71,9 @@ def _load(
 
     runner = Runner(checkpoint, settings.precision, device, context_length, cache_bytes, threads=settings.threads)
     window, pool = context_length if checkpoint.architecture.slides else None, PagePool(runner.pages)
-    return runner, Scheduler(pool, settings.max_batch_size, runner.prefill_tokens, window, runner.costly_depth)
+    return runner, Scheduler(
+        pool, settings.max_batch_size, runner.prefill_tokens, window, runner.costly_depth, runner.prefill_tokens // 4
+    )
 
 
 def with_fallback(remote: Sample, local: Sample) -> Sample:

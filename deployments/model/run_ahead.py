@@ -30,13 +30,13 @@ class RunAhead:
             output.append(drafted)
         return steps
 
-    def add(self, running: RunningTask, steps: list[Step], logits: Logits, start: int) -> None:
+    def add(self, running: RunningTask, steps: list[Step], logits: Logits, start: int, began: float) -> None:
         """Feeds the last guess to the model, unless the task must now wait for the sampler."""
         if running not in self._tasks:
             return
         if running.undecided is None:
             whole = partial(logits.whole, start, len(running.scheduled.rows))
-            running.undecided = Undecided([], whole, time.monotonic())
+            running.undecided = Undecided([], whole, began)
         running.undecided.steps.extend(steps)
         guess, options = steps[-1].guess, running.task.spec.options
         ends = guess in self._end_token_ids or guess in options.stop_token_ids

@@ -27,8 +27,16 @@ class Scheduler:
     """
 
     def __init__(
-        self, pool: PagePool, max_rows: int, prefill_tokens: int, window: int | None = None, costly_depth: int = maxsize
+        self,
+        pool: PagePool,
+        max_rows: int,
+        prefill_tokens: int,
+        window: int | None = None,
+        costly_depth: int = maxsize,
+        prefill_beside_streams: int | None = None,
     ) -> None:
+        """`prefill_beside_streams` is the prefill budget of a step for which running replies are waiting."""
+        self._prefill_beside_streams = prefill_beside_streams or prefill_tokens
         self.pool = pool
         self.running: list[ScheduledTask] = []
         self.waiting: list[ScheduledTask] = []  # in order of arrival
@@ -147,7 +155,8 @@ class Scheduler:
         return len(later) == len(self.running) or len(held) >= missing_pages
 
     def _plan(self, tasks: list[ScheduledTask]) -> Plan:
-        plan, budget = Plan(), self._prefill_tokens
+        has_streams = any(task.has_begun and not task.prefill_left for task in tasks)
+        plan, budget = Plan(), self._prefill_beside_streams if has_streams else self._prefill_tokens
         prefilling = [task for task in tasks if task.prefill_left]
         for task in tasks:
             if task not in self.running:  # An earlier task of this step has taken its pages.

@@ -28,6 +28,7 @@ def test_models(api):
     assert api.models.retrieve(SMOL).id == SMOL
 
 
+@pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # The package calls this route so.
 def test_a_completion_plain_and_streamed(api):
     fields = {"model": SMOL, "prompt": ["1, 2,", "a, b,"], "n": 2, "seed": 3, "max_tokens": 6, "logprobs": 2}
     plain = checked(Completion, api.completions.create(**fields))
