@@ -105,6 +105,7 @@ def test_the_dashboard_asks_only_for_metrics_that_exist(deployed, undisturbed):
     wanted = set(re.findall(r"ray_\w+", queries))
     assert len(wanted) >= 16
     deployed.streams()
+    deployed.stream({"prompt": PROMPT, "max_tokens": 200, "logit_bias": {70: 100}})  # A repetition gets drafts.
     missing = wanted.copy()
 
     def has_seen_all():
