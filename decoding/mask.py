@@ -8,6 +8,7 @@ import numpy as np
 
 from decoding.arrays import Ids, Scores
 from decoding.grammar import Flags, Grammar
+from decoding.matching.budget import check_budget
 from decoding.matching.json_strings import as_written_at, scan_strings, with_whole_escape
 from decoding.matching.lexicon import Lexicon
 from decoding.matching.matcher import Matcher
@@ -171,8 +172,9 @@ def _yield_to_secrets(findings: list[Finding], others: list[Finding]) -> list[Fi
         return findings
     kept = []
     for span, rule in findings:
-        can_yield = span.is_match and rule.action not in ("redact", "report")
-        over = [each for each in secrets if can_yield and each.rule.rank < rule.rank and each.span.overlaps(span)]
+        check_budget()
+        rivals = secrets if span.is_match and rule.action not in ("redact", "report") else []
+        over = [each for each in rivals if each.rule.rank < rule.rank and each.span.overlaps(span)]
         if not any(each.is_certain for each in over):
             kept.append(Finding(span._replace(status=Status.MAY_BE_EXCUSED) if over else span, rule))
     return kept

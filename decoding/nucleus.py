@@ -98,7 +98,7 @@ def speeds(ids: Ids, weights: Scores, key: int) -> NDArray[np.float64]:
     """The fastest token wins the race."""
     bits = ids.astype(np.uint64) * _GOLDEN + np.uint64(key)
     _mix(bits, np.empty_like(bits))
-    uniform = (((bits ^ (bits >> np.uint64(31))) >> np.uint64(12)).view(np.int64) + 0.5) * 2.0**-52
+    uniform: NDArray[np.float64] = (((bits ^ (bits >> np.uint64(31))) >> np.uint64(12)).view(np.int64) + 0.5) * 2.0**-52
     return weights / -np.log(uniform)
 
 

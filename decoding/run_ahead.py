@@ -1,7 +1,6 @@
 """Deciding several steps in one call. The draw is a pure function, so the model's replica can guess each token."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 
 from decoding.candidates import TooShortError
 from decoding.choose import choose, key_of
@@ -38,7 +37,7 @@ def skim(
         return 0, None
 
     count, mask.clean_text = 0, text
-    with suppress(TooShortError):
+    try:
         for model, guessed in zip(models, guesses, strict=False):
             chosen, token = choose(row, model, spec, mask)
             if token is None or token.id != guessed or token.intervened or chosen.stepped_in:
@@ -46,7 +45,10 @@ def skim(
             if (grown := append(row, token, options, mask)).ending:
                 break
             row, count = grown, count + 1
-    mask.clean_text = ""
+    except TooShortError:
+        pass
+    finally:
+        mask.clean_text = ""
     if not count:
         return 0, None
     row, delta = release(row, count_to_send(row, mask), mask)

@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 from cachetools import TTLCache
 
@@ -67,7 +68,7 @@ class SamplerService:
             return Resend(missing)
         grammar = Grammar(self._grammars, source, (task.spec.options.seed, task.spec.prompt_hash)) if source else None
         mask = Mask(self.lexicon, [(rule, compiled) for rule, compiled in found if compiled], task.spec.lead, grammar)
-        work = (task, mask, operator_digest, MOST_DECISION_SECONDS * len(task.steps) if own else None)
+        work = (task, mask, operator_digest, bool(own))
         if any(digest in sent for digest in own):
             outcome, seconds = await asyncio.get_running_loop().run_in_executor(self._side_thread, _decide, *work)
         else:
@@ -88,13 +89,12 @@ class SamplerService:
         return False
 
 
-def _decide(task: TaskSteps, mask: Mask, operator_digest: str, most_seconds: float | None) -> tuple[Outcome, float]:
+def _decide(task: TaskSteps, mask: Mask, operator_digest: str, has_own_lists: bool) -> tuple[Outcome, float]:
     """Returns the outcome and the processor time that it took."""
     began = time.thread_time()
     outcome: Outcome
     try:
-        with budget(most_seconds):
-            outcome = _decide_steps(task, mask, operator_digest)
+        outcome = _decide_steps(task, mask, operator_digest, has_own_lists)
     except TooCostlyError:
         outcome = Failed(
             f"this request's own list took over {MOST_DECISION_SECONDS} s for one token; "
@@ -113,20 +113,26 @@ def _decide(task: TaskSteps, mask: Mask, operator_digest: str, most_seconds: flo
     return outcome, time.thread_time() - began
 
 
-def _decide_steps(task: TaskSteps, mask: Mask, operator_digest: str) -> Decision | Resend:
-    """Returns the deltas of every step that it decided, with the state and the moves of the last."""
-    done, decision = 0, None
+def _decide_steps(task: TaskSteps, mask: Mask, operator_digest: str, has_own_lists: bool) -> Decision | Resend:
+    """Returns the deltas of every step that it decided, with the state and the moves of the last.
+
+    If the request's own lists are slow, the later steps are left undecided, so that other calls get their turn.
+    """
+    began, done, decision = time.thread_time(), 0, None
     if task.state.operator_digest == operator_digest:
         guesses = [each.guess for each in task.steps if each.guess is not None]
         models = [Distribution(each.logits[0]) for each in task.steps[: len(guesses)]]
-        done, decision = skim(models, guesses, task.spec, task.state, mask)
+        with suppress(TooCostlyError), budget(SLOW_DECISION_SECONDS if has_own_lists else None):
+            done, decision = skim(models, guesses, task.spec, task.state, mask)
     for logits, guess in task.steps[done:]:
         state, deltas = (decision.state, decision.deltas) if decision else (task.state, [])
         try:
-            decision = step([Distribution(row) for row in logits], task.spec, state, mask, operator_digest)
+            with budget(MOST_DECISION_SECONDS if has_own_lists else None):
+                decision = step([Distribution(row) for row in logits], task.spec, state, mask, operator_digest)
         except TooShortError:
             break
         decision = decision._replace(deltas=deltas + decision.deltas)
-        if guess is None or decision.moves != [Move(0, len(state.rows[0].ids), guess)]:
+        is_slow = has_own_lists and time.thread_time() - began > SLOW_DECISION_SECONDS
+        if is_slow or guess is None or decision.moves != [Move(0, len(state.rows[0].ids), guess)]:
             break
     return decision or Resend()

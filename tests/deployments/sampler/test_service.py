@@ -8,6 +8,7 @@ from decoding.rules import REQUEST, Rule
 from decoding.spec import Options, TaskSpec
 from decoding.state import Move, State
 from deployments.messages import Call, Failed, Resend, Step, TaskSteps
+from deployments.sampler import service
 from deployments.sampler.service import SamplerService
 from tests.scripted import END, SPELLINGS, id_of, only
 
@@ -42,6 +43,14 @@ def test_several_steps_are_decided_up_to_the_first_wrong_guess(assumed, decided)
         one_by_one = ask([Step([LOGITS])], state=one_by_one.state)
     assert text_of(together) == " cat" * decided
     assert (together.state, together.moves) == (one_by_one.state, one_by_one.moves)
+
+
+def test_a_task_whose_own_list_is_slow_gets_one_step_in_a_call(monkeypatch):
+    monkeypatch.setattr(service, "SLOW_DECISION_SECONDS", -1)
+    steps, own = [Step([LOGITS], CAT)] * 4, [Blocklist.of(["river"])]
+    state = ask(steps[:1]).state
+    assert ask(steps, state=state).moves == [Move(0, 4, CAT)]
+    assert ask(steps, own, state=state).moves == [Move(0, 1, CAT)]
 
 
 def test_a_fault_in_a_decision_fails_its_task():
