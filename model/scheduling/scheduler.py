@@ -8,7 +8,7 @@ from sys import maxsize
 from model.scheduling.batch import PAGE_SIZE, Batch, Chunk, pages_for
 from model.scheduling.pages import PagePool, root_key
 from model.scheduling.rows import CachedRow, pages_needed
-from model.scheduling.sharing import choose_turns, may_run, rows_by_job
+from model.scheduling.sharing import choose_turns, least_to_prefill, may_run, rows_by_job
 from model.scheduling.task import ScheduledTask
 
 
@@ -157,14 +157,15 @@ class Scheduler:
     def _plan(self, tasks: list[ScheduledTask]) -> Plan:
         has_streams = any(task.has_begun and not task.prefill_left for task in tasks)
         plan, budget = Plan(), self._prefill_beside_streams if has_streams else self._prefill_tokens
-        prefilling = [task for task in tasks if task.prefill_left]
+        # Prompts are read in order, but up to half of the budget is kept for the job that has the least left to read.
+        shortest, left = least_to_prefill(tasks, self._prefill_tokens)
+        kept = min(left, budget // 2)
         for task in tasks:
             if task not in self.running:  # An earlier task of this step has taken its pages.
                 break
-            # A long prompt takes only half of the prefill budget if other prompts are behind it.
-            shares = task.prefill_left > self._prefill_tokens and task in prefilling[:-1]
+            kept = 0 if task.job is shortest else kept
             chunks_before = len(plan.batch.chunks)
-            budget -= self._schedule(task, budget // 2 if shares else budget, plan)
+            budget -= self._schedule(task, budget - kept, plan)
             task.last_turn = self._step
             if len(plan.batch.chunks) > chunks_before:
                 plan.tasks.append(task)

@@ -38,6 +38,16 @@ def choose_turns(
     return [task for task in running if task in chosen]
 
 
+def least_to_prefill(tasks: Iterable[ScheduledTask], prefill_tokens: int) -> tuple[object, int]:
+    """A job and its count of tokens. A prompt that was not yet looked up in the prefix cache counts as short."""
+    left: Counter[object] = Counter()
+    for task in filter(lambda task: task.prefill_left, tasks):
+        left[task.job] += (
+            task.prefill_left if task.cached_tokens is not None else min(task.prefill_left, prefill_tokens)
+        )
+    return min(left.items(), key=lambda each: each[1], default=(None, 0))
+
+
 def rows_by_job(tasks: Iterable[ScheduledTask]) -> Counter[object]:
     rows: Counter[object] = Counter()
     for task in tasks:

@@ -49,10 +49,34 @@ def test_a_small_request_starts_at_once_in_a_step_without_the_hogs(hogs):
     assert all(len(plan.batch.chunks) <= 32 for plan in plans)
 
 
+@pytest.mark.parametrize("hogs", [[(8, 1, 3500)], [(32, 1, 900)], [(1, 1, 3500)] * 8], ids=str)
+@pytest.mark.parametrize("length", [20, 250, 600])
+def test_a_prompt_behind_many_long_ones_gets_half_of_the_prefill(hogs, length):
+    scheduler = Scheduler(PagePool(20_000), 32, 256)
+    for hog in hogs:
+        add_job(scheduler, *hog)
+    for _ in range(10):
+        step(scheduler)
+    (small,) = add_job(scheduler, 1, 1, length)
+    for _ in range(1 + length // 128):
+        step(scheduler)
+    assert generated(small) >= 1
+
+
 def test_a_wide_job_alone_has_the_whole_batch():
     scheduler = Scheduler(PagePool(2000), 32, 64)
     add_job(scheduler, 8, 16)
     assert [len(step(scheduler).batch.chunks) for _ in range(4)] == [2, 32, 32, 32]
+
+
+def test_a_prompt_is_read_in_smaller_chunks_while_a_stream_waits_for_the_step():
+    scheduler = Scheduler(PagePool(2000), 32, 256, prefill_beside_streams=64)
+    (stream,) = add_job(scheduler, 1, 1, length=300)
+    assert [len(chunk.tokens) for chunk in step(scheduler).batch.chunks] == [256]
+    step(scheduler)
+    add_job(scheduler, 1, 1, length=300)
+    assert [len(chunk.tokens) for chunk in step(scheduler).batch.chunks] == [1, 64]
+    assert generated(stream) == 2
 
 
 def test_a_flood_of_small_requests_does_not_starve_a_wide_one():
