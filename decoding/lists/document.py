@@ -20,6 +20,7 @@ from decoding.lists.table import Record, read_table
 _TOKEN_KEYS = ("tokenids", "blockedtokenids")
 _WRAPPER_KEYS = ("data", "items", "list", "records", "results", "rows", "values")
 _REPLY_KEY = re.compile("success|ok|errors?|errno|(?:error|err|http)?(?:status)?(?:code)?|retry(?:after)?")
+_MOST_REPLY_KEYS = 8
 _FAILED_DOWNLOAD = "this is a web server's reply and not the list; download it again, or list entries under `phrases`"
 _LIST_REMEDY = "write a list, as in `phrases: [one, two]` or with `- ` before each entry"
 _UNCLEAR_KEY = (
@@ -140,6 +141,8 @@ class DocumentReader:
             self._entries.note("the keys are the phrases")
             for phrase, score in node.value.items():
                 self._entries.add_phrase(phrase, score.line)
+        elif node.value.keys() <= {"error", "errors"}:
+            raise EntryError(node.line, _FAILED_DOWNLOAD)
         else:
             for name, group in node.value.items():
                 if names_allowed_words(name) or not isinstance(group.value, list):
@@ -178,7 +181,7 @@ class DocumentReader:
                 inner = fields[holders[0]]
                 self._read_items(inner.value if isinstance(inner.value, list) else [inner])
                 return
-            self._phrase_keys[keys] = self._choose_key(keys, line)
+            self._phrase_keys[keys] = self._choose_key(fields, line)
         chosen = self._phrase_keys[keys]
         if self._name is None and is_often_a_label(chosen) and _is_a_truth_value(fields[chosen]):
             raise EntryError(line, _UNCLEAR_KEY)
@@ -187,7 +190,8 @@ class DocumentReader:
                 self._entries.warn(line, STILL_BLOCKED)
         self._read_phrase(fields[chosen])
 
-    def _choose_key(self, keys: tuple[str, ...], line: int) -> str:
+    def _choose_key(self, fields: dict[str, Node], line: int) -> str:
+        keys = tuple(fields)
         if self._column is not None and self._name is None:
             raise EntryError(line, "objects have no column numbers; give --column the name of a key")
         # When `--column` has named the list itself, its objects are read by their usual keys.
@@ -197,8 +201,10 @@ class DocumentReader:
             raise EntryError(line, _UNCLEAR_KEY)
         key = keys[found[0]]
         self._entries.note(f"objects, with the phrase under {key!r}")
-        if name is None and not all(other == key or names_a_detail(other) for other in keys):
-            if is_often_a_label(key):
+        if name is None and (
+            unknown := [fields[other] for other in keys if other != key and not names_a_detail(other)]
+        ):
+            if is_often_a_label(key) and not all(map(_is_a_truth_value, unknown)):
                 raise EntryError(line, _UNCLEAR_KEY)
             self._entries.warn(line, "only one key of the object is blocked; confirm which with --column")
         return key
@@ -218,11 +224,14 @@ def _is_a_truth_value(node: Node) -> bool:
 
 def _refuse_reported_failure(fields: dict[str, Node]) -> None:
     """A reply such as `{"status": 500, "phrases": []}` must not replace a good list."""
+    if "phrases" in fields and fields["phrases"].value:
+        return
     for key, (value, line, _) in fields.items():
         name, text = squeezed(key), value.casefold() if isinstance(value, str) else ""
         has_failed = name in ("success", "ok") and text == "false"
         has_bad_status = name in ("status", "statuscode", "code") and re.fullmatch(r"[45]\d\d|error|fail\w*", text)
-        if has_failed or has_bad_status or (name == "error" and text not in ("", "false", "0", "null", "none")):
+        has_error = name in ("error", "errors") and bool(value) and text not in ("false", "0", "null", "none")
+        if has_failed or has_bad_status or has_error:
             raise EntryError(line, _FAILED_DOWNLOAD)
 
 
@@ -230,6 +239,9 @@ def _refuse_doubtful_scores(scores: dict[str, Node]) -> None:
     """The keys are phrases only if the values are all true or all numbers."""
     if scores and all(key.isascii() and squeezed(key) and _REPLY_KEY.fullmatch(squeezed(key)) for key in scores):
         raise EntryError(next(iter(scores.values())).line, _FAILED_DOWNLOAD)
+    statuses = [node for key, node in scores.items() if squeezed(key) in ("status", "statuscode")]
+    if len(scores) <= _MOST_REPLY_KEYS and any(re.fullmatch(r"[45]\d\d", str(node.value)) for node in statuses):
+        raise EntryError(statuses[0].line, _FAILED_DOWNLOAD)
     truths = [score for score in scores.values() if str(score.value).casefold() in ("true", "false")]
     for value, line, _ in truths:
         if str(value).casefold() == "false" or len(truths) < len(scores):

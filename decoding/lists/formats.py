@@ -28,10 +28,17 @@ _SERVER_ERROR = re.compile(
     r'|\{\s*"?(?:error|status|code|success|ok)"?\s*:\s*\w+\s*\}\s*',
     flags=re.IGNORECASE,
 )
+# These begin an error that may go on for a few lines.
+_ERROR_HEADING = re.compile(
+    rf"HTTP/[\d.]+ [345]\d\d\b.*|[45]\d\d\W+(?:{_HTTP_FAILURES}|service temporarily unavailable)\b.*"
+    r"|upstream request timeout|default backend - 404|invalid api key\b.*|\w[\w ]*\. redirecting to \S+",
+    flags=re.IGNORECASE,
+)
+_LONGEST_ERROR_LINES = 3
 _MARKUP = re.compile(
     r"\{\\rtf|<(?:!doctype\s|\?xml|!--|(?:html|head|body|meta|table|ul|ol|div|p)[\s>])", flags=re.IGNORECASE
 )
-_ELEMENT = re.compile(r"(?m)^[ \t]*<(\w+)[^<>\n]*>[^<>\n]+</\1>$")
+_ELEMENT = re.compile(r"(?m)^[ \t]*<(\w+)[^<>\n]*>.+</\1>$")
 _JSON_START = re.compile(r"""[\[{]\s*(?:$|["'\[{]|//|/\*)""")
 # Matches a key that a YAML list follows. "Words:" above plain lines is only a heading.
 _YAML_KEY = re.compile(r"(?m)^[\"']?([\w-]+)[\"']?:[ \t]*(?:\[|(?:#.*)?\n(?:[ \t]*(?:#.*)?\n)*+[ \t]*(?:- |\[))")
@@ -72,7 +79,8 @@ def _refuse_other_formats(text: str, suffix: str, number: int, first_line: str) 
         )
     if suffix in _CODE_SUFFIXES:
         raise EntryError(number, f"a {suffix} file is not read as a list; save the entries as text, CSV, JSON or YAML")
-    if _SERVER_ERROR.fullmatch(text):
+    is_short = text.strip().count("\n") < _LONGEST_ERROR_LINES or first_line.startswith("HTTP/")
+    if _SERVER_ERROR.fullmatch(text) or (is_short and _ERROR_HEADING.fullmatch(first_line.strip())):
         raise EntryError(
             number, "this is a web server's error; download the list again, or put double quotes around an entry"
         )

@@ -14,6 +14,10 @@ _PHRASES = re.compile(
 )
 # These name a column of phrases, but are also what people write beside a phrase, as its category or its verdict.
 _LABEL = re.compile("blocked|banned|profanity|profanities|match|(?:block|black|deny|ban)list")
+_KIND_OF_ENTRY = re.compile(
+    "(?:regexp?|exact|substring|prefix|suffix|wildcard|brand|company|competitor|rival|person|name|product|slur|swear)s?"
+)
+_STATE = re.compile("active|enabled|added|created|updated|modified|on|no|last")
 _MAYBE_PHRASES = re.compile("(?:name|value|item|token|ngram|brand|competitor|company)s?")
 _DETAIL = re.compile(
     r"(?:id|no|nr|number|index|row|rank|reason|note|comment|remark|description|owner|author|by|source|category"
@@ -66,6 +70,15 @@ def could_be_a_category(name: str) -> bool:
     return (
         is_often_a_label(name) or re.match(f"{_QUALIFIER}|text|string|expression|pattern", squeezed(name)) is not None
     )
+
+
+def is_a_kind_of_entry(cell: str) -> bool:
+    return names_phrases(cell) or _KIND_OF_ENTRY.fullmatch(squeezed(cell)) is not None
+
+
+def is_only_a_details_name(name: str) -> bool:
+    """`Reason` is never a cell of data, but `active` may be."""
+    return names_a_detail(name) and _STATE.fullmatch(squeezed(name)) is None
 
 
 def names_allowed_words(name: str) -> bool:

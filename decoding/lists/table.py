@@ -9,9 +9,11 @@ from decoding.lists.entries import Entries, EntryError
 from decoding.lists.names import (
     column_number,
     could_be_a_category,
+    is_a_kind_of_entry,
     is_a_known_name,
     is_number,
     is_often_a_label,
+    is_only_a_details_name,
     names_a_detail,
     names_a_score,
     names_phrases,
@@ -142,8 +144,13 @@ def _may_be_data(head: Sequence[Record], at: int) -> bool:
     numbered = [other for other in range(len(header.cells)) if other not in worded and _column(body, other)]
     if any(_names_no_words(header.cells[other]) for other in numbered):
         return False  # A name such as `Id` above numbers is not data.
-    is_after_unknown = bool(unknown) and unknown[0] < chosen
-    return is_after_unknown and (could_be_a_category(name) or name in cells or _repeats_like_categories(cells))
+    if not unknown or unknown[0] > chosen:
+        return False
+    if 2 * sum(map(is_a_kind_of_entry, cells)) > len(cells):
+        return True
+    if any(is_only_a_details_name(cell) and cell not in _column(body, at) for at, cell in enumerate(header.cells)):
+        return False
+    return could_be_a_category(name) or name in cells or _repeats_like_categories(cells)
 
 
 def _is_plainly_a_header(row: Record) -> bool:

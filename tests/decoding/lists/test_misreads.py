@@ -17,6 +17,10 @@ CATEGORISED = [
     [("damn", "keyword"), ("acme", "rival"), ("globex", "rival")],
     [("damn", "profanity", "active"), ("acme", "rival", "active")],
     [("damn", "mild", "active"), ("heck", "profanity", "active"), ("acme", "rival", "active")],
+    [("damn", "keyword"), ("acme", "brand"), ("ada", "person")],
+    [("acme", "keyword"), ("heck", "regex"), ("damn", "exact")],
+    [("damn", "word"), ("acme corp", "phrase")],
+    [("damn", "swear word", "active"), ("acme", "mild", "disabled")],
     [("420", "drugs"), ("1488", "hate"), ("88", "hate")],
 ]
 
@@ -60,8 +64,21 @@ def test_a_real_header_may_put_the_phrases_second(read, header):
     assert read("a.csv", f"{header}\nfood,spam\nfood,eggs\n").blocklist.phrases == ("spam", "eggs")
 
 
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", "Department,Banned phrase,Reason\nfood,spam,old\n"),
+        ("a.yaml", "error: Sorry, I cannot say that\nphrases: [spam]\n"),
+        ("a.json", '{"code": "404", "phrases": ["spam"]}'),
+        ("a.json", '[{"match": "spam", "tags": ["x"], "severity": 1, "partial_match": "false"}]'),
+    ],
+)
+def test_a_list_that_only_resembles_a_doubtful_one_loads(read, name, content):
+    assert read(name, content).blocklist.phrases == ("spam",)
+
+
 def test_a_row_that_a_column_number_skips_is_warned_of(read):
-    listed = read("a.csv", "damn,word\nacme,brand\n", column="1")
+    listed = read("a.csv", "damn,word\nacme,bridge\n", column="1")
     assert listed.blocklist.phrases == ("acme",)
     assert "line 1: the row is read as a header" in listed.warnings[0]
 
@@ -80,6 +97,16 @@ def test_a_row_that_a_column_number_skips_is_warned_of(read):
         '{"success": false, "data": ["try again"]}',
         '{"spam": true, "eggs": false}',
         '{"spam": true, "eggs": 3}',
+        '{"status": 429, "retry_after": 3, "limit": 60}',
+        '{"data": {"errors": ["Not found"]}}',
+        '{"errors": ["db down"], "phrases": []}',
+        "503 Service Temporarily Unavailable",
+        "429: Too Many Requests\nPlease wait and try again.\n",
+        "HTTP/1.1 404 Not Found\nServer: nginx\nContent-Length: 0\nConnection: close\n",
+        "upstream request timeout",
+        "Invalid API key",
+        "Found. Redirecting to /login",
+        "<Error><Code>AccessDenied</Code></Error>",
         "400: Invalid request",
         "HTTP/1.1 410 Gone",
         "error code: 1020",
