@@ -1,5 +1,6 @@
 """Bridle's mask as a logits processor for transformers' `generate`."""
 
+import operator
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -30,22 +31,25 @@ class BlocklistProcessor:
         if isinstance(phrases, str):
             raise TypeError("phrases must be a list of texts, and not one text")
         self._lexicon = Lexicon(_token_bytes(tokenizer), (), match_accents)
-        blocklist, size = Blocklist.of(phrases, token_ids), len(self._lexicon.token_bytes)
+        blocklist, size = Blocklist.of(phrases, map(operator.index, token_ids)), len(self._lexicon.token_bytes)
         for token in (token for token in blocklist.token_ids if not 0 <= token < size):
             raise ValueError(f"the blocked token id {token} is out of range; ids run from 0 to {size - 1}")
         self._rules = [(Rule(REQUEST, blocklist.digest, "mask"), CompiledList(blocklist, self._lexicon))]
         self._end_token = tokenizer.eos_token_id
-        self._prompt_length, self._next_length = 0, -1
+        self._prompt_length = 0
+        self._seen: set[int] = set()  # a hash of each row that this call of `generate` has shown
 
     def __call__(self, input_ids: "torch.Tensor", scores: "torch.Tensor") -> "torch.Tensor":
         import torch  # Here, so that the tokenizer and sampler replicas start without it.
 
-        if input_ids.shape[1] != self._next_length:  # Another call of `generate` has begun.
-            self._prompt_length = input_ids.shape[1]
-        self._next_length = input_ids.shape[1] + 1
+        rows = input_ids.tolist()
+        # Assisted decoding goes back and forth, but within one call each row is at most one token past a known one.
+        if not all(hash(tuple(ids)) in self._seen or hash(tuple(ids[:-1])) in self._seen for ids in rows):
+            self._prompt_length, self._seen = input_ids.shape[1], set()
+        self._seen.update(hash(tuple(ids)) for ids in rows)
 
         is_masked = np.zeros((len(scores), max(scores.shape[1], len(self._lexicon.token_bytes))), bool)
-        for flags, ids in zip(is_masked, input_ids.tolist(), strict=True):
+        for flags, ids in zip(is_masked, rows, strict=True):
             lead = self._bytes(ids[: self._prompt_length]).decode(errors="replace")
             text, pending = spell(b"", self._bytes(ids[self._prompt_length :]))
             mask = Mask(self._lexicon, self._rules, end_of_prompt(lead))

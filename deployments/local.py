@@ -12,6 +12,7 @@ from typing import Any, Self
 from tqdm.auto import tqdm
 
 from deployments.messages import Accepted, Declined, Failed, Job, Progress, Refused
+from deployments.model.admission import most_new_tokens
 from deployments.model.loading import load_model
 from deployments.model.operator_policy import OperatorPolicy
 from deployments.model.service import ModelService
@@ -22,6 +23,7 @@ from deployments.tokenizer.http.body import validate
 from deployments.tokenizer.http.fields import GenerateFields
 from deployments.tokenizer.http.generate import GenerateWriter, generate_job
 from deployments.tokenizer.jobs import Translator
+from deployments.tokenizer.structure.checker import Checker
 from deployments.tokenizer.transcript import Transcript
 from model.checkpoint import Checkpoint
 
@@ -33,6 +35,8 @@ class LocalModel:
 
     def __init__(self, model: str | Path = DEFAULT_MODEL, *, tenant: str | None = None, **settings: Any) -> None:
         given = Settings(model=str(model), **settings)
+        if "request_timeout" in settings:
+            raise ValueError("request_timeout is only for a server; leave it out, and interrupt a call to end it")
         checkpoint = Checkpoint(given.model, given.revision)
         self._translator, self._tenant = Translator(given, checkpoint), tenant
         policy = OperatorPolicy(given, self._translator.vocabulary.has_token).policy
@@ -43,7 +47,7 @@ class LocalModel:
         # On a thread of its own, since a notebook's thread is already running an event loop.
         self._loop, stopped = asyncio.new_event_loop(), asyncio.Event()
         threading.Thread(target=_run, args=(self._loop, self._service, stopped), name="bridle", daemon=True).start()
-        self._stop = weakref.finalize(self, _stop, self._loop, stopped, self._audit)
+        self._stop = weakref.finalize(self, _stop, self._loop, stopped, self._audit, self._translator.checker)
 
     def generate(self, **fields: Any) -> dict[str, Any]:
         """Takes the fields of `/generate`, and returns its reply. A mistake in them raises `ValueError`."""
@@ -56,7 +60,10 @@ class LocalModel:
             return self._generate(plans, bar.update)
 
     def close(self) -> None:
-        self._stop()
+        """Ends the model's thread and frees its weights."""
+        if self._stop.alive:
+            self._stop()
+            del self._service
 
     def __enter__(self) -> Self:
         return self
@@ -65,11 +72,18 @@ class LocalModel:
         self.close()
 
     def _plan(self, given: Mapping[str, Any], place: str = "") -> tuple[GenerateFields, Job]:
+        if not self._stop.alive:
+            raise RuntimeError("this LocalModel is closed")
+        if not isinstance(given, Mapping):
+            raise ValueError(f'{place}it must be a dict of fields, such as {{"prompt": "Hello"}}')
         try:
-            fields = validate(json.dumps(dict(given)).encode(), GenerateFields)
+            fields = validate(json.dumps(dict(given), default=_as_json).encode(), GenerateFields)
             if fields.stream:
                 raise bad_field("stream", "LocalModel returns whole replies; leave it out")
-            return fields, generate_job(self._translator, fields).of_tenant(self._tenant)
+            job = generate_job(self._translator, fields).of_tenant(self._tenant)
+            if isinstance(refused := most_new_tokens(job, self._service.scheduler), Refused):
+                raise bad_field(refused.param, refused.message)
+            return fields, job
         except ApiError as error:
             raise ValueError(place + error.message) from None
 
@@ -111,9 +125,7 @@ class LocalModel:
                                 self._audit.write(transcript, hit)
                         case Declined(is_full=True):
                             await asyncio.sleep(QUEUE_SECONDS)
-                        case Refused():
-                            raise ValueError(f"{item.param}: {item.message}")
-                        case Declined() | Failed():
+                        case Refused() | Declined() | Failed():
                             raise RuntimeError(item.message)
         return transcript
 
@@ -134,6 +146,16 @@ def _run(loop: asyncio.AbstractEventLoop, service: ModelService, stopped: asynci
         runner.run(until_stopped())
 
 
-def _stop(loop: asyncio.AbstractEventLoop, stopped: asyncio.Event, audit: AuditLog) -> None:
+def _stop(loop: asyncio.AbstractEventLoop, stopped: asyncio.Event, audit: AuditLog, checker: Checker) -> None:
     loop.call_soon_threadsafe(stopped.set)
     audit.close()
+    checker.close()
+
+
+def _as_json(value: Any) -> object:
+    """Takes the sets, arrays, tensors and NumPy numbers that notebooks are full of."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, set | frozenset):
+        return sorted(value)
+    raise ApiError(400, f"a field has a value of the type {type(value).__name__}; give text, numbers, lists or dicts")

@@ -51,6 +51,21 @@ def test_it_reads_a_real_vocabulary_as_the_server_does_and_a_prompt_can_begin_a_
     assert scores[:, [7, *tokenizer(" York").input_ids]].isneginf().tolist() == [[True, True], [True, False]]
 
 
+def test_it_knows_the_prompts_end_when_a_call_goes_back_or_a_new_one_has_the_next_length():
+    tokenizer = AutoTokenizer.from_pretrained(Checkpoint(SMOL).folder)
+    processor = BlocklistProcessor(tokenizer, ["🦒", "Paris"], torch.tensor([7]))
+
+    def is_masked(ids, token):
+        return bool(processor(torch.tensor([ids]), torch.zeros(1, len(tokenizer)))[0, token].isneginf())
+
+    prompt, (*start, last) = tokenizer.encode("a b"), tokenizer.encode("🦒")
+    for count in range(len(start) + 1):
+        is_masked(prompt + start[:count], last)
+    is_masked([*prompt, *start, 9], last)
+    assert is_masked(prompt + start, last)
+    assert is_masked(tokenizer.encode(" a" * (len(prompt + start) - 1) + " city<|im_end|>"), *tokenizer.encode("Paris"))
+
+
 def test_with_no_token_left_the_text_ends(pair):
     _, tokenizer = pair
     scores = torch.full((1, 300), -torch.inf).index_fill(1, torch.tensor([9]), 0)

@@ -2,6 +2,7 @@ import asyncio
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 from deployments import LocalModel
@@ -51,12 +52,30 @@ def test_it_works_inside_a_running_event_loop(model):
 def test_a_mistake_raises_the_servers_message(model, folder):
     with pytest.raises(ValueError, match="request 1: blocked_phrase: no such field; did you mean blocked_phrases"):
         model.generate_many([FIELDS, FIELDS | {"blocked_phrase": ["a"]}])
+    with pytest.raises(ValueError, match="request 0: it must be a dict of fields"):
+        model.generate_many(["hello"])
+    with pytest.raises(ValueError, match="a value of the type object"):
+        model.generate(prompt=object())
+    with pytest.raises(ValueError, match="request_timeout is only for a server"):
+        LocalModel(folder, request_timeout=5)
     with pytest.raises(ValueError, match="stream: "):
         model.generate(**FIELDS, stream=True)
     with pytest.raises(ValueError, match="precison"):
         LocalModel(folder, precison="int8")
     with pytest.raises(ValueError, match="no tenant 'north'"):
         LocalModel(folder, tenant="north")
+
+
+def test_arrays_and_sets_are_taken_as_lists(model):
+    given = FIELDS | {"seed": np.int64(3), "blocked_phrases": {"*a*"}, "blocked_token_ids": np.arange(9)}
+    assert model.generate(**given) == model.generate(**FIELDS, blocked_phrases=["*a*"], blocked_token_ids=[*range(9)])
+
+
+def test_a_request_that_the_cache_cannot_hold_is_refused_before_any_runs(folder):
+    with LocalModel(folder, device="cpu", kv_cache_memory="256KiB") as model:
+        with pytest.raises(ValueError, match=r"request 1: .* the KV cache has room for"):
+            model.generate_many([FIELDS, FIELDS | {"max_tokens": 200, "n": 16}])
+        assert model._service.engine.totals.steps == 0
 
 
 def test_it_needs_no_ray_and_lets_python_exit(folder):
