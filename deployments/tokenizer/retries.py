@@ -9,9 +9,9 @@ from deployments.tokenizer.errors import ApiError
 
 LOSSES_BEFORE_TRIAL = 2
 TRIAL_STEPS = 16
-MOST_LOSSES = 5
 DECLINED_SECONDS = 30.0
 MOST_TRIES_WHEN_FULL = 4
+NO_RETRY = {"X-Should-Retry": "false"}  # OpenAI's clients would otherwise send the culprit twice more.
 
 
 class Losses:
@@ -44,8 +44,9 @@ class Losses:
         self._since_trial += 1
         if not failed.may_resume:
             raise ApiError(503, failed.message, code="failed")
-        if self._trial_steps_left or self._total == MOST_LOSSES:
-            raise ApiError(503, f"{failed.message}, and the request was tried {self._total} times", code="failed")
+        if self._trial_steps_left:
+            message = f"{failed.message}, and the request was tried {self._total} times"
+            raise ApiError(503, message, code="failed", headers=NO_RETRY)
 
     def end_turn(self) -> None:
         if self._trial_steps_left:

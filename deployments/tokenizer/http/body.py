@@ -20,6 +20,7 @@ LARGEST_BODY = 4 * 2**20
 LARGEST_BODY_READ_INLINE = 8 * 2**10
 LARGEST_ORDINARY_BODY = 256 * 2**10
 MOST_WAITING_BYTES = 8 * LARGEST_BODY
+LEAST_SIZE_WITH_SCHEMAS = MOST_WAITING_BYTES // 512  # This bounds the number of small bodies that wait.
 
 F = TypeVar("F", bound=Fields)
 T = TypeVar("T")
@@ -72,9 +73,9 @@ class Body:
         return await (_ordinary if size <= LARGEST_ORDINARY_BODY else _large).run(size, lambda: work(*arguments))
 
     async def run_with_schemas(self, work: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
-        """Even a small schema can be slow to check, so this work is never inline and counts as a long chat."""
-        size = max(len(self._data), LARGEST_ORDINARY_BODY)
-        return await (_schemas if size == LARGEST_ORDINARY_BODY else _large).run(size, lambda: work(*arguments))
+        """Even a small schema can be slow to check, so this work is never inline."""
+        size = max(len(self._data), LEAST_SIZE_WITH_SCHEMAS)
+        return await (_schemas if size <= LARGEST_ORDINARY_BODY else _large).run(size, lambda: work(*arguments))
 
 
 def validate(body: bytes | bytearray, kind: type[F]) -> F:

@@ -96,7 +96,7 @@ class Decoding(Fields):
 
     @property
     def needs_a_grammar(self) -> bool:
-        return bool(self.model_fields_set & {"response_format", "structured_outputs", "tools", "text"})
+        return bool(self.structured_outputs or (self.response_format and self.response_format.type != "text"))
 
     @model_validator(mode="after")
     def _agree(self) -> Self:

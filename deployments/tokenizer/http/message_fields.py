@@ -18,7 +18,7 @@ ToolMode = Annotated[Literal["none", "auto", "required"], Tag("(text)")]
 
 
 class TextPart(Fields):
-    harmless = frozenset({"cache_control"})
+    harmless = frozenset({"cache_control", "prompt_cache_breakpoint"})
 
     type: Literal["text"]
     text: str
@@ -47,8 +47,14 @@ class Call(Fields):
 
 
 class Message(Fields):
-    harmless = frozenset({"annotations", "parsed", "id", "provider_specific_fields"})
-    unbuilt: ClassVar = {"function_call": (), "audio": (), "refusal": ("",)}
+    harmless = frozenset({"annotations", "parsed", "id", "provider_specific_fields", "cache_control"})
+    unbuilt: ClassVar = {
+        "function_call": (),
+        "audio": (),
+        "refusal": ("",),
+        "reasoning_details": ([],),
+        "thinking_blocks": ([],),
+    }
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[Text | Annotated[list[TextPart], Field(fail_fast=True), AS_LIST], TEXT_OR_LIST] = ""

@@ -36,15 +36,20 @@ class StreamOptions(Fields):
     include_usage: bool = False
 
 
+class PromptCacheOptions(Fields):
+    harmless = frozenset({"mode", "ttl", "comparison_response_id"})
+    unbuilt: ClassVar = {"prewarm": (False,)}
+
+
 class OpenAiFields(Decoding):
     # The second group only tunes samplers that must be off, or the printing of tokens that are never printed.
     harmless = frozenset(
         """cache_prompt continuous_usage_stats id_slot keep_alive metadata num_ctx parallel_tool_calls priority
-        prompt_cache_key prompt_cache_options prompt_cache_retention request_id return_progress safety_identifier
+        prompt_cache_key prompt_cache_retention request_id return_progress safety_identifier
         service_tier store timings_per_token user
 
         dry_allowed_length dry_base dry_penalty_last_n dry_sequence_breakers dynatemp_exponent mirostat_eta
-        mirostat_tau spaces_between_special_tokens xtc_threshold""".split()  # noqa: SIM905
+        mirostat_tau repeat_last_n spaces_between_special_tokens xtc_threshold""".split()  # noqa: SIM905
     )
     unbuilt: ClassVar = {
         "allowed_token_ids": (),
@@ -66,12 +71,14 @@ class OpenAiFields(Decoding):
         "include_stop_str_in_output": (False,),
         "json_schema": (),
         "min_keep": (0, 1),
+        "min_new_tokens": (0,),
         "mirostat": (0,),
         "mirostat_mode": (0,),
         "modalities": (["text"],),
         "n_predict": (-1,),
         "n_probs": (0,),
         "no_repeat_ngram_size": (0,),
+        "num_return_sequences": (1,),
         "penalty_alpha": (0,),
         "prediction": (),
         "prompt_logprobs": (),
@@ -99,6 +106,7 @@ class OpenAiFields(Decoding):
     model: str | None = Field(None, description="The served model's name, if given.")
     max_completion_tokens: Count | None = Field(None, description="Another name for max_tokens.")
     stream_options: StreamOptions = StreamOptions()
+    prompt_cache_options: PromptCacheOptions | None = None
 
 
 class CompletionFields(OpenAiFields):
@@ -140,6 +148,10 @@ class ChatFields(OpenAiFields):
     add_generation_prompt: bool | None = Field(
         None, description="Begins the assistant's turn, unless one is continued."
     )
+
+    @property
+    def needs_a_grammar(self) -> bool:
+        return super().needs_a_grammar or bool(self.tools)
 
     @model_validator(mode="after")
     def _suits_a_chat(self) -> Self:

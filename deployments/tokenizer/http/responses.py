@@ -115,8 +115,9 @@ class _Connection:
 
 
 def error_response(error: ApiError) -> Response:
+    headers = error.headers or ERROR_HEADERS.get(error.status)
     # Escaped, since a message may quote a field's name that is not valid Unicode.
-    return Response(json.dumps(error.body), error.status, ERROR_HEADERS.get(error.status), "application/json")
+    return Response(json.dumps(error.body), error.status, headers, "application/json")
 
 
 def as_api_error(error: Exception) -> ApiError:

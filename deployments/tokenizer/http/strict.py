@@ -12,6 +12,8 @@ OTHER_SERVERS_FIELDS = {
     "banned_tokens": "blocked_token_ids",
     "custom_token_bans": "blocked_token_ids",
     "suppress_tokens": "blocked_token_ids",
+    "min_new_tokens": "min_tokens",
+    "num_return_sequences": "n",
     "n_predict": "max_tokens",
     "repeat_penalty": "repetition_penalty",
     "functions": "tools",

@@ -8,6 +8,9 @@ import pytest
 
 from deployments.messages import Failed
 from deployments.model import tasks
+from deployments.tokenizer.errors import ApiError
+from deployments.tokenizer.http.responses import error_response
+from deployments.tokenizer.retries import LOSSES_BEFORE_TRIAL, TRIAL_STEPS, Losses
 from tests.scripted import WORDS, id_of, rambles
 
 SCRIPT = rambles(1.5, [id_of(word) for word in WORDS])
@@ -84,6 +87,25 @@ def test_a_request_that_kills_its_replica_fails_alone(stage, undisturbed, length
     assert "was tried 3 times" in responses.pop(place).text
     assert choices_of(responses) == undisturbed
     assert len(dead) == 3
+
+
+def test_only_a_loss_during_its_own_trial_ends_a_request_and_its_client_is_told_not_to_retry():
+    async def lose(losses, times):
+        for _ in range(times):
+            losses.record_loss(Failed("lost", may_resume=True))
+            await losses.wait_for_turn()
+
+    async def outlive_many_culprits():
+        losses = Losses(asyncio.Lock())
+        for _ in range(5):
+            await lose(losses, LOSSES_BEFORE_TRIAL)
+            for _ in range(TRIAL_STEPS):
+                losses.record_step()
+        await lose(losses, LOSSES_BEFORE_TRIAL + 1)
+
+    with pytest.raises(ApiError, match="tried 13 times") as error:
+        asyncio.run(outlive_many_culprits())
+    assert error_response(error.value).headers["x-should-retry"] == "false"
 
 
 def test_a_request_that_kills_every_sampler_fails_alone(stage, undisturbed):

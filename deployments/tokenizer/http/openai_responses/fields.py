@@ -6,14 +6,14 @@ from pydantic import Discriminator, Field, Tag, model_validator
 
 from deployments.tokenizer.errors import bad_field
 from deployments.tokenizer.http.fields import Count
-from deployments.tokenizer.http.message_fields import MOST_MESSAGES, MOST_TOOLS, Function, Named, ToolMode
+from deployments.tokenizer.http.message_fields import MOST_MESSAGES, MOST_TOOLS, Function, ToolMode
 from deployments.tokenizer.http.openai_fields import Effort, OpenAiFields
 from deployments.tokenizer.http.strict import AS_LIST, AS_OBJECT, TEXT_OR_LIST, TEXT_OR_OBJECT, Fields, Text
 from deployments.tokenizer.structure.layout import Schema
 
 
 class ContentPart(Fields):
-    harmless = frozenset({"annotations", "logprobs", "parsed"})
+    harmless = frozenset({"annotations", "logprobs", "parsed", "prompt_cache_breakpoint"})
 
     type: Literal["input_text", "output_text", "reasoning_text", "summary_text"]
     text: str
@@ -25,6 +25,7 @@ Content = Annotated[Text | Annotated[Parts, AS_LIST], TEXT_OR_LIST]
 
 class Item(Fields):
     harmless = frozenset({"id", "status", "phase", "parsed_arguments", "encrypted_content"})
+    unbuilt: ClassVar = {"caller": ({"type": "direct"},)}
 
 
 class MessageItem(Item):
@@ -41,6 +42,8 @@ class CallItem(Item):
 
 
 class ResultItem(Item):
+    harmless = Item.harmless | {"name"}
+
     type: Literal["function_call_output"]
     call_id: str
     output: Content
@@ -67,7 +70,7 @@ Items = Annotated[list[AnyItem], Field(fail_fast=True, min_length=1, max_length=
 
 
 class FunctionTool(Function):
-    unbuilt: ClassVar = {"defer_loading": (False,)}
+    unbuilt: ClassVar = {"defer_loading": (False,), "allowed_callers": (["direct"],)}
 
     type: Literal["function"]
 
@@ -79,8 +82,9 @@ class FunctionTool(Function):
         return given
 
 
-class NamedFunction(Named):
+class NamedFunction(Fields):
     type: Literal["function"]
+    name: str
 
 
 class AllowedFunctions(Fields):
@@ -98,7 +102,7 @@ Chosen = Annotated[
 class TextFormat(Fields):
     type: Literal["text", "json_object", "json_schema"]
     schema_: Schema | None = Field(None, alias="schema")
-    name: str | None = None
+    name: str = "response"
     description: str | None = None
     strict: bool | None = Field(None, description="A schema is always enforced.")
 
@@ -110,9 +114,12 @@ class TextOptions(Fields):
 
 
 class ReasoningOptions(Fields):
-    harmless = frozenset({"summary", "generate_summary", "context"})  # The thinking is given in full.
+    harmless = frozenset({"summary", "generate_summary"})  # The thinking is given in full.
 
     effort: Effort | None = None
+    context: Literal["auto", "all_turns", "current_turn"] = Field(
+        default="auto", description="Whose thinking the model is shown."
+    )
 
 
 class ResponsesFields(OpenAiFields):
@@ -135,7 +142,12 @@ class ResponsesFields(OpenAiFields):
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
     reasoning: ReasoningOptions = ReasoningOptions()
+    reasoning_effort: Effort | None = Field(None, description="Another name for reasoning.effort.")
     chat_template_kwargs: dict[str, bool] = Field({}, fail_fast=True, max_length=64)
+
+    @property
+    def needs_a_grammar(self) -> bool:
+        return super().needs_a_grammar or bool(self.tools) or self.text.format.type != "text"
 
     @model_validator(mode="before")
     @classmethod

@@ -20,7 +20,7 @@ from deployments.tokenizer.http.openai_responses.fields import (
 from deployments.tokenizer.jobs import Translator
 from deployments.tokenizer.structure.layout import Layout
 
-SHARED = (*Decoding.model_fields, "model", "parallel_tool_calls", "chat_template_kwargs")
+SHARED = (*Decoding.model_fields, "model", "max_completion_tokens", "parallel_tool_calls", "chat_template_kwargs")
 OWN_NAMES = {"messages": "input", "response_format": "text.format", "max_tokens": "max_output_tokens"}
 
 
@@ -39,11 +39,13 @@ def _as_chat(fields: ResponsesFields) -> ChatFields:
     chat = {name: getattr(fields, name) for name in SHARED if name in fields.model_fields_set}
     chat |= {
         "messages": _messages(fields),
-        "max_tokens": next(iter(fields.lengths.values()), None),
+        "max_tokens": fields.max_tokens if fields.max_output_tokens is None else fields.max_output_tokens,
         "tools": [tool.for_template() for tool in fields.tools],
         "tool_choice": _tool_choice(fields),
-        "reasoning_effort": fields.reasoning.effort,
+        "reasoning_effort": fields.reasoning.effort or fields.reasoning_effort,
     }
+    if fields.reasoning_effort not in (None, chat["reasoning_effort"]):
+        raise bad_field("reasoning_effort", "reasoning.effort names the same setting and differs; send one")
     format_ = fields.text.format
     if (format_.type == "json_schema") != (format_.schema_ is not None):
         raise bad_field("text.format", 'the type "json_schema" and the field schema go together')
@@ -74,10 +76,12 @@ def _messages(fields: ResponsesFields) -> list[dict[str, Any]]:
             messages.append({"role": "assistant"})
         return messages[-1]
 
-    for item in fields.input:
+    turns = [at for at, item in enumerate(fields.input) if isinstance(item, MessageItem) and item.role == "user"]
+    first_thought = turns[-1] if turns and fields.reasoning.context == "current_turn" else 0
+    for at, item in enumerate(fields.input):
         if isinstance(item, ReasoningItem):
-            thought = _text(item.content or item.summary)
-            assistant("reasoning_content", "content", "tool_calls")["reasoning_content"] = thought
+            if (thought := _text(item.content or item.summary)) and at >= first_thought:
+                assistant("reasoning_content", "content", "tool_calls")["reasoning_content"] = thought
         elif isinstance(item, CallItem):
             calls = assistant().setdefault("tool_calls", [])
             calls.append({"id": item.call_id, "function": {"name": item.name, "arguments": item.arguments}})
@@ -87,6 +91,8 @@ def _messages(fields: ResponsesFields) -> list[dict[str, Any]]:
             messages.append({"role": "tool", "tool_call_id": item.call_id, "content": _text(item.output)})
         elif item.role == "assistant":
             assistant("content")["content"] = _text(item.content)
+        elif item.role != "user" and fields.instructions and at == 0:  # Many templates take one system message only.
+            messages[0]["content"] += "\n\n" + _text(item.content)
         else:
             messages.append({"role": item.role, "content": _text(item.content)})
     if len(messages) > MOST_MESSAGES:

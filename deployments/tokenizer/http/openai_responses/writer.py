@@ -8,7 +8,7 @@ from typing import Any
 from decoding.state import Delta
 from deployments.tokenizer.http.chat import blocklist_use_by_part, new_id
 from deployments.tokenizer.http.openai_responses import shapes
-from deployments.tokenizer.http.openai_responses.fields import ResponsesFields
+from deployments.tokenizer.http.openai_responses.fields import ResponsesFields, TextFormat
 from deployments.tokenizer.jobs import Translator
 from deployments.tokenizer.structure.layout import Layout
 from deployments.tokenizer.structure.parser import Parser, Part
@@ -119,7 +119,7 @@ class ResponsesWriter:
             "parallel_tool_calls": fields.parallel_tool_calls,
             "temperature": fields.temperature,
             "top_p": fields.top_p,
-            "text": fields.text.model_dump(by_alias=True, exclude_none=True),
+            "text": {"format": _format(fields.text.format)},
             "tool_choice": choice if isinstance(choice, str) else choice.model_dump(),
             "tools": [tool.for_template()["function"] | {"type": "function", "strict": True} for tool in fields.tools],
             "store": False,
@@ -148,3 +148,7 @@ class ResponsesWriter:
         end = next((part.start + len(part.text) for _, part in self._items if part.kind == "reasoning"), 0)
         lengths = [len(token.text) for token in self.transcript.choices[0].tokens]
         return sum(start < end for start in accumulate(lengths[:-1], initial=0))
+
+
+def _format(given: TextFormat) -> dict[str, Any]:
+    return given.model_dump(by_alias=True, exclude_none=True) if given.type == "json_schema" else {"type": given.type}

@@ -6,7 +6,7 @@ import pytest
 from pydantic import ValidationError
 
 from deployments.settings import Settings
-from deployments.tokenizer.http import responses
+from deployments.tokenizer.http import body, responses
 from deployments.tokenizer.relay import QueueFullError
 from tests.scripted import START, id_of, only, prefers, rambles, read_events, says
 
@@ -17,7 +17,12 @@ CHAT = "/v1/chat/completions"
 def test_an_earlier_reply_may_have_no_content_and_may_have_thinking(stage):
     template = "{% for m in messages %}{{ m.reasoning_content }}|{{ m.content }};{% endfor %}"
     served = stage(rambles(), config={"template": template})
-    earlier = [{"content": None}, {}, {"content": "a", "reasoning_content": "b"}, {"content": [], "reasoning": "c"}]
+    earlier = [
+        {"content": None},
+        {"reasoning_details": [], "cache_control": {}},
+        {"content": "a", "reasoning_content": "b"},
+        {"content": [], "reasoning": "c"},
+    ]
     reply = served.post("/tokenize", messages=[{"role": "assistant"} | each for each in earlier]).json()
     assert "".join(reply["pieces"]) == "|;|;b|a;c|;"
     error = served.post(CHAT, messages=[{"role": "user", "content": None}]).json()["error"]
@@ -40,6 +45,7 @@ def test_other_servers_fields_are_accepted_only_where_they_change_nothing(stage)
     served = stage(says(" dog"))
     neutral = {"spaces_between_special_tokens": True, "early_stopping": False, "repeat_penalty": 1.0, "top_a": 0}
     neutral |= {"prompt_cache_options": {"ttl": "1h"}, "mirostat": 0, "mirostat_tau": 5, "n_predict": -1}
+    neutral |= {"repeat_last_n": 64, "num_return_sequences": 1, "min_new_tokens": 0}
     assert served.post("/v1/completions", prompt=">", temperature=0, **neutral).json()["choices"][0]["text"] == " dog"
     for name, value, remedy in (("repeat_penalty", 1.1, "use repetition_penalty"), ("early_stopping", True, "out")):
         error = served.post("/v1/completions", prompt=">", **{name: value}).json()["error"]
@@ -134,6 +140,22 @@ def test_a_huge_prompt_is_refused_unread_or_truncated_from_its_end(stage, unit):
     chats = [{"prompt": None, "messages": [USER | {"content": text}]} | fields for text in (prompt, prompt[-99:])]
     assert served.together(chats[:1])[0]["choices"] == served.together(chats[1:])[0]["choices"]
     assert max(read) < 1000
+
+
+def test_several_prompts_together_may_be_longer_than_one(stage):
+    served = stage(rambles())
+    assert len(served.translator.prompts(["x" * 5000] * 64)) == 64
+    error = served.post("/v1/completions", prompt=["x" * 5000] * 128).json()["error"]["message"]
+    assert "has 640,000 bytes of text, and the most is 393,216" in error
+    assert served.post("/tokenize", prompt="x" * 200_000).json()["error"]["message"].endswith("; send less")
+
+
+@pytest.mark.parametrize("fields", [{"tools": []}, {"response_format": {"type": "text"}}])
+def test_fields_that_constrain_nothing_do_not_wait_for_the_schema_checker(stage, monkeypatch, fields):
+    monkeypatch.setattr(body, "MOST_WAITING_BYTES", 0)
+    served = stage(says(" dog"))
+    assert served.post(CHAT, messages=[USER], **fields).status_code == 200
+    assert served.post(CHAT, messages=[USER], response_format={"type": "json_object"}).status_code == 429
 
 
 @pytest.mark.parametrize(

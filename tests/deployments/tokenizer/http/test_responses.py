@@ -55,7 +55,7 @@ def test_thinking_text_and_calls_are_items(speaker):
 def test_a_format_a_chosen_tool_and_the_blocklist(speaker):
     model = speaker()
     model.says("No.", ROME[1], '{"city": "Oslo"}', model.family.calls(ROME))
-    reply = ask(model, text={"format": {"type": "json_schema", "name": "c", "schema": CITY}}, blocked_phrases=["Rome"])
+    reply = ask(model, text={"format": {"type": "json_schema", "schema": CITY}}, blocked_phrases=["Rome"])
     assert summary(reply["output"]) == [("message", "completed", '{"city": "Oslo"}')]
     assert [hit["entry"] for hit in reply["blocklist"]["hits"]] == ["Rome"]
     chosen = {"type": "function", "name": "weather"}
@@ -78,6 +78,25 @@ def test_a_reply_that_was_cut_is_incomplete(speaker, fields, reason):
     assert summary(reply["output"]) == [("message", "incomplete", "Hi ")]
 
 
+def test_earlier_thinking_and_system_messages_reach_the_template_as_asked(speaker):
+    model = speaker().says("Hi")
+    thought = {"type": "reasoning", "summary": [{"type": "summary_text", "text": "Hm."}]}
+    history = [{"role": "developer", "content": "B"}, {"role": "user", "content": "a"}, thought]
+    history += [{"role": "assistant", "content": "b"}, {"role": "user", "content": "c"}]
+    history.append({"type": "reasoning", "encrypted_content": "x"})
+    for context, shown in (("all_turns", "Hm.b"), ("current_turn", "b")):
+        ask(model, input=history, instructions="A", reasoning={"context": context})
+        assert model.prompt == f"<s>system:A\n\nB<s>user:a<s>assistant:{shown}<s>user:c<pad>"
+
+
+def test_thinking_is_turned_off_by_either_name(speaker):
+    model = speaker().says("<think>Hm.</think>Hi", "Hi")
+    assert ask(model)["output"][0]["type"] == "reasoning"
+    off = summary(ask(model, reasoning={"effort": "none"})["output"])
+    assert summary(ask(model, reasoning_effort="none")["output"]) == off
+    assert [kind for kind, _, _ in off] == ["message"]
+
+
 def test_errors_name_this_routes_own_fields(speaker):
     model = speaker()
     for fields, message in [
@@ -91,6 +110,9 @@ def test_errors_name_this_routes_own_fields(speaker):
         ({"max_tokens": None, "max_output_tokens": 9000}, "max_output_tokens: it is 9000"),
         ({"tools": [{"type": "web_search"}]}, "tools: Bridle has only function tools"),
         ({"text": {"format": {"type": "json_schema", "schema": {"type": "x"}}}}, "text.format: it cannot be enforced"),
+        ({"max_tokens": None, "max_completion_tokens": 9000}, "max_completion_tokens: it is 9000"),
+        ({"tool_choice": {"type": "web_search"}}, "tool_choice.type: input should be 'function'"),
+        ({"prompt_cache_options": {"prewarm": True}}, "prewarm: Bridle does not implement this"),
         ({"n": 2}, "n: input should be 1"),
     ]:
         response = model.post(PATH, **{"input": "hi"} | fields)
