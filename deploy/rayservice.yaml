@@ -19,7 +19,7 @@ spec:
           securityContext: &unprivileged {runAsNonRoot: true, runAsUser: 1000}
           containers:
             - name: head
-              image: &image bridle:0.1.0
+              image: &image bridle:0.2.0
               env: &environment
                 - name: BRIDLE_API_KEY
                   valueFrom:
