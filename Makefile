@@ -17,8 +17,9 @@ serve: .venv/.serves
 
 setup: .venv/.tests
 
+# The cluster's tests mostly wait, so they run first, with the others beside them.
 test: lint
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 coverage: setup
 	$(BIN)/pytest --cov tests/decoding tests/deployments $(ARGS)

@@ -126,7 +126,7 @@ def rambles(spread=3.0, among=None):
 class ScriptedRunner:
     """Its cache holds token ids, and the script sees only what the pages give back."""
 
-    description = SimpleNamespace(device="cpu")
+    description, threads = SimpleNamespace(device="cpu"), 2
 
     def __init__(self, script):
         self.script, self.cache, self.tokens_computed = script, {}, 0

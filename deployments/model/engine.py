@@ -29,6 +29,7 @@ logger = logging.getLogger("ray.serve")
 T = TypeVar("T")
 
 STEP_TIMEOUT_SECONDS = 60.0
+LEAST_ROWS_FOR_TWO_THREADS = 4
 
 
 @dataclass
@@ -55,7 +56,7 @@ class Engine:
         self.totals = Totals()
         self._runner, self._tasks, self._sampler, self._drafter = runner, tasks, sampler, drafter
         self._end_token_ids, self._ahead = end_token_ids, RunAhead(tasks, end_token_ids)
-        self._thread = ThreadPoolExecutor(1, "steps")
+        self._thread, self._reader = ThreadPoolExecutor(1, "steps"), ThreadPoolExecutor(1, "shortlists")
         self._step_began: float | None = None
 
     async def run(self) -> None:
@@ -94,7 +95,7 @@ class Engine:
         def run() -> tuple["Output", Logits, list[list[Step]]]:
             output = self._runner.run(plan.batch)
             logits = Logits(output, self._end_token_ids, self._runner.description.device == "cuda")
-            return output, logits, [self._ahead.read(each, logits, starts[at]) for at, each in enumerate(ready)]
+            return output, logits, self._read(list(zip(ready, starts, strict=False)), logits)
 
         self._step_began = began = time.monotonic()
         try:
@@ -112,6 +113,21 @@ class Engine:
         for running, new_steps, start in zip(ready, steps, starts, strict=False):
             self._ahead.add(running, new_steps, logits, start, began)
         return seconds
+
+    def _read(self, ready: list[tuple[RunningTask, int]], logits: Logits) -> list[list[Step]]:
+        """Shortlists take passes over whole rows, during which NumPy lets a second thread run."""
+
+        def read(part: list[tuple[RunningTask, int]]) -> list[list[Step]]:
+            return [self._ahead.read(running, logits, start) for running, start in part]
+
+        if (
+            len(ready) < LEAST_ROWS_FOR_TWO_THREADS
+            or self._runner.threads == 1
+            or self._runner.description.device != "cpu"
+        ):
+            return read(ready)
+        later = self._reader.submit(read, ready[len(ready) // 2 :])
+        return read(ready[: len(ready) // 2]) + later.result()
 
     def _record(self, plan: Plan, steps: dict[RunningTask, list[Step]], seconds: float) -> None:
         self.totals.steps += 1
