@@ -79,6 +79,8 @@ def texts(limit: int) -> Iterator[Case]:
         "completions",
         {"prompt": [filled("1 ", ROOM // 129)] * 128, "truncate_prompt_tokens": 128},
     )
+    for name in ("prose", "digits"):
+        yield f"128 prompts of {name}", "completions", {"prompt": [filled(UNITS[name], 3 * limit // 128)] * 128}
     yield "most parts at the limit", "chat", {"messages": [said([{"type": "text", "text": "1" * 5}] * 19_000)]}
     yield "most messages", "chat", {"messages": [said("1" * 990)] * MOST_MESSAGES, **cut}
     yield "most parts", "chat", {"messages": [said([{"type": "text", "text": "1" * 170}] * 19_000)], **cut}
@@ -169,7 +171,7 @@ def schemas() -> Iterator[Case]:
     }
     lists_and_schema |= {"messages": [said("1" * 800)] * MOST_MESSAGES, **cut}
     chinese = ["".join(map(chr, range(0x4E00 + at, 0x4E00 + at + 40))) for at in range(10_000)]
-    worst = {"prompt": ["1" * 1024] * 128, "blocked_phrases": chinese, "on_block": "redact", "match": "forms"}
+    worst = {"prompt": ["1" * 3072] * 128, "blocked_phrases": chinese, "on_block": "redact", "match": "forms"}
     yield (
         "every limit at once",
         "completions",
