@@ -52,6 +52,11 @@ def tokens_needed(options: Options) -> int | None:
     return max(picked_from, options.top_logprobs or 0) + SPARE
 
 
+def weighs_whole_row(options: Options) -> bool:
+    """Top-k alone settles a draw, unless a grammar rules most of those tokens out."""
+    return options.num_beams == 1 and not options.is_greedy and bool(not options.top_k or options.grammar)
+
+
 def shorten(logits: Scores, options: Options, key: int) -> Scores | Shortlist:
     """`key` is that of the draw which the row is for."""
     count, peak = tokens_needed(options), float(logits.max())
@@ -61,8 +66,7 @@ def shorten(logits: Scores, options: Options, key: int) -> Scores | Shortlist:
     if floor == -np.inf:
         return logits
     omitted, is_kept = Omitted(len(logits), floor, peak), logits >= floor
-    # Top-k alone settles a draw, unless a grammar rules most of those tokens out.
-    if options.num_beams == 1 and not options.is_greedy and (not options.top_k or options.grammar):
+    if weighs_whole_row(options):
         weights = weights_of(logits, peak, options.temperature)
         total = float(weights.sum(dtype=np.float64))
         listed = float(weights[is_kept].sum(dtype=np.float64))

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, TypeVar
 from decoding.arrays import Scores
 from decoding.matching.patterns import SlowPatternError
 from decoding.nucleus import LogitsError
+from decoding.shortlist import weighs_whole_row
 from deployments.messages import Failed, Step
 from deployments.model.drafts import Drafter
 from deployments.model.reading import Logits
@@ -115,16 +116,14 @@ class Engine:
         return seconds
 
     def _read(self, ready: list[tuple[RunningTask, int]], logits: Logits) -> list[list[Step]]:
-        """Shortlists take passes over whole rows, during which NumPy lets a second thread run."""
+        """While NumPy weighs a whole row, a second thread can run. Other shortlists are quicker on one."""
 
         def read(part: list[tuple[RunningTask, int]]) -> list[list[Step]]:
             return [self._ahead.read(running, logits, start) for running, start in part]
 
-        if (
-            len(ready) < LEAST_ROWS_FOR_TWO_THREADS
-            or self._runner.threads == 1
-            or self._runner.description.device != "cpu"
-        ):
+        slow_rows = sum(weighs_whole_row(running.task.spec.options) for running, _ in ready)
+        has_second_core = self._runner.threads > 1 and self._runner.description.device == "cpu"
+        if slow_rows < LEAST_ROWS_FOR_TWO_THREADS or not has_second_core:
             return read(ready)
         later = self._reader.submit(read, ready[len(ready) // 2 :])
         return read(ready[: len(ready) // 2]) + later.result()

@@ -9,7 +9,7 @@ from deployments.messages import Step
 from deployments.model.reading import Logits
 from deployments.model.tasks import RunningTask, RunningTasks, Undecided
 
-LEAST_WAIT_SECONDS, WAIT_SECONDS_PER_REQUEST, MOST_WAIT_SECONDS = 0.04, 0.002, 0.15
+LEAST_WAIT_SECONDS, WAIT_SECONDS_PER_REQUEST, MOST_WAIT_SECONDS = 0.04, 0.007, 0.15
 """How long a step may stay undecided. It sets the pace of streams, whose chunks cost more than tokens in a batch."""
 
 
