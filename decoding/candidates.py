@@ -52,9 +52,9 @@ class Shortlisted(Candidates):
     _draws: dict[int, int] = field(default_factory=dict)  # by key; those that no omitted token's mask can change
 
     def without(self, masked: Sequence[Masked]) -> "Shortlisted":
-        count = sum(map(len, masked))
-        if not count:
+        if not any(map(len, masked)):
             return self
+        count = sum(len(each) for each in masked if not (each.dtype == bool and self.omitted.follows_grammar))
         flags = np.zeros(self.omitted.size, bool)
         for each in masked:
             flags[each] = True
@@ -69,6 +69,8 @@ class Shortlisted(Candidates):
     def best(self, count: int, within: float = np.inf) -> dict[int, float]:
         order = np.argsort(-self.scores, kind="stable")[:count]
         scores = self.scores[order]
+        if self.omitted.floor == -np.inf:
+            return _near_the_best(self.ids[order[scores > -np.inf]], scores[scores > -np.inf], within)
         least = max(float(scores[-1]) if len(order) == count else -np.inf, float(scores[0]) - within)
         if not least > self.omitted.floor:
             raise TooShortError

@@ -1,6 +1,6 @@
 """Which tokens a grammar allows. llguidance's matchers cannot be pickled, so they are a cache and never state."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from threading import Lock
@@ -10,7 +10,7 @@ from cachetools import LRUCache
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
-from decoding.matching.lexicon import Lexicon
+from decoding.spec import TaskSpec
 
 GRAMMARS_KEPT = 64
 CURSORS_KEPT = 256
@@ -29,10 +29,10 @@ class _Tokens:
 
     bos_token_id = None
 
-    def __init__(self, lexicon: Lexicon) -> None:
-        self.size = len(lexicon.token_bytes)
+    def __init__(self, token_bytes: Sequence[bytes | None]) -> None:
+        self.size = len(token_bytes)
         # A leading 0xFF marks a special token.
-        self.tokens = [token or b"\xff<[%d]>" % id_ for id_, token in enumerate(lexicon.token_bytes)]
+        self.tokens = [token or b"\xff<[%d]>" % id_ for id_, token in enumerate(token_bytes)]
         self.tokens += [*(bytes([byte]) for byte in range(256)), b"\xff<end>"]
         self.eos_token_id = len(self.tokens) - 1
 
@@ -50,9 +50,9 @@ class _Cursor:
 class Grammars:
     """One vocabulary's compiled grammars, and the matchers that are following rows."""
 
-    def __init__(self, lexicon: Lexicon) -> None:
-        self.lexicon, self.spell = lexicon, _Tokens(lexicon)
-        self.special_ids = np.flatnonzero([not token for token in lexicon.token_bytes])
+    def __init__(self, token_bytes: Sequence[bytes | None], end_token_ids: Collection[int]) -> None:
+        self.spell, self.end_token_ids = _Tokens(token_bytes), end_token_ids
+        self.special_ids = np.flatnonzero([not token for token in token_bytes])
         self._tokenizer = LLTokenizer(TokenizerWrapper(self.spell))
         self._compiled: LRUCache[str, LLMatcher] = LRUCache(GRAMMARS_KEPT)
         self._cursors: LRUCache[Hashable, _Cursor] = LRUCache(CURSORS_KEPT)
@@ -94,14 +94,22 @@ class Grammars:
 class Grammar:
     """One task's grammar. In each method, `key` names the row, so that its matcher need not start over."""
 
-    def __init__(self, grammars: Grammars, source: str, task: Hashable) -> None:
-        self._grammars, self._source, self._task = grammars, source, task
+    def __init__(self, grammars: Grammars, source: str, spec: TaskSpec) -> None:
+        self._grammars, self._source, self._task = grammars, source, (spec.options.seed, spec.prompt_hash)
+        self._enders = [*grammars.end_token_ids, *spec.options.stop_token_ids]
         self._size = grammars.spell.size
         self.spell = grammars.spell
 
     def allowed(self, key: Hashable, ids: Sequence[int]) -> Flags:
         """For each of the model's tokens, whether it may come next. End tokens may not: ask `is_complete`."""
         return self._allowed(key, ids)[: self._size]
+
+    def forbidden(self, key: Hashable, ids: Sequence[int]) -> Flags:
+        """The grammar's part of the mask. End tokens and stop tokens may come once the text is complete."""
+        forbidden = ~self.allowed(key, ids)
+        if self.is_complete(key, ids):
+            forbidden[self._enders] = False
+        return forbidden
 
     def is_constrained(self, key: Hashable, ids: Sequence[int]) -> bool:
         return bool(np.count_nonzero(self.allowed(key, ids)) < SHARE_IN_FREE_TEXT * self._size)

@@ -80,10 +80,7 @@ class Mask:
         ends = self.lexicon.end_token_ids
         masked: list[Masked] = [self.lexicon.missing_ids, *untimely_end_tokens(options, ends, len(row.ids))]
         if self.grammar:
-            forbidden = ~self.grammar.allowed(row.choice, row.ids)
-            if self.grammar.is_complete(row.choice, row.ids):
-                forbidden[[*ends, *options.stop_token_ids]] = False
-            masked.append(forbidden)
+            masked.append(self.grammar.forbidden(row.choice, row.ids))
         return masked
 
     def is_constrained(self, row: Row) -> bool:

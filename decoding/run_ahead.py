@@ -6,17 +6,18 @@ from decoding.candidates import TooShortError
 from decoding.choose import choose, key_of
 from decoding.gate import release
 from decoding.logprobs import Distribution
-from decoding.mask import Mask, spell
-from decoding.penalties import untimely_end_tokens
+from decoding.mask import Mask, Masked, spell
 from decoding.rewind import count_to_send, may_rewind
 from decoding.spec import TaskSpec
 from decoding.state import Decision, Move, State
 from decoding.text import append
 
 
-def guess(model: Distribution, spec: TaskSpec, output: Sequence[int], rewinds: int, ends: Sequence[int]) -> int | None:
-    """The token that the sampler will choose, unless a rule or a grammar steps in."""
-    available = model.candidates(spec, output).without(untimely_end_tokens(spec.options, ends, len(output)))
+def guess(
+    model: Distribution, spec: TaskSpec, output: Sequence[int], rewinds: int, unavailable: Sequence[Masked]
+) -> int | None:
+    """The token that the sampler will choose, unless a rule steps in."""
+    available = model.candidates(spec, output).without(unavailable)
     return available.draw(spec.options, key_of(spec.options, 0, len(output), rewinds))
 
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from decoding.arrays import Ids, Scores
+from decoding.grammar import Flags
 from decoding.nucleus import floor_of, highest_speeds, weights_of
 from decoding.spec import Options
 
@@ -29,6 +30,7 @@ class Omitted(NamedTuple):
     most_speed: float = np.inf  # of any of them, in the race with this key
     key: int | None = None
     heavier: dict[int, tuple[float, float]] | None = None  # the least and most weight that ranks above each leader
+    follows_grammar: bool = False  # If so, these facts leave out the tokens that the grammar forbids.
 
 
 class Shortlist(NamedTuple):
@@ -53,24 +55,28 @@ def tokens_needed(options: Options) -> int | None:
 
 
 def weighs_whole_row(options: Options) -> bool:
-    """Top-k alone settles a draw, unless a grammar rules most of those tokens out."""
-    return options.num_beams == 1 and not options.is_greedy and bool(not options.top_k or options.grammar)
+    """Top-k alone settles a draw."""
+    return options.num_beams == 1 and not options.is_greedy and not options.top_k
 
 
-def shorten(logits: Scores, options: Options, key: int) -> Scores | Shortlist:
-    """`key` is that of the draw which the row is for."""
-    count, peak = tokens_needed(options), float(logits.max())
-    if count is None or LEAST_SAVING * count > len(logits) or not np.isfinite(peak):
-        return logits
+def shorten(row: Scores, options: Options, key: int, forbidden: Flags | None = None) -> Scores | Shortlist:
+    """`key` is that of the draw which the row is for, and `forbidden` is the mask of the request's grammar."""
+    count, peak = tokens_needed(options), float(row.max())
+    if count is None or LEAST_SAVING * count > len(row) or not np.isfinite(peak):
+        return row
+    logits = row
+    if forbidden is not None:
+        logits = np.where(forbidden, np.float32(-np.inf), row)
+        if (peak := float(logits.max())) == -np.inf:
+            return row
     floor = floor_of(logits, count)
-    if floor == -np.inf:
-        return logits
-    omitted, is_kept = Omitted(len(logits), floor, peak), logits >= floor
-    if weighs_whole_row(options):
+    omitted = Omitted(len(logits), floor, peak, follows_grammar=forbidden is not None)
+    is_kept = logits >= floor if floor > -np.inf else logits > floor
+    if weighs_whole_row(options) and floor > -np.inf:
         weights = weights_of(logits, peak, options.temperature)
         total = float(weights.sum(dtype=np.float64))
         listed = float(weights[is_kept].sum(dtype=np.float64))
-        if options.grammar or listed <= (options.top_p + (1 - options.top_p) / 3) * total:
+        if listed <= (options.top_p + (1 - options.top_p) / 3) * total:
             speeds = highest_speeds(weights, key)
             slowest = floor_of(speeds, LEADERS + 1)
             leaders = np.flatnonzero((speeds > slowest) & ~is_kept)
@@ -83,7 +89,7 @@ def shorten(logits: Scores, options: Options, key: int) -> Scores | Shortlist:
         rest = max(total - listed, 0.0)
         omitted = omitted._replace(least_weight=rest, most_weight=rest)
     ids = np.flatnonzero(is_kept).astype(np.int32)
-    return Shortlist(ids, logits[ids], omitted, log_total_of(logits) if options.needs_logprobs else None)
+    return Shortlist(ids, logits[ids], omitted, log_total_of(row) if options.needs_logprobs else None)
 
 
 def _heavier(omitted_weights: Scores, logits: Scores, token: int) -> tuple[float, float]:

@@ -17,6 +17,7 @@ from deployments.condition import Condition
 from deployments.fingerprint import seal, unseal
 from deployments.model.draft_model import DraftModel
 from deployments.model.drafts import Drafter
+from deployments.model.grammar_masks import GrammarMasks
 from deployments.model.operator_policy import OperatorPolicy
 from deployments.model.service import ModelService
 from deployments.sampler.local import LocalSampler
@@ -225,8 +226,8 @@ class Stage:
             self.sample = self._pickled_sample if self.hops else self.sampler
             window = self.translator.context_length if self.translator.slides else None
             scheduler = Scheduler(PagePool(pages), self.settings.max_batch_size, 24, window, costly_depth=64)
-            ends, small = vocabulary.end_token_ids, Scheduler(PagePool(pages), 32, 24, window)
-            draft_model = self.draft_script and DraftModel(ScriptedRunner(self.draft_script), small, ends, 256)
+            grammars, small = GrammarMasks(vocabulary), Scheduler(PagePool(pages), 32, 24, window)
+            draft_model = self.draft_script and DraftModel(ScriptedRunner(self.draft_script), small, grammars, 256)
             drafter = Drafter(16 * (self.settings.drafts == "auto"), draft_model)
             model = ModelService(
                 self.runner,
@@ -234,7 +235,7 @@ class Stage:
                 lambda call: self.sample(call),
                 self.sampler.mask,
                 operator,
-                ends,
+                grammars,
                 self.settings.run_ahead,
                 drafter,
             )

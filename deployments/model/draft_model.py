@@ -1,9 +1,10 @@
 """A small model that guesses the large one's tokens. It draws with the same keys, so the two often agree."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from decoding.spec import TaskSpec
+from deployments.model.grammar_masks import GrammarMasks
 from deployments.model.reading import Logits
 from deployments.model.tasks import RunningTask
 from model.scheduling.scheduler import Scheduler
@@ -33,11 +34,9 @@ class Wanted(NamedTuple):
 
 
 class DraftModel:
-    def __init__(
-        self, runner: "Runner", scheduler: Scheduler, end_token_ids: Sequence[int], context_length: int
-    ) -> None:
+    def __init__(self, runner: "Runner", scheduler: Scheduler, grammars: GrammarMasks, context_length: int) -> None:
         self._runner, self._scheduler = runner, scheduler
-        self._end_token_ids, self._context_length = end_token_ids, context_length
+        self._grammars, self._context_length = grammars, context_length
         self._mirrors: dict[Hashable, ScheduledTask] = {}
 
     def draft(self, wanted: Mapping[Key, Wanted]) -> dict[Key, list[int]]:
@@ -62,12 +61,12 @@ class DraftModel:
             except Exception:
                 scheduler.undo(plan)
                 raise
-            logits = Logits(output, self._end_token_ids, self._runner.description.device == "cuda")
+            logits = Logits(output, self._grammars, self._runner.description.device == "cuda")
             for at, mirror in enumerate(plan.ready):
                 each, draft = wanted[owners[mirror]], drafts[owners[mirror]]
                 if (token := logits.guessed_step(at, each.spec, each.output + draft, each.rewinds).guess) is not None:
                     draft.append(token)
-                    if len(draft) < each.length and token not in self._end_token_ids:
+                    if len(draft) < each.length and token not in self._grammars.end_token_ids:
                         scheduler.follow(mirror, each.tokens + draft)
         return drafts
 

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import accumulate
@@ -15,6 +15,7 @@ from decoding.nucleus import LogitsError
 from decoding.shortlist import weighs_whole_row
 from deployments.messages import Failed, Step
 from deployments.model.drafts import Drafter
+from deployments.model.grammar_masks import GrammarMasks
 from deployments.model.reading import Logits
 from deployments.model.run_ahead import RunAhead
 from deployments.model.sampler_client import SamplerClient
@@ -52,11 +53,11 @@ class Engine:
         tasks: RunningTasks,
         sampler: SamplerClient,
         drafter: Drafter,
-        end_token_ids: Sequence[int],
+        grammars: GrammarMasks,
     ) -> None:
         self.totals = Totals()
         self._runner, self._tasks, self._sampler, self._drafter = runner, tasks, sampler, drafter
-        self._end_token_ids, self._ahead = end_token_ids, RunAhead(tasks, end_token_ids)
+        self._grammars, self._ahead = grammars, RunAhead(tasks, grammars.end_token_ids)
         self._thread, self._reader = ThreadPoolExecutor(1, "steps"), ThreadPoolExecutor(1, "shortlists")
         self._step_began: float | None = None
 
@@ -95,7 +96,7 @@ class Engine:
 
         def run() -> tuple["Output", Logits, list[list[Step]]]:
             output = self._runner.run(plan.batch)
-            logits = Logits(output, self._end_token_ids, self._runner.description.device == "cuda")
+            logits = Logits(output, self._grammars, self._runner.description.device == "cuda")
             return output, logits, self._read(list(zip(ready, starts, strict=False)), logits)
 
         self._step_began = began = time.monotonic()

@@ -8,6 +8,7 @@ from deployments.fingerprint import MismatchError
 from deployments.messages import Call, Outcome
 from deployments.model.draft_model import DraftModel
 from deployments.model.drafts import Drafter
+from deployments.model.grammar_masks import GrammarMasks
 from deployments.model.sampler_client import Sample
 from deployments.model.service import ModelService
 from deployments.sampler.local import LocalSampler
@@ -40,17 +41,17 @@ def load_model(
 
     device = choose_device(settings.device, settings.precision, has_gpu)
     context_length, draft_model = settings.context_length(checkpoint.architecture), None
+    grammars = GrammarMasks(vocabulary)
     # The draft model comes first, since on a GPU the large model's cache takes a share of what is left.
     if draft := draft_checkpoint(settings, vocabulary):
         draft_context = min(context_length, draft.architecture.context_length)
         small = _load(settings, draft, device, draft_context, DRAFT_CACHE_BYTES)
-        draft_model = DraftModel(*small, vocabulary.end_token_ids, draft_context)
+        draft_model = DraftModel(*small, grammars, draft_context)
     runner, scheduler = _load(settings, checkpoint, device, context_length, settings.kv_cache_memory)
     drafter = Drafter(MOST_TOKENS_WITH_DRAFTS[device] * (settings.drafts == "auto"), draft_model)
     local = LocalSampler(vocabulary, settings.match_accents)
     sample = with_fallback(sample, local) if sample else local
-    ends = vocabulary.end_token_ids
-    return ModelService(runner, scheduler, sample, local.mask, policy, ends, settings.run_ahead, drafter)
+    return ModelService(runner, scheduler, sample, local.mask, policy, grammars, settings.run_ahead, drafter)
 
 
 def draft_checkpoint(settings: Settings, vocabulary: Vocabulary) -> Checkpoint | None:

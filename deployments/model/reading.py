@@ -9,13 +9,17 @@ import numpy as np
 from decoding.arrays import Scores
 from decoding.candidates import TooShortError
 from decoding.choose import key_of
+from decoding.grammar import Flags, GrammarError
 from decoding.logprobs import Distribution
+from decoding.mask import Masked
 from decoding.nucleus import LogitsError
+from decoding.penalties import untimely_end_tokens
 from decoding.run_ahead import guess
 from decoding.shortlist import Shortlist, of_likeliest, shorten, tokens_needed
 from decoding.spec import Options, TaskSpec
 from decoding.state import Row
 from deployments.messages import Step
+from deployments.model.grammar_masks import GrammarMasks
 
 if TYPE_CHECKING:
     from model.output import Output, Shortlists
@@ -27,8 +31,8 @@ KEPT_ON_A_GPU = 512
 class Logits:
     """One step's rows. On a GPU its methods wait for the device, so call them on the step's thread."""
 
-    def __init__(self, output: "Output", end_token_ids: Sequence[int], is_on_gpu: bool) -> None:
-        self._output, self._end_token_ids = output, end_token_ids
+    def __init__(self, output: "Output", grammars: GrammarMasks, is_on_gpu: bool) -> None:
+        self._output, self._grammars = output, grammars
         self._likeliest: Shortlists | None = output.shortlists(KEPT_ON_A_GPU) if is_on_gpu else None
 
     def whole(self, start: int, count: int) -> Scores:
@@ -37,25 +41,33 @@ class Logits:
         return self._output.rows(start, start + count)
 
     def step(self, start: int, count: int, spec: TaskSpec, rows: Sequence[Row]) -> Step:
-        keys = [key_of(spec.options, row.choice, len(row.ids), row.rewinds) for row in rows]
-        if count < len(rows):  # At the first step every choice draws from one row, and a shortlist suits one draw.
-            return Step(list(self.whole(start, count)))
-        return Step([self._shortened(start + at, spec.options, key) for at, key in enumerate(keys)])
+        # At the first step every choice draws from one row, and a shortlist suits one draw.
+        if count == len(rows):
+            with suppress(GrammarError):  # The sampler reports it.
+                return Step([self._for_row(at, spec, row) for at, row in enumerate(rows, start)])
+        return Step(list(self.whole(start, count)))
 
     def guessed_step(self, at: int, spec: TaskSpec, output: Sequence[int], rewinds: int) -> Step:
         """For a task of one row, which has generated `output`."""
-        row = self._shortened(at, spec.options, key_of(spec.options, 0, len(output), rewinds))
-        with suppress(LogitsError):  # The sampler reports it.
+        with suppress(GrammarError, LogitsError):  # The sampler reports them.
+            forbidden = self._grammars.forbidden(spec, 0, output)
+            unavailable: list[Masked] = [*untimely_end_tokens(spec.options, self._grammars.end_token_ids, len(output))]
+            unavailable += [] if forbidden is None else [forbidden]
+            row = self._shortened(at, spec.options, key_of(spec.options, 0, len(output), rewinds), forbidden)
             try:
-                return Step([row], guess(Distribution(row), spec, output, rewinds, self._end_token_ids))
+                return Step([row], guess(Distribution(row), spec, output, rewinds, unavailable))
             except TooShortError:
                 row = self.whole(at, 1)[0]
-                return Step([row], guess(Distribution(row), spec, output, rewinds, self._end_token_ids))
-        return Step([row])
+                return Step([row], guess(Distribution(row), spec, output, rewinds, unavailable))
+        return Step(list(self.whole(at, 1)))
 
-    def _shortened(self, at: int, options: Options, key: int) -> Scores | Shortlist:
+    def _for_row(self, at: int, spec: TaskSpec, row: Row) -> Scores | Shortlist:
+        key = key_of(spec.options, row.choice, len(row.ids), row.rewinds)
+        return self._shortened(at, spec.options, key, self._grammars.forbidden(spec, row.choice, row.ids))
+
+    def _shortened(self, at: int, options: Options, key: int, forbidden: Flags | None) -> Scores | Shortlist:
         if self._likeliest is not None and (tokens_needed(options) or np.inf) <= KEPT_ON_A_GPU:
             ids, logits, log_total = (each[at] for each in self._likeliest)
             if np.isfinite(log_total):
                 return of_likeliest(ids, logits, float(log_total), self._output.on_device.shape[1], options)
-        return shorten(self.whole(at, 1)[0], options, key)
+        return shorten(self.whole(at, 1)[0], options, key, forbidden)

@@ -1,7 +1,7 @@
 """A model replica without Ray: it accepts jobs, streams their progress, and switches the operator's policy."""
 
 import time
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator
 from typing import TYPE_CHECKING
 
 from decoding.policy import Policy
@@ -9,6 +9,7 @@ from deployments.messages import Accepted, Declined, Failed, Item, Job, ListStam
 from deployments.model.admission import is_full_for, most_new_tokens
 from deployments.model.drafts import Drafter
 from deployments.model.engine import Engine
+from deployments.model.grammar_masks import GrammarMasks
 from deployments.model.outbox import Outbox
 from deployments.model.sampler_client import MakeMask, Sample, SamplerClient
 from deployments.model.tasks import RunningTasks
@@ -28,16 +29,16 @@ class ModelService:
         sample: Sample,
         make_mask: MakeMask,
         policy: Policy,
-        end_token_ids: Sequence[int],
+        grammars: GrammarMasks,
         run_ahead: int,
         drafter: Drafter,
     ) -> None:
         self.runner, self.scheduler = runner, scheduler
         self.weights = ""  # their hash, where a job could move between replicas
         self.stamp = ListStamp(policy.digest, time.time())
-        self._tasks = RunningTasks(scheduler, run_ahead)
+        self._tasks, self._grammars = RunningTasks(scheduler, run_ahead), grammars
         self._sampler = SamplerClient(self._tasks, sample, make_mask, policy)
-        self.engine = Engine(runner, self._tasks, self._sampler, drafter, end_token_ids)
+        self.engine = Engine(runner, self._tasks, self._sampler, drafter, grammars)
 
     @property
     def policy(self) -> Policy:
@@ -45,6 +46,8 @@ class ModelService:
 
     async def generate(self, job: Job) -> AsyncGenerator[Item]:
         """Closing this generator gives the job's pages back."""
+        for source in filter(None, {task.spec.options.grammar for task in job.tasks.values()}):
+            await self._grammars.prepare(source)
         first = await self._consider(job)
         if not isinstance(first, Accepted):
             yield first

@@ -34,7 +34,7 @@ MOST_DECISION_SECONDS = 0.5
 
 class SamplerService:
     def __init__(self, lexicon: Lexicon) -> None:
-        self.lexicon, self._grammars = lexicon, Grammars(lexicon)
+        self.lexicon, self._grammars = lexicon, Grammars(lexicon.token_bytes, lexicon.end_token_ids)
         self._new_grammars: dict[str, asyncio.Future[object]] = {}
         without_lookalikes("é")  # Loads its table now, and not in a request's step.
         # One thread for all that requests' own lists cost, so that they take at most a share of the batch's time.
@@ -66,7 +66,7 @@ class SamplerService:
         missing, source = tuple(rule.digest for rule, compiled in found if compiled is None), task.spec.options.grammar
         if (source and not await self._has_compiled(source)) or missing:
             return Resend(missing)
-        grammar = Grammar(self._grammars, source, (task.spec.options.seed, task.spec.prompt_hash)) if source else None
+        grammar = Grammar(self._grammars, source, task.spec) if source else None
         mask = Mask(self.lexicon, [(rule, compiled) for rule, compiled in found if compiled], task.spec.lead, grammar)
         work = (task, mask, operator_digest, bool(own))
         if any(digest in sent for digest in own):

@@ -23,11 +23,12 @@ SETTINGS = {
     "top-k": {"top_k": 10, "top_p": 0.9},
     "grammar": {"top_k": 10, "top_p": 0.9, "grammar": "any"},
     "grammar alone": {"grammar": "any"},
+    "grammar and top-p": {"top_p": 0.9, "grammar": "any"},
     "penalties": {"top_p": 0.8, "repetition_penalty": 1.5, "frequency_penalty": 1},
 }
 
 
-def on_a_gpu(logits, options, _):
+def on_a_gpu(logits, options, *_):
     best = np.argsort(-logits)[: shortlist.tokens_needed(options)]
     return of_likeliest(best, logits[best], log_total_of(logits), SIZE, options)
 
@@ -46,9 +47,11 @@ def test_a_draw_from_a_shortlist_is_the_whole_rows_and_is_seldom_refused(monkeyp
         )
         best, key = np.argsort(-logits), rng.getrandbits(64)
         masked = [best[rng.sample(range(40), 3)], numbers.choice(SIZE, 5)]
+        forbidden = None
         if spec.options.grammar:
-            masked.append((numbers.random(SIZE) < rng.choice([0.1, 0.9])) & (logits < logits[best[1]]))
-        output, short = best[rng.sample(range(60), 4)].tolist(), make(logits, spec.options, key)
+            forbidden = numbers.random(SIZE) < rng.choice([0.1, 0.9, 0.998])
+            masked.append(forbidden)
+        output, short = best[rng.sample(range(60), 4)].tolist(), make(logits, spec.options, key, forbidden)
         assert isinstance(short, Shortlist)
         whole, cut = (Distribution(row).candidates(spec, output).without(masked) for row in (logits, short))
         try:

@@ -7,6 +7,7 @@ import pytest
 
 from decoding.blocklist import Blocklist
 from decoding.policy import Policy, PolicyRule
+from decoding.shortlist import Shortlist
 from deployments.messages import Failed
 from deployments.model import drafts
 from deployments.model.drafts import Drafter, Source
@@ -96,6 +97,25 @@ def test_the_first_token_never_waits_and_then_one_call_decides_many(stage):
     served.sample = lambda call: calls.append(len(call.tasks[0].steps)) or served.sampler(call)
     assert served.generate()["text"] == " dog cat" * 10
     assert calls == [1, 8, 8, 4]
+
+
+@pytest.mark.parametrize("sampling", SAMPLING)
+def test_under_a_grammar_every_guess_is_right_and_no_whole_row_is_sent(stage, monkeypatch, sampling):
+    monkeypatch.setattr("decoding.shortlist.SPARE", 5)
+    fields = {"structured_outputs": {"regex": r"(\d[a-z ]{3}-){12}"}, "max_tokens": 60, "logprobs": 2, "seed": 0}
+    served, rows = stage(rambles(2), hops=True, run_ahead=8, drafts="off"), []
+
+    def recording(call):
+        rows.extend(step.logits[0] for task in call.tasks for step in task.steps)
+        return served.sampler(call)
+
+    served.sample = recording
+    reply, totals = served.generate(**fields | sampling), served.model.engine.totals
+    assert totals.guessed_right == totals.guessed > 30
+    # The first step is sent again, whole, once the sampler has compiled the grammar.
+    assert [at for at, row in enumerate(rows) if not isinstance(row, Shortlist)] == [1]
+    monkeypatch.setattr("decoding.shortlist.SPARE", 10**6)
+    assert reply == stage(rambles(2)).generate(**fields | sampling)
 
 
 def test_a_draft_copied_from_the_prompt_saves_passes(stage, eager):
