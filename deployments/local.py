@@ -1,6 +1,7 @@
 """Bridle in a script or a notebook: the server's validation, engine and sampler, with no server and no Ray."""
 
 import asyncio
+import atexit
 import json
 import threading
 import weakref
@@ -46,8 +47,12 @@ class LocalModel:
         self._audit, self._room = AuditLog(given.audit_log), asyncio.Semaphore(given.max_batch_size)
         # On a thread of its own, since a notebook's thread is already running an event loop.
         self._loop, stopped = asyncio.new_event_loop(), asyncio.Event()
-        threading.Thread(target=_run, args=(self._loop, self._service, stopped), name="bridle", daemon=True).start()
+        self._thread = threading.Thread(
+            target=_run, args=(self._loop, self._service, stopped), name="bridle", daemon=True
+        )
+        self._thread.start()
         self._stop = weakref.finalize(self, _stop, self._loop, stopped, self._audit, self._translator.checker)
+        atexit.register(_stop_and_wait, self._stop, self._thread)
 
     def generate(self, **fields: Any) -> dict[str, Any]:
         """Takes the fields of `/generate`, and returns its reply. A mistake in them raises `ValueError`."""
@@ -62,7 +67,7 @@ class LocalModel:
     def close(self) -> None:
         """Ends the model's thread and frees its weights."""
         if self._stop.alive:
-            self._stop()
+            _stop_and_wait(self._stop, self._thread)
             del self._service
 
     def __enter__(self) -> Self:
@@ -150,6 +155,12 @@ def _stop(loop: asyncio.AbstractEventLoop, stopped: asyncio.Event, audit: AuditL
     loop.call_soon_threadsafe(stopped.set)
     audit.close()
     checker.close()
+
+
+def _stop_and_wait(stop: Callable[[], object], thread: threading.Thread) -> None:
+    """The process aborts if Python exits while the thread is still freeing tensors."""
+    stop()
+    thread.join()
 
 
 def _as_json(value: Any) -> object:

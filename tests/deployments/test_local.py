@@ -82,3 +82,11 @@ def test_it_needs_no_ray_and_lets_python_exit(folder):
     code = f"import sys, deployments; m = deployments.LocalModel({str(folder)!r}); m.generate(prompt='a')"
     code += "; print('ray' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True, timeout=120) == "False\n"
+
+
+@pytest.mark.parametrize("ending", ["m.close()", "del m", "pass"])
+def test_its_thread_has_ended_before_python_exits(folder, ending):
+    code = "import atexit, threading; atexit.register(lambda: print(thread.is_alive())); import deployments"
+    code += f"; m = deployments.LocalModel({str(folder)!r}); m.generate(prompt='a')"
+    code += f"; thread = next(each for each in threading.enumerate() if each.name == 'bridle'); {ending}"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True, timeout=120) == "False\n"
