@@ -31,6 +31,15 @@ def prefix_range(ordered: Sequence[str], prefix: str) -> range:
     return range(first, bisect_right(ordered, prefix, first, key=lambda text: text[: len(prefix)]))
 
 
+def _without_extensions(ordered: Sequence[str]) -> list[str]:
+    """The strings of a sorted list that do not begin with another of them."""
+    kept: list[str] = []
+    for text in ordered:
+        if not (kept and text.startswith(kept[-1])):
+            kept.append(text)
+    return kept
+
+
 class PhraseSet:
     """Sorted lists and no automaton, so a list compiles in about the time that folding it takes."""
 
@@ -42,6 +51,7 @@ class PhraseSet:
                 self.open_ends[at_edge][phrase] = open_end or self.open_ends[at_edge].get(phrase, False)
         self._ordered = {at_edge: sorted(phrases) for at_edge, phrases in self.open_ends.items()}
         self._heads = {phrase[:_HEAD] for phrase in self._ordered[True]}
+        self._shortest = _without_extensions(self._ordered[True])
         self._starts = _ANY_START if self._ordered[False] else _POSSIBLE_WORD_START
         self.longest = max(map(len, self._ordered[True]), default=0)
 
@@ -92,10 +102,17 @@ class PhraseSet:
         """The start and the end of each phrase that ends after `old`. `openings` are those of `text[:old]`."""
         begun = [old - len(opening.text) for opening in openings]
         for start in (*begun, *map(re.Match.start, self._starts.finditer(text, old))):
+            if not self._is_spelled_at(text, start):
+                continue
             at_edge = is_word_edge(text, start)
             for end in self.ends(text, start, old, at_edge):
                 if self.open_ends[at_edge][text[start:end]] or is_word_edge(text, end):
                     yield start, end
+
+    def _is_spelled_at(self, text: str, start: int) -> bool:
+        """Whether any phrase begins here, word edges aside. One search rules out nearly every word of a text."""
+        after = bisect_right(self._shortest, text[start : start + self.longest])
+        return after > 0 and text.startswith(self._shortest[after - 1], start)
 
     def has_longer(self, prefix: str, at_edge: bool) -> bool:
         ordered = self._ordered[at_edge]
