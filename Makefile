@@ -17,9 +17,10 @@ serve: .venv/.serves
 
 setup: .venv/.tests
 
-# The cluster's tests mostly wait, so they run first, with the others beside them.
+# The cluster's tests mostly wait, so they run first, with the others beside them. An idle OpenMP thread spins by
+# default, which takes a core from the other test process.
 test: lint
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 coverage: setup
 	$(BIN)/pytest --cov tests/decoding tests/deployments $(ARGS)
