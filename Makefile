@@ -23,7 +23,7 @@ test: lint
 	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 coverage: setup
-	$(BIN)/pytest --cov tests/decoding tests/deployments $(ARGS)
+	$(BIN)/pytest --cov=decoding tests/decoding tests/deployments $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .
