@@ -14,7 +14,7 @@ from decoding.mask import Mask
 from decoding.policy import Policy
 from deployments.messages import Failed
 from tests import forms_rule, rule
-from tests.scripted import END, MODES, SPELLINGS, deltas_of, id_of, rambles, spell
+from tests.scripted import END, MODES, SPELLINGS, deltas_of, id_of, prefers, rambles, spell
 
 ENTRIES = ["sunflower", "blue moon", "cat", "dog*", "*river", "Sun-Cat", "北京", "é", "("]
 DISGUISES = [str, str.upper, "{}s".format, "a{}".format, "-".join, " ".join, "\\n{}".format, "**{}**".format]
@@ -108,3 +108,27 @@ def test_no_chunk_and_no_reply_holds_a_match(either_stage, monkeypatch, seed, st
             earlier = commonprefix([sent, text])  # noqa: RUF071  # These are no paths.
             assert not rule.is_blocked(text, [later], earlier=earlier), (later, text)
         assert not definition.is_blocked(spell(choice["token_ids"]).decode(errors="ignore"), entries) or stops
+
+
+def block_an_id_while_it_is_held(make_stage, **fields):
+    """The stop string keeps "sunf" held back when the operator blocks the id of its "u"."""
+    served = make_stage(prefers("sunflower", "sunflight", "sea", by_letter=True))
+
+    async def sample(call):
+        if any(row.text == "sunf" for task in call.tasks for row in task.state.rows):
+            await served.model.adopt(Policy.of(Blocklist.of([], [id_of("u")])))
+        return await decide(call)
+
+    decide, served.sample = served.sample, sample
+    (choice,) = served.generate(stop=["sunflowers"], max_tokens=20, **fields)["choices"]
+    return choice["text"], choice["finish_reason"]
+
+
+@pytest.mark.parametrize("beams", [1, 2])
+def test_a_held_token_whose_id_becomes_blocked_is_taken_back(either_stage, beams):
+    assert block_an_id_while_it_is_held(either_stage, num_beams=beams) == ("sea", "stop")
+
+
+def test_the_gate_alone_stops_a_held_token_whose_id_becomes_blocked(either_stage, monkeypatch):
+    monkeypatch.setattr(step, "recheck", lambda row, _: row)
+    assert block_an_id_while_it_is_held(either_stage) == ("s", "content_filter")

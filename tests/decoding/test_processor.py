@@ -72,6 +72,13 @@ def test_with_no_token_left_the_text_ends(pair):
     assert BlocklistProcessor(tokenizer, token_ids=[9])(torch.tensor([[5]]), scores).argmax() == tokenizer.eos_token_id
 
 
+def test_with_no_token_left_and_the_end_token_blocked_it_fails(pair):
+    _, tokenizer = pair
+    processor = BlocklistProcessor(tokenizer, token_ids=[tokenizer.eos_token_id])
+    with pytest.raises(ValueError, match="every token is blocked"):
+        processor(torch.tensor([[5]]), torch.full((1, 300), -torch.inf))
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"), [(("Paris",), "not one text"), ((["*"],), "holds no phrase"), (([], [999]), "out of range")]
 )

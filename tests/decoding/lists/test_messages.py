@@ -50,6 +50,11 @@ REFUSED = [
     ("a.yaml", "- eggs\n- spam: junk\n", 2, "put quotes"),
     ("a.yaml", "token_ids:\n- spam\n", 2, "whole number"),
     ("a.yaml", "token_ids: [-1]\n", 1, "whole number"),
+    ("a.yaml", "token_ids: 5\n", 1, "`token_ids` is not a list"),
+    ("a.yaml", "- eggs\n- spam\x07\n", 2, "control character"),
+    ("a.yaml", "[spam]: eggs\n", 1, "not plain text"),
+    ("a.json", '[["eggs", ["spam"]]]', 1, "nested too deeply to tell"),
+    ("a.csv", "Phrase Reason\nspam junk\n", 1, "no usual separator"),
 ]
 WARNED = [
     *(
@@ -73,6 +78,9 @@ WARNED = [
     ("a.csv", "Phrase,Note\neggs,a\n# 1 spam,b\n", 3, "read as a comment", ("eggs",)),
     ("a.csv", "Phrase,Note\n#NAME?,spam\n", 2, "spreadsheet", ("#NAME?",)),
     ("a.csv", "Phrase,Note\neggs,a\nId,Phrase\n1,spam\n", 3, "second table", ("eggs", "Id", "1")),
+    ("a.csv", "Phrase;Note\neggs;a\nspam,b\n", 3, "the same separator", ("eggs", "spam,b")),
+    ("a.csv", 'Phrase,Note\neggs,"a\nspam,b"\n', 2, "quote is closed", ("eggs",)),
+    ("a.txt", "spam " * 60, 1, "very long", (("spam " * 60).strip(),)),
     ("a.json", '["spam, eggs, ham"]', 1, "only as a whole", ("spam, eggs, ham",)),
     ("a.json", '{"words": ["eggs"],\n"allowed": ["spam"]}', 2, "not blocked", ("eggs",)),
     ("a.yaml", "- spam, eggs\n", 1, "only as a whole", ("spam, eggs",)),
