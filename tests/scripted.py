@@ -283,6 +283,19 @@ class Stage:
         return scheduler.pool.free == scheduler.pool.size and not scheduler.running and not scheduler.waiting
 
 
+def change_list_at(served, step, blocklist):
+    sample, calls = served.sample, []
+
+    async def changing(call):
+        calls.append(call)
+        outcomes = await sample(call)
+        if len(calls) == step:
+            await served.model.adopt(Policy.of(blocklist))
+        return outcomes
+
+    served.sample = changing
+
+
 def pickled(message):
     return pickle.loads(pickle.dumps(message))
 

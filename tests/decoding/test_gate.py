@@ -14,7 +14,7 @@ from decoding.mask import Mask
 from decoding.policy import Policy
 from deployments.messages import Failed
 from tests import forms_rule, rule
-from tests.scripted import END, MODES, SPELLINGS, deltas_of, id_of, prefers, rambles, spell
+from tests.scripted import END, MODES, SPELLINGS, change_list_at, deltas_of, id_of, prefers, rambles, spell
 
 ENTRIES = ["sunflower", "blue moon", "cat", "dog*", "*river", "Sun-Cat", "北京", "é", "("]
 DISGUISES = [str, str.upper, "{}s".format, "a{}".format, "-".join, " ".join, "\\n{}".format, "**{}**".format]
@@ -113,13 +113,7 @@ def test_no_chunk_and_no_reply_holds_a_match(either_stage, monkeypatch, seed, st
 def block_an_id_while_it_is_held(make_stage, **fields):
     """The stop string keeps "sunf" held back when the operator blocks the id of its "u"."""
     served = make_stage(prefers("sunflower", "sunflight", "sea", by_letter=True))
-
-    async def sample(call):
-        if any(row.text == "sunf" for task in call.tasks for row in task.state.rows):
-            await served.model.adopt(Policy.of(Blocklist.of([], [id_of("u")])))
-        return await decide(call)
-
-    decide, served.sample = served.sample, sample
+    change_list_at(served, len("sunf"), Blocklist.of([], [id_of("u")]))
     (choice,) = served.generate(stop=["sunflowers"], max_tokens=20, **fields)["choices"]
     return choice["text"], choice["finish_reason"]
 

@@ -6,12 +6,11 @@ import numpy as np
 import pytest
 
 from decoding.blocklist import Blocklist
-from decoding.policy import Policy
 from deployments.model import engine, outbox
 from deployments.sampler import lists
 from deployments.sampler import service as sampler
 from tests import rule
-from tests.scripted import SIZE, WORDS, deltas_of, id_of, only, rambles, says
+from tests.scripted import SIZE, WORDS, change_list_at, deltas_of, id_of, only, rambles, says
 
 SLIDING = {"n_positions": 20, "bridle": {"format_version": 1, "sliding_context": True}}
 WORD_IDS = [id_of(word) for word in WORDS]
@@ -195,19 +194,6 @@ def test_a_paced_stream_sends_its_first_token_at_once_and_loses_none(stage, monk
     served.route = counting
     assert deltas_of(served.stream()) == [" dog"] * 9
     assert sizes == [1, 9]
-
-
-def change_list_at(served, step, blocklist):
-    sample, calls = served.sample, []
-
-    async def changing(call):
-        calls.append(call)
-        outcomes = await sample(call)
-        if len(calls) == step:
-            await served.model.adopt(Policy.of(blocklist))
-        return outcomes
-
-    served.sample = changing
 
 
 @pytest.mark.parametrize("fields", [{}, {"n": 2}, {"num_beams": 2}])
