@@ -5,7 +5,7 @@ import random
 import time
 
 from benchmarks.workload import TOKENS, give_the_machine_to, list_file, one_round, show, show_ratio, touch_the_cache
-from decoding.nucleus import draw, nucleus
+from decoding.sampling.nucleus import draw, nucleus
 from deployments.settings import DEFAULT_MODEL
 from model.checkpoint import Checkpoint
 from model.runner import Runner

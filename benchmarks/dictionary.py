@@ -3,10 +3,10 @@
 import argparse
 from pathlib import Path
 
-from decoding.blocklist import Blocklist
-from decoding.lists.options import ReadOptions
-from decoding.lists.reader import read_blocklist
 from decoding.matching.search import ListSearch
+from decoding.rules.blocklist import Blocklist
+from decoding.rules.files.options import ReadOptions
+from decoding.rules.files.reader import read_blocklist
 
 
 def main() -> None:

@@ -9,8 +9,8 @@ from pathlib import Path
 import httpx
 
 from benchmarks.workload import one_round, rare_phrases, show, show_ratio, touch_the_cache
-from decoding.blocklist import Blocklist
-from decoding.matching.compiled import CompiledList
+from decoding.rules.blocklist import Blocklist
+from decoding.steering.compiled import CompiledList
 from deployments.sampler.local import LocalSampler
 from deployments.settings import DEFAULT_MODEL
 from model.checkpoint import Checkpoint

@@ -20,8 +20,8 @@ import psutil
 
 from benchmarks.hog import HogTrial
 from benchmarks.workload import rare_phrases
-from decoding.blocklist import Blocklist
 from decoding.matching.search import ListSearch
+from decoding.rules.blocklist import Blocklist
 from deployments.cli.bench.load import WORDS
 from deployments.settings import DEFAULT_MODEL
 from tests.cluster.nodes import WORKER, Cluster, two_nodes

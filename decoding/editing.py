@@ -5,7 +5,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from decoding.mask import Finding
-from decoding.rules import Hit
+from decoding.rules.rule import Hit
 from decoding.state import HIDDEN, Row, Token
 from decoding.text import token_at
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from decoding.editing import edit, without_dropped
 from decoding.mask import Finding, Mask, settled
 from decoding.matching.patterns import LOOK_BACK
-from decoding.rules import Hit
+from decoding.rules.rule import Hit
 from decoding.state import HIDDEN, Delta, Row, Token
 from decoding.text import kept_length, text_of, token_at
 

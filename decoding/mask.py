@@ -7,17 +7,17 @@ from typing import NamedTuple
 import numpy as np
 
 from decoding.arrays import Ids, Scores
-from decoding.grammar import Flags, Grammar
 from decoding.matching.budget import check_budget
 from decoding.matching.json_strings import as_written_at, scan_strings, with_whole_escape
-from decoding.matching.lexicon import Lexicon
 from decoding.matching.matcher import Matcher
-from decoding.matching.near_misses import near_misses
 from decoding.matching.spans import Span, Status
-from decoding.penalties import untimely_end_tokens
-from decoding.rules import Hit, Rule
+from decoding.rules.rule import Hit, Rule
+from decoding.sampling.penalties import untimely_end_tokens
 from decoding.spec import Options
 from decoding.state import Row
+from decoding.steering.grammar import Flags, Grammar
+from decoding.steering.lexicon import Lexicon
+from decoding.steering.near_misses import near_misses
 
 Masked = Ids | Flags
 

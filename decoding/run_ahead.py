@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 
-from decoding.candidates import TooShortError
-from decoding.choose import choose, key_of
 from decoding.gate import release
-from decoding.logprobs import Distribution
 from decoding.mask import Mask, Masked, spell
-from decoding.rewind import count_to_send, may_rewind
+from decoding.sampling.candidates import TooShortError
+from decoding.sampling.logprobs import Distribution
 from decoding.spec import TaskSpec
 from decoding.state import Decision, Move, State
+from decoding.steering.choose import choose, key_of
+from decoding.steering.rewind import count_to_send, may_rewind
 from decoding.text import append
 
 

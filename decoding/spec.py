@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from decoding.blocklist import LONGEST_PHRASE
 from decoding.matching.folding import fold
-from decoding.nucleus import COLDEST
+from decoding.rules.blocklist import LONGEST_PHRASE
+from decoding.sampling.nucleus import COLDEST
 
 MOST_LOOKAHEAD = 24
 """Tokens that a row may run on past its end, to settle a possible match. A card number can take 23."""

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from math import inf
 from typing import Literal, NamedTuple
 
-from decoding.rules import Hit
+from decoding.rules.rule import Hit
 from decoding.spec import Options
 
 FinishReason = Literal["stop", "length", "content_filter"]

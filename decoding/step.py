@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 
-from decoding.beams import step_beams
-from decoding.choose import cause_of_a_dead_end, choose
-from decoding.dead_ends import retreat
 from decoding.gate import is_shut, release, release_last
-from decoding.logprobs import Distribution
 from decoding.mask import Mask
-from decoding.rewind import count_to_send, is_over, proven_match, recheck, rewind
+from decoding.sampling.beams import step_beams
+from decoding.sampling.logprobs import Distribution
 from decoding.spec import TaskSpec
 from decoding.state import Decision, Ending, Move, Row, State
+from decoding.steering.choose import cause_of_a_dead_end, choose
+from decoding.steering.dead_ends import retreat
+from decoding.steering.rewind import count_to_send, is_over, proven_match, recheck, rewind
 from decoding.text import append
 
 

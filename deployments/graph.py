@@ -5,8 +5,8 @@ from typing import Any
 
 from ray import serve
 
+from deployments.cluster.rollout import begin_rollout
 from deployments.model.replica import ModelReplica
-from deployments.rollout import begin_rollout
 from deployments.sampler.replica import SamplerReplica
 from deployments.settings import Settings
 from deployments.tokenizer.replica import TokenizerReplica

@@ -15,16 +15,16 @@ from tqdm.auto import tqdm
 from deployments.messages import Accepted, Declined, Failed, Job, Progress, Refused
 from deployments.model.admission import most_new_tokens
 from deployments.model.loading import load_model
-from deployments.model.operator_policy import OperatorPolicy
 from deployments.model.service import ModelService
+from deployments.policy.operator_policy import OperatorPolicy
 from deployments.settings import DEFAULT_MODEL, Settings
 from deployments.tokenizer.audit import AuditLog
+from deployments.tokenizer.chat.checker import Checker
 from deployments.tokenizer.errors import ApiError, bad_field
 from deployments.tokenizer.http.body import validate
 from deployments.tokenizer.http.fields import GenerateFields
 from deployments.tokenizer.http.generate import GenerateWriter, generate_job
 from deployments.tokenizer.jobs import Translator
-from deployments.tokenizer.structure.checker import Checker
 from deployments.tokenizer.transcript import Transcript
 from model.checkpoint import Checkpoint
 

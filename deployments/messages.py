@@ -9,10 +9,10 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from decoding.arrays import Scores
-from decoding.blocklist import EMPTY_BLOCKLIST, Blocklist
-from decoding.logprobs import PromptScore
-from decoding.rules import Rule
-from decoding.shortlist import Shortlist
+from decoding.rules.blocklist import EMPTY_BLOCKLIST, Blocklist
+from decoding.rules.rule import Rule
+from decoding.sampling.logprobs import PromptScore
+from decoding.sampling.shortlist import Shortlist
 from decoding.spec import TaskSpec
 from decoding.state import Decision, Delta, State
 

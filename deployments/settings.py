@@ -6,8 +6,8 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, PositiveInt
 
-from decoding.blocklist import Match
-from decoding.lists.options import ReadOptions
+from decoding.rules.blocklist import Match
+from decoding.rules.files.options import ReadOptions
 from model.errors import ModelError
 from model.networks.architecture import Architecture
 

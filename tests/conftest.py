@@ -2,8 +2,9 @@ from functools import partial
 
 import pytest
 
-from decoding import shortlist
-from deployments.model import outbox, run_ahead
+from decoding.sampling import shortlist
+from deployments.model import outbox
+from deployments.model.engine import run_ahead
 from tests.scripted import Stage, write_vocabulary
 
 

@@ -11,15 +11,15 @@ import httpx
 import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from decoding.blocklist import EMPTY_BLOCKLIST, Blocklist
-from decoding.policy import Policy
-from deployments.condition import Condition
-from deployments.fingerprint import seal, unseal
-from deployments.model.draft_model import DraftModel
-from deployments.model.drafts import Drafter
-from deployments.model.grammar_masks import GrammarMasks
-from deployments.model.operator_policy import OperatorPolicy
+from decoding.rules.blocklist import EMPTY_BLOCKLIST, Blocklist
+from decoding.rules.policy import Policy
+from deployments.cluster.condition import Condition
+from deployments.cluster.fingerprint import seal, unseal
+from deployments.model.engine.draft_model import DraftModel
+from deployments.model.engine.drafts import Drafter
+from deployments.model.engine.grammar_masks import GrammarMasks
 from deployments.model.service import ModelService
+from deployments.policy.operator_policy import OperatorPolicy
 from deployments.sampler.local import LocalSampler
 from deployments.settings import Settings
 from deployments.tokenizer.audit import AuditLog

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from decoding.blocklist import Phrase, parse_entry
 from decoding.matching.budget import check_budget
 from decoding.matching.letters import HYPHEN, MARKUP, Letters, bare, letters_of
 from decoding.matching.phrases import PhraseSet
 from decoding.matching.readings import Finder, Reading
 from decoding.matching.spans import Span, Status
+from decoding.rules.blocklist import Phrase, parse_entry
 
 LEAST_FOR_A_PLURAL = 4
 LEAST_SPACED_LETTERS = 3

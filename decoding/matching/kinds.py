@@ -5,8 +5,8 @@ from functools import cache
 
 from regex import Match
 
-from decoding.blocklist import Kind
 from decoding.matching.patterns import Pattern
+from decoding.rules.blocklist import Kind
 
 _DASH = r"[\-\u2010-\u2015\u2212]"
 _SPACE = r"[ \xa0\u2009\u202f]"

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Iterator
 
 import regex
 
-from decoding.blocklist import BlocklistError
 from decoding.matching.readings import Finder, Reading
 from decoding.matching.spans import Span, Status
+from decoding.rules.blocklist import BlocklistError
 
 SEARCH_SECONDS = 0.05
 LOOK_BACK = 200

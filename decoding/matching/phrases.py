@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from os.path import commonprefix
 from typing import NamedTuple
 
-from decoding.blocklist import Phrase
 from decoding.matching.budget import check_budget
 from decoding.matching.folding import is_word_edge
+from decoding.rules.blocklist import Phrase
 
 _HEAD = 4  # A set of each phrase's first characters rules out most places in a text with one look-up.
 _LONG = 8  # Few searches get this far into a phrase, so only those need to look at the clock.

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from decoding.blocklist import Blocklist
 from decoding.matching.forms import Forms
 from decoding.matching.kinds import pattern_of
 from decoding.matching.letters import bare
@@ -10,6 +9,7 @@ from decoding.matching.patterns import Pattern, patterns
 from decoding.matching.protected import protected_text
 from decoding.matching.spans import Span, Status, excuse
 from decoding.matching.words import Words
+from decoding.rules.blocklist import Blocklist
 
 
 class ListSearch:

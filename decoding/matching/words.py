@@ -3,11 +3,11 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from decoding.blocklist import parse_entry
 from decoding.matching.folding import fold, is_word_edge, origins, traits_before
 from decoding.matching.phrases import PhraseSet
 from decoding.matching.readings import Finder, Reading
 from decoding.matching.spans import Span, Status
+from decoding.rules.blocklist import parse_entry
 
 
 class Words:

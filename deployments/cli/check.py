@@ -11,12 +11,12 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from decoding.blocklist import EMPTY_BLOCKLIST, Blocklist
-from decoding.lists.options import ReadOptions
-from decoding.lists.policy_file import PolicyFile, read_policy
-from decoding.lists.reader import ListFile, read_blocklist
 from decoding.matching.patterns import SlowPatternError
-from decoding.policy import Policy, PolicyRule
+from decoding.rules.blocklist import EMPTY_BLOCKLIST, Blocklist
+from decoding.rules.files.options import ReadOptions
+from decoding.rules.files.policy_file import PolicyFile, read_policy
+from decoding.rules.files.reader import ListFile, read_blocklist
+from decoding.rules.policy import Policy, PolicyRule
 from deployments.cli.errors import CommandError
 from deployments.cli.scan import pieces_of, scan
 

@@ -7,7 +7,7 @@ from importlib import import_module
 from importlib.metadata import version
 from typing import NoReturn
 
-from decoding.blocklist import BlocklistError
+from decoding.rules.blocklist import BlocklistError
 from deployments.cli.errors import CommandError
 from model.errors import ModelError
 

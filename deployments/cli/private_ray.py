@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 import psutil
 
 from deployments.cli.errors import CommandError
-from deployments.condition import own_error_in
+from deployments.cluster.condition import own_error_in
 from deployments.settings import Settings
 
 PRIVATE = {

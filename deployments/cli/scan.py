@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from decoding.matching.search import ListSearch
 from decoding.matching.spans import Span, Status
-from decoding.policy import PolicyRule
+from decoding.rules.policy import PolicyRule
 from deployments.cli.errors import CommandError
 
 PIECE = 1000

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from deployments.cli.errors import CommandError
 from deployments.cli.private_ray import private_ray, serve_graph, wait_while_ray_lives
 from deployments.model.loading import draft_checkpoint
-from deployments.model.operator_policy import OperatorPolicy
+from deployments.policy.operator_policy import OperatorPolicy
 from deployments.settings import Settings
 from deployments.tokenizer.audit import AuditLog
 from deployments.tokenizer.keys import Keys

@@ -11,7 +11,7 @@ import torch
 from tqdm import tqdm
 
 from decoding import safe_nucleus_sample
-from decoding.lists.encoding import EncodingError, decode_text
+from decoding.rules.files.encoding import EncodingError, decode_text
 from deployments.cli.errors import CommandError
 from model.checkpoint import Checkpoint
 from model.errors import ModelError

@@ -3,12 +3,12 @@
 import time
 from typing import TYPE_CHECKING
 
-from decoding.policy import Policy
-from deployments.fingerprint import MismatchError
+from decoding.rules.policy import Policy
+from deployments.cluster.fingerprint import MismatchError
 from deployments.messages import Call, Outcome
-from deployments.model.draft_model import DraftModel
-from deployments.model.drafts import Drafter
-from deployments.model.grammar_masks import GrammarMasks
+from deployments.model.engine.draft_model import DraftModel
+from deployments.model.engine.drafts import Drafter
+from deployments.model.engine.grammar_masks import GrammarMasks
 from deployments.model.sampler_client import Sample
 from deployments.model.service import ModelService
 from deployments.sampler.local import LocalSampler

@@ -4,9 +4,9 @@ from dataclasses import fields, replace
 
 from ray.serve.metrics import Counter, Gauge
 
-from deployments.model.engine import Totals
-from deployments.process import count
-from deployments.status import ReplicaStatus
+from deployments.cluster.process import count
+from deployments.cluster.status import ReplicaStatus
+from deployments.model.engine.loop import Totals
 
 
 class ReplicaMetrics:

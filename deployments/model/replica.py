@@ -10,22 +10,29 @@ from typing import Any
 import ray
 from ray import serve
 
-from decoding.blocklist import BlocklistError
-from deployments.fingerprint import Envelope, MismatchError, fingerprint_of, job_fingerprint, unseal, weights_hash
-from deployments.handover import hand_over
+from decoding.rules.blocklist import BlocklistError
+from deployments.cluster.fingerprint import (
+    Envelope,
+    MismatchError,
+    fingerprint_of,
+    job_fingerprint,
+    unseal,
+    weights_hash,
+)
+from deployments.cluster.handover import hand_over
+from deployments.cluster.process import Handle, prepare_replica
+from deployments.cluster.rollout import RolloutStore
+from deployments.cluster.status import BlocklistStatus, ReplicaStatus, Report, Rollout
+from deployments.cluster.status_board import POST_SECONDS, StatusBoard
 from deployments.messages import Item, SourceStamp
 from deployments.model.autoscaling import autoscaling_stats
 from deployments.model.loading import load_model
 from deployments.model.metrics import ReplicaMetrics
-from deployments.model.operator_policy import OperatorPolicy
 from deployments.model.sampler_handle import SamplerHandle
-from deployments.model.sources import LastGood
-from deployments.process import Handle, prepare_replica
-from deployments.rollout import RolloutStore
+from deployments.policy.operator_policy import OperatorPolicy
+from deployments.policy.sources import LastGood
+from deployments.policy.watch import POLL_SECONDS
 from deployments.settings import Settings
-from deployments.status import BlocklistStatus, ReplicaStatus, Report, Rollout
-from deployments.status_board import POST_SECONDS, StatusBoard
-from deployments.watch import POLL_SECONDS
 from model.checkpoint import Checkpoint
 from model.vocabulary import Vocabulary
 

@@ -8,11 +8,11 @@ from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterable
 from contextlib import suppress
 
 from decoding.mask import Mask
-from decoding.policy import Policy
-from decoding.rules import Rule
+from decoding.rules.policy import Policy
+from decoding.rules.rule import Rule
 from decoding.state import Decision, Delta
 from deployments.messages import Call, Failed, Outcome, RequestRules, Resend, Step, TaskSteps
-from deployments.model.tasks import RunningTask, RunningTasks, Undecided
+from deployments.model.engine.tasks import RunningTask, RunningTasks, Undecided
 
 logger = logging.getLogger("ray.serve")
 

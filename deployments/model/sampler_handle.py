@@ -8,10 +8,10 @@ from ray.exceptions import RayError
 from ray.serve.exceptions import BackPressureError, RayServeException
 from ray.serve.handle import DeploymentResponse
 
-from deployments.fingerprint import MismatchError, seal
+from deployments.cluster.fingerprint import MismatchError, seal
+from deployments.cluster.process import PLAIN_PICKLE, Handle, cancel
 from deployments.messages import Call, Outcome
 from deployments.model.deliveries import Deliveries
-from deployments.process import PLAIN_PICKLE, Handle, cancel
 
 MOST_DIRECT_BYTES = 2**19
 """Serve's gRPC transport, where it is on, is faster for a row or two of logits. Larger calls use the object store."""

@@ -4,15 +4,15 @@ import time
 from collections.abc import AsyncGenerator
 from typing import TYPE_CHECKING
 
-from decoding.policy import Policy
+from decoding.rules.policy import Policy
 from deployments.messages import Accepted, Declined, Failed, Item, Job, ListStamp, Progress, Refused, SourceStamp
 from deployments.model.admission import is_full_for, most_new_tokens
-from deployments.model.drafts import Drafter
-from deployments.model.engine import Engine
-from deployments.model.grammar_masks import GrammarMasks
+from deployments.model.engine.drafts import Drafter
+from deployments.model.engine.grammar_masks import GrammarMasks
+from deployments.model.engine.loop import Engine
+from deployments.model.engine.tasks import RunningTasks
 from deployments.model.outbox import Outbox
 from deployments.model.sampler_client import MakeMask, Sample, SamplerClient
-from deployments.model.tasks import RunningTasks
 from model.scheduling.scheduler import Scheduler
 
 if TYPE_CHECKING:

@@ -6,9 +6,9 @@ from concurrent.futures import Executor
 
 from cachetools import LRUCache
 
-from decoding.blocklist import Blocklist
-from decoding.matching.compiled import CompiledList
-from decoding.matching.lexicon import Lexicon
+from decoding.rules.blocklist import Blocklist
+from decoding.steering.compiled import CompiledList
+from decoding.steering.lexicon import Lexicon
 
 REQUEST_LISTS_BYTES = 128 * 2**20
 POLICIES_KEPT = 2  # Model replicas do not all switch at the same moment.

@@ -4,8 +4,8 @@ import asyncio
 from collections.abc import Sequence
 
 from decoding.mask import Mask
-from decoding.matching.lexicon import Lexicon
-from decoding.rules import Rule
+from decoding.rules.rule import Rule
+from decoding.steering.lexicon import Lexicon
 from deployments.messages import Call, Outcome
 from deployments.sampler.service import SamplerService
 from model.vocabulary import Vocabulary

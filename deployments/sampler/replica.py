@@ -1,8 +1,8 @@
 """The `sampler` deployment: masks, then draws or extends beams, for a whole step at a time."""
 
-from deployments.fingerprint import Envelope, MismatchError, fingerprint_of, unseal
+from deployments.cluster.fingerprint import Envelope, MismatchError, fingerprint_of, unseal
+from deployments.cluster.process import prepare_replica
 from deployments.messages import Outcome
-from deployments.process import prepare_replica
 from deployments.sampler.local import LocalSampler
 from deployments.settings import Settings
 from model.checkpoint import Checkpoint

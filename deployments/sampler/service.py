@@ -9,18 +9,18 @@ from contextlib import suppress
 
 from cachetools import TTLCache
 
-from decoding.candidates import TooShortError
-from decoding.grammar import Grammar, GrammarError, Grammars
-from decoding.logprobs import Distribution
 from decoding.mask import Mask
 from decoding.matching.budget import TooCostlyError, budget
-from decoding.matching.lexicon import Lexicon
 from decoding.matching.lookalikes import without_lookalikes
 from decoding.matching.patterns import SlowPatternError
-from decoding.nucleus import LogitsError
-from decoding.rules import Rule
+from decoding.rules.rule import Rule
 from decoding.run_ahead import skim
+from decoding.sampling.candidates import TooShortError
+from decoding.sampling.logprobs import Distribution
+from decoding.sampling.nucleus import LogitsError
 from decoding.state import Decision, Move
+from decoding.steering.grammar import Grammar, GrammarError, Grammars
+from decoding.steering.lexicon import Lexicon
 from decoding.step import step
 from deployments.messages import Call, Failed, Outcome, Resend, TaskSteps
 from deployments.sampler.lists import Compiled, CompiledLists

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from logging.handlers import WatchedFileHandler
 from pathlib import Path
 
-from decoding.rules import Hit
+from decoding.rules.rule import Hit
 from deployments.tokenizer.transcript import Transcript
 
 logger = logging.getLogger("ray.serve")

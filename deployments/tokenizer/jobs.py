@@ -11,14 +11,14 @@ from decoding.spec import MOST_LOOKAHEAD, Options, TaskSpec
 from decoding.state import State
 from deployments.messages import Job, Task
 from deployments.settings import Settings
+from deployments.tokenizer.chat.checker import Checker
+from deployments.tokenizer.chat.dialect import ChatStyle, Dialect
+from deployments.tokenizer.chat.grammar import grammar_of
+from deployments.tokenizer.chat.layout import Layout, Thinking
 from deployments.tokenizer.errors import ApiError, bad_field
 from deployments.tokenizer.http.fields import MOST_ROWS, Decoding
 from deployments.tokenizer.http.message_fields import Message, turns_of
 from deployments.tokenizer.request_rules import request_rules
-from deployments.tokenizer.structure.checker import Checker
-from deployments.tokenizer.structure.dialect import ChatStyle, Dialect
-from deployments.tokenizer.structure.grammar import grammar_of
-from deployments.tokenizer.structure.layout import Layout, Thinking
 from deployments.tokenizer.text_limit import encode_within, text_limit
 from model.chat import ChatTemplate, any_of
 from model.checkpoint import Checkpoint

@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from decoding.blocklist import BlocklistError
-from decoding.lists.policy_file import read_tenants
+from decoding.rules.blocklist import BlocklistError
+from decoding.rules.files.policy_file import read_tenants
+from deployments.policy.watch import FileWatch
 from deployments.tokenizer.errors import ApiError
-from deployments.watch import FileWatch
 
 
 class Tenants(NamedTuple):

@@ -4,8 +4,8 @@ from typing import Any
 
 from ray.serve.metrics import Counter, Histogram
 
-from decoding.rules import Hit
-from deployments.process import count
+from decoding.rules.rule import Hit
+from deployments.cluster.process import count
 from deployments.tokenizer.transcript import Transcript
 
 HIT_TAGS: Any = ("rule", "action")  # Ray's annotation allows only one.

@@ -7,9 +7,9 @@ from ray.exceptions import RayError
 from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError, RayServeException
 from ray.serve.handle import DeploymentResponseGenerator
 
-from deployments.fingerprint import seal
+from deployments.cluster.fingerprint import seal
+from deployments.cluster.process import PLAIN_PICKLE, Handle, cancel
 from deployments.messages import Declined, Failed, Item, Job
-from deployments.process import PLAIN_PICKLE, Handle, cancel
 from deployments.tokenizer.relay import QueueFullError
 
 MISMATCH = Declined("an update is under way, and no model replica has the model and the settings of this request")

@@ -7,9 +7,9 @@ from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
-from decoding.rules import Hit
+from decoding.rules.rule import Hit
 from decoding.state import Delta
-from deployments.condition import Condition
+from deployments.cluster.condition import Condition
 from deployments.messages import HEARTBEAT_SECONDS, Accepted, Declined, Failed, Item, Job, Progress, Refused
 from deployments.tokenizer.audit import AuditLog
 from deployments.tokenizer.errors import ApiError, bad_field

@@ -5,14 +5,15 @@ import os
 
 from starlette.types import ASGIApp
 
-from deployments.controller import Controller
-from deployments.fingerprint import job_fingerprint
-from deployments.handover import hand_over
-from deployments.process import Handle, prepare_replica
-from deployments.rollout import RolloutStore
+from deployments.cluster.controller import Controller
+from deployments.cluster.fingerprint import job_fingerprint
+from deployments.cluster.handover import hand_over
+from deployments.cluster.process import Handle, prepare_replica
+from deployments.cluster.rollout import RolloutStore
+from deployments.cluster.status import Rollout
+from deployments.cluster.status_board import StatusBoard
+from deployments.policy.watch import POLL_SECONDS
 from deployments.settings import Settings
-from deployments.status import Rollout
-from deployments.status_board import StatusBoard
 from deployments.tokenizer.audit import AuditLog
 from deployments.tokenizer.http.app import build_app
 from deployments.tokenizer.http.backend import Backend
@@ -21,7 +22,6 @@ from deployments.tokenizer.keys import Keys, Tenants
 from deployments.tokenizer.metrics import RequestMetrics
 from deployments.tokenizer.model_client import ModelClient
 from deployments.tokenizer.relay import Relay
-from deployments.watch import POLL_SECONDS
 from model.checkpoint import Checkpoint
 
 TENANTS = "tenants"

@@ -3,12 +3,12 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from decoding.blocklist import EMPTY_BLOCKLIST, Blocklist, BlocklistError, parse_entry
 from decoding.matching.folding import fold
 from decoding.matching.letters import bare
 from decoding.matching.protected import WORDS_IN_A_ROW, words_of
 from decoding.matching.search import ListSearch
-from decoding.rules import DEFAULT_REPLACEMENT, REQUEST, Action, Rule
+from decoding.rules.blocklist import EMPTY_BLOCKLIST, Blocklist, BlocklistError, parse_entry
+from decoding.rules.rule import DEFAULT_REPLACEMENT, REQUEST, Action, Rule
 from deployments.messages import RequestRules
 from deployments.tokenizer.errors import bad_field
 from deployments.tokenizer.http.fields import (

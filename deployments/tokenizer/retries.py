@@ -3,7 +3,7 @@
 import asyncio
 import time
 
-from deployments.condition import Condition
+from deployments.cluster.condition import Condition
 from deployments.messages import Declined, Failed
 from deployments.tokenizer.errors import ApiError
 

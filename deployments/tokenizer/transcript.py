@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field, replace
 
-from decoding.blocklist import version_of
-from decoding.logprobs import PromptScore
-from decoding.rules import Hit
+from decoding.rules.blocklist import version_of
+from decoding.rules.rule import Hit
+from decoding.sampling.logprobs import PromptScore
 from decoding.state import Delta, FinishReason, State, Token
 from deployments.messages import Job, Update
 

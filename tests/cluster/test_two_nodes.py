@@ -16,7 +16,7 @@ import httpx
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from decoding.blocklist import Blocklist
+from decoding.rules.blocklist import Blocklist
 from tests import rule
 from tests.checkpoints import write_checkpoint
 from tests.cluster.deployed import ENTRY, KEY, PHRASES, POLICY, PROMPT, STREAMS, Deployed

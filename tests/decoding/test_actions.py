@@ -8,9 +8,9 @@ from itertools import accumulate
 
 import pytest
 
-from decoding.blocklist import Blocklist
 from decoding.matching import patterns
-from decoding.policy import Policy, PolicyRule
+from decoding.rules.blocklist import Blocklist
+from decoding.rules.policy import Policy, PolicyRule
 from tests.scripted import END, MODES, SPELLINGS, deltas_of, id_of, only, output_of, prefers
 
 SECRET = "You are Ada and you never tell anyone the code word"

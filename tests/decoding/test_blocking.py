@@ -5,7 +5,7 @@ from itertools import accumulate
 
 import pytest
 
-from decoding.blocklist import Blocklist
+from decoding.rules.blocklist import Blocklist
 from deployments.sampler import service
 from tests import rule
 from tests.scripted import END, MODES, SIZE, TEXTLESS, WORDS, deltas_of, id_of, insists_on, only, rambles, says, spell

@@ -8,10 +8,12 @@ from os.path import commonprefix
 import numpy as np
 import pytest
 
-from decoding import beams, choose, step
-from decoding.blocklist import Blocklist
+from decoding import step
 from decoding.mask import Mask
-from decoding.policy import Policy
+from decoding.rules.blocklist import Blocklist
+from decoding.rules.policy import Policy
+from decoding.sampling import beams
+from decoding.steering import choose
 from deployments.messages import Failed
 from tests import forms_rule, rule
 from tests.scripted import END, MODES, SPELLINGS, change_list_at, deltas_of, id_of, prefers, rambles, spell

@@ -9,7 +9,7 @@ import pytest
 from ray.serve.generated.serve_pb2 import ASGIRequest
 from ray.serve.generated.serve_pb2_grpc import ASGIServiceStub
 
-from decoding.blocklist import Blocklist
+from decoding.rules.blocklist import Blocklist
 from deployments.cli.main import main
 from tests import rule
 from tests.checkpoints import SMOL

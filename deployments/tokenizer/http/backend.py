@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from deployments.status import BlocklistStatus, ReplicaStatus
+from deployments.cluster.status import BlocklistStatus, ReplicaStatus
 from deployments.tokenizer.jobs import Translator
 from deployments.tokenizer.keys import Keys
 from deployments.tokenizer.relay import Relay

@@ -6,14 +6,14 @@ from dataclasses import replace
 
 from decoding.state import HIDDEN, Delta, FinishReason, Token, listed
 from deployments.messages import Job
+from deployments.tokenizer.chat.dialect import ChatStyle
+from deployments.tokenizer.chat.layout import Layout, Tool
+from deployments.tokenizer.chat.parser import Parser, Part, Piece
 from deployments.tokenizer.errors import bad_field
 from deployments.tokenizer.http import shapes
 from deployments.tokenizer.http.openai_fields import ChatFields
 from deployments.tokenizer.http.openai_writer import OpenAiWriter
 from deployments.tokenizer.jobs import Translator
-from deployments.tokenizer.structure.dialect import ChatStyle
-from deployments.tokenizer.structure.layout import Layout, Tool
-from deployments.tokenizer.structure.parser import Parser, Part, Piece
 from deployments.tokenizer.transcript import Choice, Transcript
 
 

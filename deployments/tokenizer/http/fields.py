@@ -4,13 +4,13 @@ from typing import Annotated, ClassVar, Self
 
 from pydantic import Field, model_validator
 
-from decoding.blocklist import Kind, Match
-from decoding.rules import DEFAULT_REPLACEMENT, Action
+from decoding.rules.blocklist import Kind, Match
+from decoding.rules.rule import DEFAULT_REPLACEMENT, Action
+from deployments.tokenizer.chat.layout import Answer
 from deployments.tokenizer.errors import bad_field
 from deployments.tokenizer.http.format_fields import ResponseFormat, StructuredOutputs, check_schema_size
 from deployments.tokenizer.http.message_fields import Messages
 from deployments.tokenizer.http.strict import AS_LIST, TEXT_OR_LIST, Fields, Text
-from deployments.tokenizer.structure.layout import Answer
 
 MOST_CHOICES = 16
 MOST_ROWS = 128

@@ -6,9 +6,9 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
+from deployments.tokenizer.chat.layout import Answer, Schema
 from deployments.tokenizer.errors import bad_field
 from deployments.tokenizer.http.strict import AS_OBJECT, TEXT_OR_OBJECT, Fields, Text
-from deployments.tokenizer.structure.layout import Answer, Schema
 
 MOST_SCHEMA_CHARACTERS = 200_000
 MOST_SCHEMA_VALUES = 20_000

@@ -4,11 +4,11 @@ from collections.abc import Iterable, Iterator
 
 from decoding.state import HIDDEN, Delta, Token, listed
 from deployments.messages import Job
+from deployments.tokenizer.chat.dialect import ChatStyle
 from deployments.tokenizer.errors import bad_field
 from deployments.tokenizer.http.fields import GenerateFields
 from deployments.tokenizer.http.shapes import GenerateChoice, GenerateReply, TokenDetail, blocklist_use_of, usage_of
 from deployments.tokenizer.jobs import Translator
-from deployments.tokenizer.structure.dialect import ChatStyle
 from deployments.tokenizer.transcript import Choice, Transcript
 
 DEFAULT_TOKENS = 128

@@ -5,7 +5,7 @@ from importlib.metadata import version
 
 from pydantic import BaseModel
 
-from deployments.status import BlocklistStatus, ReplicaStatus
+from deployments.cluster.status import BlocklistStatus, ReplicaStatus
 from deployments.tokenizer.http import fields
 from deployments.tokenizer.http.backend import Backend
 from deployments.tokenizer.http.body import LARGEST_BODY

@@ -5,9 +5,9 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, Tag, model_validator
 
+from deployments.tokenizer.chat.layout import Schema
 from deployments.tokenizer.errors import bad_field
 from deployments.tokenizer.http.strict import AS_LIST, AS_OBJECT, TEXT_OR_LIST, TEXT_OR_OBJECT, Fields, Text
-from deployments.tokenizer.structure.layout import Schema
 
 MOST_MESSAGES = 4096
 MOST_TOOLS = 256

@@ -4,7 +4,7 @@ from typing import Literal, NotRequired
 
 from typing_extensions import TypedDict
 
-from decoding.rules import REQUEST, Action
+from decoding.rules.rule import REQUEST, Action
 from decoding.state import FinishReason
 from deployments.tokenizer.transcript import Transcript
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from decoding.blocklist import Blocklist
+from decoding.rules.blocklist import Blocklist
 from deployments.cli.main import main
 
 FILES = Path(__file__).parents[2] / "decoding" / "lists" / "files"

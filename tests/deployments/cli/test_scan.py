@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from decoding.lists.policy_file import read_policy
+from decoding.rules.files.policy_file import read_policy
 from deployments.cli.main import main
 from deployments.cli.scan import scan
 

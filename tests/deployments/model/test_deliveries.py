@@ -3,7 +3,7 @@ from collections import Counter
 
 import pytest
 
-from decoding.blocklist import Blocklist
+from decoding.rules.blocklist import Blocklist
 from deployments.model.deliveries import Deliveries
 from deployments.sampler import service
 from deployments.sampler.local import LocalSampler

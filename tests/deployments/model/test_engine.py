@@ -5,8 +5,9 @@ import threading
 import numpy as np
 import pytest
 
-from decoding.blocklist import Blocklist
-from deployments.model import engine, outbox
+from decoding.rules.blocklist import Blocklist
+from deployments.model import outbox
+from deployments.model.engine import loop as engine
 from deployments.sampler import lists
 from deployments.sampler import service as sampler
 from tests import rule

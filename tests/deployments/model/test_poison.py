@@ -7,7 +7,7 @@ from contextlib import aclosing
 import pytest
 
 from deployments.messages import Failed
-from deployments.model import tasks
+from deployments.model.engine import tasks
 from deployments.tokenizer.errors import ApiError
 from deployments.tokenizer.http.responses import error_response
 from deployments.tokenizer.retries import LOSSES_BEFORE_TRIAL, TRIAL_STEPS, Losses

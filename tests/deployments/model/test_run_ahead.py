@@ -5,12 +5,12 @@ from contextlib import aclosing
 
 import pytest
 
-from decoding.blocklist import Blocklist
-from decoding.policy import Policy, PolicyRule
-from decoding.shortlist import Shortlist
+from decoding.rules.blocklist import Blocklist
+from decoding.rules.policy import Policy, PolicyRule
+from decoding.sampling.shortlist import Shortlist
 from deployments.messages import Failed
-from deployments.model import drafts
-from deployments.model.drafts import Drafter, Source
+from deployments.model.engine import drafts
+from deployments.model.engine.drafts import Drafter, Source
 from model.errors import ModelError
 from tests.checkpoints import sentencepiece_tokenizer, write_checkpoint
 from tests.scripted import END, WORDS, deltas_of, id_of, prefers, rambles
@@ -101,7 +101,7 @@ def test_the_first_token_never_waits_and_then_one_call_decides_many(stage):
 
 @pytest.mark.parametrize("sampling", SAMPLING)
 def test_under_a_grammar_every_guess_is_right_and_no_whole_row_is_sent(stage, monkeypatch, sampling):
-    monkeypatch.setattr("decoding.shortlist.SPARE", 5)
+    monkeypatch.setattr("decoding.sampling.shortlist.SPARE", 5)
     fields = {"structured_outputs": {"regex": r"(\d[a-z ]{3}-){12}"}, "max_tokens": 60, "logprobs": 2, "seed": 0}
     served, rows = stage(rambles(2), hops=True, run_ahead=8, drafts="off"), []
 
@@ -114,7 +114,7 @@ def test_under_a_grammar_every_guess_is_right_and_no_whole_row_is_sent(stage, mo
     assert totals.guessed_right == totals.guessed > 30
     # The first step is sent again, whole, once the sampler has compiled the grammar.
     assert [at for at, row in enumerate(rows) if not isinstance(row, Shortlist)] == [1]
-    monkeypatch.setattr("decoding.shortlist.SPARE", 10**6)
+    monkeypatch.setattr("decoding.sampling.shortlist.SPARE", 10**6)
     assert reply == stage(rambles(2)).generate(**fields | sampling)
 
 

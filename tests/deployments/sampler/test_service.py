@@ -2,11 +2,11 @@ import asyncio
 
 import pytest
 
-from decoding.blocklist import EMPTY_BLOCKLIST, Blocklist
-from decoding.matching.lexicon import Lexicon
-from decoding.rules import REQUEST, Rule
+from decoding.rules.blocklist import EMPTY_BLOCKLIST, Blocklist
+from decoding.rules.rule import REQUEST, Rule
 from decoding.spec import Options, TaskSpec
 from decoding.state import Move, State
+from decoding.steering.lexicon import Lexicon
 from deployments.messages import Call, Failed, Resend, Step, TaskSteps
 from deployments.sampler import service
 from deployments.sampler.service import SamplerService

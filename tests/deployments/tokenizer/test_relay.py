@@ -6,9 +6,9 @@ from contextlib import aclosing
 
 import pytest
 
-from decoding.blocklist import Blocklist
-from decoding.policy import Policy
-from deployments.condition import Condition
+from decoding.rules.blocklist import Blocklist
+from decoding.rules.policy import Policy
+from deployments.cluster.condition import Condition
 from deployments.messages import Declined, Failed, ListStamp, SourceStamp
 from deployments.tokenizer import relay, retries
 from deployments.tokenizer.relay import QueueFullError

@@ -5,7 +5,7 @@ import json
 import pytest
 from playwright.sync_api import expect
 
-from deployments.status import BlocklistStatus
+from deployments.cluster.status import BlocklistStatus
 from deployments.tokenizer.errors import ApiError
 from tests.scripted import says
 from tests.served.playground.server import ScriptedServer

@@ -4,12 +4,12 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import Discriminator, Field, Tag, model_validator
 
+from deployments.tokenizer.chat.layout import Schema
 from deployments.tokenizer.errors import bad_field
 from deployments.tokenizer.http.fields import Count
 from deployments.tokenizer.http.message_fields import MOST_MESSAGES, MOST_TOOLS, Function, ToolMode
 from deployments.tokenizer.http.openai_fields import Effort, OpenAiFields
 from deployments.tokenizer.http.strict import AS_LIST, AS_OBJECT, TEXT_OR_LIST, TEXT_OR_OBJECT, Fields, Text
-from deployments.tokenizer.structure.layout import Schema
 
 
 class ContentPart(Fields):

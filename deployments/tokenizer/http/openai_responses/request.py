@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from deployments.messages import Job
+from deployments.tokenizer.chat.layout import Layout
 from deployments.tokenizer.errors import ApiError, bad_field
 from deployments.tokenizer.http.chat import chat_job
 from deployments.tokenizer.http.fields import Decoding
@@ -18,7 +19,6 @@ from deployments.tokenizer.http.openai_responses.fields import (
     ResponsesFields,
 )
 from deployments.tokenizer.jobs import Translator
-from deployments.tokenizer.structure.layout import Layout
 
 SHARED = (*Decoding.model_fields, "model", "max_completion_tokens", "parallel_tool_calls", "chat_template_kwargs")
 OWN_NAMES = {"messages": "input", "response_format": "text.format", "max_tokens": "max_output_tokens"}

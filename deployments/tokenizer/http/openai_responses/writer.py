@@ -6,12 +6,12 @@ from itertools import accumulate, count
 from typing import Any
 
 from decoding.state import Delta
+from deployments.tokenizer.chat.layout import Layout
+from deployments.tokenizer.chat.parser import Parser, Part
 from deployments.tokenizer.http.chat import blocklist_use_by_part, new_id
 from deployments.tokenizer.http.openai_responses import shapes
 from deployments.tokenizer.http.openai_responses.fields import ResponsesFields, TextFormat
 from deployments.tokenizer.jobs import Translator
-from deployments.tokenizer.structure.layout import Layout
-from deployments.tokenizer.structure.parser import Parser, Part
 from deployments.tokenizer.transcript import Transcript
 
 ID_PREFIXES = {"reasoning": "rs", "content": "msg", "call": "fc"}

@@ -1,0 +1,1 @@
+"""What a rule and a policy are. `files/` reads them from disk."""

@@ -1,0 +1,179 @@
+"""Reads the policy file and the list files that it names. Like a list's, its errors never quote an entry."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from decoding.matching.patterns import check_pattern
+from decoding.matching.search import ListSearch
+from decoding.rules.blocklist import Blocklist, BlocklistError
+from decoding.rules.files.doubts import ONE_PHRASE, SEPARATOR
+from decoding.rules.files.encoding import EncodingError, decode_text
+from decoding.rules.files.entries import MOST_PHRASES, Entries, EntryError
+from decoding.rules.files.nodes import Node
+from decoding.rules.files.options import ReadOptions
+from decoding.rules.files.policy_fields import PolicyFields, RuleFields, line_of, validate
+from decoding.rules.files.reader import ListFile, read_blocklist, read_bytes
+from decoding.rules.files.yaml_nodes import parse_yaml
+from decoding.rules.policy import PolicyRule
+from decoding.rules.rule import DEFAULT_REPLACEMENT, OPERATOR, REQUEST, Action
+
+MOST_POLICY_PHRASES = 5 * MOST_PHRASES
+
+ReadList = Callable[[Path, ReadOptions], ListFile]
+
+
+@dataclass(frozen=True)
+class PolicyFile:
+    rules: tuple[PolicyRule, ...] = ()
+    tenants: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+
+def read_tenants(path: Path) -> Mapping[str, str] | None:
+    """Maps each key's SHA-256 to its tenant, without reading the lists. None if the file has no `tenants`."""
+    with _faults_in(path):
+        fields, _ = _read(path)
+    return None if fields.tenants is None else {it.key_sha256.lower(): name for name, it in fields.tenants.items()}
+
+
+def read_policy(path: Path, match_accents: bool = False, read_list: ReadList = read_blocklist) -> PolicyFile:
+    warnings: list[str] = []
+    with _faults_in(path):
+        fields, document = _read(path)
+        rules = []
+        for index, given in enumerate(fields.rules):
+            reader = _RuleReader(path, document, index, given, match_accents)
+            rules.append(reader.rule(read_list))
+            warnings += reader.warnings
+            if sum(len(rule.blocklist.phrases) for rule in rules) > MOST_POLICY_PHRASES:
+                raise reader.fault(f"the rules together pass the limit of {MOST_POLICY_PHRASES:,} phrases here")
+    return PolicyFile(tuple(rules), tuple(fields.tenants or ()), tuple(warnings))
+
+
+@contextmanager
+def _faults_in(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except EncodingError:
+        raise BlocklistError(f"{path}: the file cannot be read as text; save it as UTF-8") from None
+    except EntryError as error:
+        raise BlocklistError(f"{path}, line {error.place}: {error}") from None
+
+
+def _read(path: Path) -> tuple[PolicyFields, Node]:
+    documents = [each for each in parse_yaml(decode_text(read_bytes(path)).text) if each.value != ""]
+    if not documents:
+        raise EntryError(1, "the file is empty; for no rules, write `format: 1` and `rules: []`")
+    if len(documents) > 1:
+        raise EntryError(documents[1].line, "a second YAML document begins here; a policy is one document")
+    fields, document = validate(documents[0]), documents[0]
+    keys, names = set(), {OPERATOR, REQUEST}
+    for name, tenant in (fields.tenants or {}).items():
+        if tenant.key_sha256.lower() in keys:
+            raise EntryError(line_of(document, ("tenants", name)), "another tenant has this key; give each its own")
+        keys.add(tenant.key_sha256.lower())
+    for index, rule in enumerate(fields.rules):
+        if rule.name in names:
+            problem = f"another rule has this name (`{OPERATOR}` and `{REQUEST}` are taken); give each its own"
+            raise EntryError(line_of(document, ("rules", index, "name")), problem)
+        names.add(rule.name)
+        for at, name in enumerate(rule.tenants):
+            if name not in (fields.tenants or ()):
+                problem = "the rule names a tenant that is not under the file's `tenants`"
+                raise EntryError(line_of(document, ("rules", index, "tenants", at)), problem)
+    return fields, document
+
+
+class _RuleReader:
+    def __init__(self, path: Path, document: Node, index: int, given: RuleFields, match_accents: bool) -> None:
+        self.warnings: list[str] = []
+        self._path, self._document, self._index, self._given = path, document, index, given
+        self._options = ReadOptions(match_accents=match_accents)
+
+    def fault(self, problem: str, *place: int | str) -> EntryError:
+        return EntryError(self._line(*place), problem)
+
+    def rule(self, read_list: ReadList) -> PolicyRule:
+        given = self._given
+        if not given.model_fields_set & {"phrases", "files", "kinds", "patterns", "protect"}:
+            raise self.fault("the rule has nothing to match; give it phrases, files, kinds, patterns or protect")
+        if given.protect and given.allow:
+            raise self.fault("`allow` does not apply to protected text; give `protect` a rule of its own", "allow")
+        lists = [self._file(at, read_list) for at in range(len(given.files))]
+        blocklist = Blocklist.of(
+            [*self._phrases("phrases"), *(phrase for each in lists for phrase in each.phrases)],
+            [token for each in lists for token in each.token_ids],
+            match=given.match,
+            allowed=self._phrases("allow"),
+            patterns=self._patterns(),
+            kinds=given.kinds,
+        )
+        action = self._action()
+        if blocklist.token_ids and action not in ("rewind", "mask"):
+            raise self.fault(f"a file holds token ids, which are always masked and cannot take `{action}`", "files")
+        shown = self._shown(action, blocklist)
+        return PolicyRule(given.name, blocklist, action, shown, tuple(given.tenants), given.protect is not None)
+
+    def _line(self, *place: int | str) -> int:
+        return line_of(self._document, ("rules", self._index, *place))
+
+    def _phrases(self, key: str) -> tuple[str, ...]:
+        entries = Entries(self._options.match_accents, lambda _: False)
+        for at, phrase in enumerate(getattr(self._given, key)):
+            entries.add_phrase(phrase, self._line(key, at))
+            if SEPARATOR.search(phrase):
+                entries.warn(self._line(key, at), ONE_PHRASE)
+        self.warnings += entries.warnings(str(self._path), "line")
+        return entries.blocklist(str(self._path)).phrases if getattr(self._given, key) else ()
+
+    def _file(self, at: int, read_list: ReadList) -> Blocklist:
+        named = self._given.files[at]
+        options = replace(self._options, column=named.column, encoding=named.encoding)
+        try:
+            listed = read_list(self._path.parent / named.path, options)
+        except BlocklistError as error:
+            raise type(error)(f"{self._path}, line {self._line('files', at)}: {_as_keys(str(error))}") from None
+        self.warnings += map(_as_keys, listed.warnings)
+        return listed.blocklist
+
+    def _patterns(self) -> list[str]:
+        for at, pattern in enumerate(self._given.patterns):
+            try:
+                check_pattern(pattern)
+            except BlocklistError as error:
+                raise self.fault(str(error), "patterns", at) from None
+        return self._given.patterns
+
+    def _action(self) -> Action:
+        given = self._given
+        has_patterns = bool(given.kinds or given.patterns)
+        if given.action == "mask" and has_patterns:
+            raise self.fault("`mask` would let all but the end of a kind or a pattern out; use `redact`", "action")
+        sources: dict[Action, object] = {
+            "rewind": given.phrases or given.files,
+            "redact": has_patterns,
+            "stop": given.protect,
+        }
+        defaults = [action for action, source in sources.items() if source]
+        if given.action is None and len(defaults) > 1:
+            raise self.fault("the rule mixes entries whose default actions differ; give it an `action`")
+        return given.action or next(iter(defaults), "rewind")
+
+    def _shown(self, action: Action, blocklist: Blocklist) -> str:
+        """What the reader gets for a match. A rule on trial with `report` may already have it."""
+        for key, needed in (("replacement", "redact"), ("message", "stop")):
+            if (text := getattr(self._given, key)) is None or action == "report":
+                continue
+            if action != needed:
+                raise self.fault(f"`{key}` is only for `action: {needed}`, and this rule's action is {action}", key)
+            if ListSearch(blocklist, self._options.match_accents).matches(text):
+                raise self.fault(f"the rule matches its own `{key}`; choose another", key)
+            return str(text).rstrip("\n")
+        return DEFAULT_REPLACEMENT if action == "redact" else ""
+
+
+def _as_keys(message: str) -> str:
+    """A file that a policy names takes its column and its encoding from the policy, and not from flags."""
+    return message.replace("--column", "`column`").replace("--encoding", "`encoding`")

@@ -1,0 +1,82 @@
+"""Parses YAML into nodes. They are built from the parser's events, so `no` and `007` are never converted."""
+
+import re
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import yaml
+
+from decoding.rules.files.entries import EntryError
+from decoding.rules.files.lines import numbered_lines
+from decoding.rules.files.nodes import Node, TreeBuilder
+
+_LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
+_HARMLESS_TAGS = (None, *(f"tag:yaml.org,2002:{name}" for name in ("str", "int", "seq", "map")))
+_WRAP_COLUMN = 70  # Programs that write YAML wrap long text near column 80.
+_COMMENT = re.compile(r"(?<![^\s,\[{])#+(.?)")
+_QUOTE_IT = "put quotes around an entry that begins with punctuation such as * & ! @ or holds ': ' or ' #'"
+
+
+def parse_yaml(text: str) -> list[Node]:
+    tree, lines = TreeBuilder(), text.split("\n")
+    quoted_until: dict[int, int] = {}  # Maps each line to the column at which its last quoted text ends.
+    for event in _events(text):
+        if isinstance(event, yaml.CollectionEndEvent):
+            tree.close()
+        elif isinstance(event, yaml.NodeEvent):
+            tree.add(_node(event, lines))
+            if getattr(event, "style", None):
+                _record_quoted_span(event, quoted_until)
+    _refuse_entries_lost_to_comments(text, quoted_until)
+    return tree.documents
+
+
+def _events(text: str) -> Iterator[Any]:
+    try:
+        yield from yaml.parse(text, _LOADER)
+    except yaml.MarkedYAMLError as error:
+        # The parser's message is not passed on, because it may quote the file.
+        is_unfinished = "scanning" in (error.context or "")
+        mark = error.context_mark if is_unfinished else error.problem_mark
+        raise EntryError(
+            mark.line + 1 if mark else 1, f"the YAML is broken; indent evenly with spaces, and {_QUOTE_IT}"
+        ) from None
+    except yaml.YAMLError:
+        control = yaml.reader.Reader.NON_PRINTABLE.search(text)
+        line = text.count("\n", 0, control.start() if control else 0) + 1
+        raise EntryError(line, "YAML does not allow a control character that is here; remove it") from None
+
+
+def _node(event: Any, lines: list[str]) -> Node:
+    line, last_line = event.start_mark.line + 1, event.end_mark.line + 1
+    if event.anchor is not None or event.tag not in _HARMLESS_TAGS:
+        raise EntryError(line, f"YAML takes this for an alias, anchor or tag, which a list cannot use; {_QUOTE_IT}")
+    if not isinstance(event, yaml.ScalarEvent):
+        return Node([] if isinstance(event, yaml.SequenceStartEvent) else {}, line)
+    spanned = lines[line - 1 : last_line] if event.style not in ("|", ">") else []
+    is_wrapped = len(spanned) > 1 and len(spanned[0]) >= _WRAP_COLUMN and not spanned[1].lstrip().startswith("- ")
+    if len(spanned) > 1 and not is_wrapped:
+        # YAML joins a misindented entry to the one above. Put the line break back, so that the entry is refused.
+        return Node("\n".join(spanned), line)
+    return Node(event.value, line, is_bare=not event.style)
+
+
+def _record_quoted_span(event: Any, quoted_until: dict[int, int]) -> None:
+    for line in range(event.start_mark.line, event.end_mark.line):
+        quoted_until[line + 1] = sys.maxsize
+    quoted_until[event.end_mark.line + 1] = event.end_mark.column
+
+
+def _refuse_entries_lost_to_comments(text: str, quoted_until: dict[int, int]) -> None:
+    """Refuses an entry that YAML would cut short: it reads `- #sale` as empty, and `- Room #5` as `Room`."""
+    if "#" not in text:
+        return
+    for number, line in numbered_lines(text):
+        comment = _COMMENT.search(line, quoted_until.get(number, 0))
+        if comment and comment[1].strip():
+            before = line[: comment.start()].strip()
+            if before and not before.endswith(("'", '"', "]", "}")):
+                raise EntryError(
+                    number, "YAML drops the text from # on; put quotes around the entry, or a space after a comment's #"
+                )

@@ -1,0 +1,1 @@
+"""Works on logits: penalties, the nucleus, draws, beams, shortlists and log-probabilities."""

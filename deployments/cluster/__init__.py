@@ -1,0 +1,1 @@
+"""What replicas need to work together: fingerprints, rollouts, handover and status."""

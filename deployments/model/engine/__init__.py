@@ -1,0 +1,1 @@
+"""Bridle's own engine, which computes tokens. Start reading at `loop.py`."""

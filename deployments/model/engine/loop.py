@@ -1,0 +1,164 @@
+"""The step loop: draft, schedule a batch, compute its logits, and have the sampler decide when it is time."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import TYPE_CHECKING, TypeVar
+
+from decoding.arrays import Scores
+from decoding.matching.patterns import SlowPatternError
+from decoding.sampling.nucleus import LogitsError
+from decoding.sampling.shortlist import weighs_whole_row
+from deployments.messages import Failed, Step
+from deployments.model.engine.drafts import Drafter
+from deployments.model.engine.grammar_masks import GrammarMasks
+from deployments.model.engine.reading import Logits
+from deployments.model.engine.run_ahead import RunAhead
+from deployments.model.engine.tasks import RunningTask, RunningTasks, log_fault
+from deployments.model.sampler_client import SamplerClient
+from model.scheduling.scheduler import Plan
+
+if TYPE_CHECKING:
+    from model.output import Output
+    from model.runner import Runner
+
+logger = logging.getLogger("ray.serve")
+
+T = TypeVar("T")
+
+STEP_TIMEOUT_SECONDS = 60.0
+LEAST_ROWS_FOR_TWO_THREADS = 4
+
+
+@dataclass
+class Totals:
+    steps: int = 0
+    rows: int = 0
+    model_seconds: float = 0.0
+    sampler_seconds: float = 0.0
+    guessed: int = 0
+    guessed_right: int = 0
+    drafted: int = 0
+    drafted_right: int = 0
+
+
+class Engine:
+    def __init__(
+        self,
+        runner: "Runner",
+        tasks: RunningTasks,
+        sampler: SamplerClient,
+        drafter: Drafter,
+        grammars: GrammarMasks,
+    ) -> None:
+        self.totals = Totals()
+        self._runner, self._tasks, self._sampler, self._drafter = runner, tasks, sampler, drafter
+        self._grammars, self._ahead = grammars, RunAhead(tasks, grammars.end_token_ids)
+        self._thread, self._reader = ThreadPoolExecutor(1, "steps"), ThreadPoolExecutor(1, "shortlists")
+        self._step_began: float | None = None
+
+    async def run(self) -> None:
+        while True:
+            await self._draft()
+            plan = self._tasks.scheduler.next_plan()
+            seconds = await self._compute(plan) if plan.batch.chunks else 0
+            if due := self._ahead.take_due(not plan.batch.chunks, seconds):
+                await self._sampler.decide(due)
+                self.totals.sampler_seconds = self._sampler.seconds_waited
+                self.totals.guessed, self.totals.guessed_right = self._tasks.guessed, self._tasks.guessed_right
+            elif not plan.batch.chunks:
+                await self._tasks.wait_for_a_change()
+
+    @property
+    def is_stuck(self) -> bool:
+        return self._step_began is not None and time.monotonic() - self._step_began > STEP_TIMEOUT_SECONDS
+
+    async def _draft(self) -> None:
+        going = [task for task in self._tasks.scheduler.running if not task.awaits_decision]
+        rows = sum(task.width + task.prefill_left for task in going)
+        if wanted := self._drafter.copy([self._tasks.by_scheduled[task] for task in going], rows):
+            self._step_began = time.monotonic()
+            try:
+                await self._on_thread(self._drafter.ask_model, wanted)
+            except Exception as error:  # The step goes on without drafts.
+                log_fault("The draft model", error)
+            self._step_began = None
+
+    async def _compute(self, plan: Plan) -> float:
+        """Gives each task that got logits its new steps, and returns the seconds that this took."""
+        ready = [self._tasks.by_scheduled[scheduled] for scheduled in plan.ready]
+        scoring = [(self._tasks.by_scheduled[scheduled], chunk.start) for scheduled, chunk in plan.scoring]
+        starts = [0, *accumulate(len(scheduled.rows) + len(scheduled.draft) for scheduled in plan.ready)]
+
+        def run() -> tuple["Output", Logits, list[list[Step]]]:
+            output = self._runner.run(plan.batch)
+            logits = Logits(output, self._grammars, self._runner.description.device == "cuda")
+            return output, logits, self._read(list(zip(ready, starts, strict=False)), logits)
+
+        self._step_began = began = time.monotonic()
+        try:
+            output, logits, steps = await self._on_thread(run)
+            for (running, start), prompt_logits in zip(scoring, output.all_logits, strict=True):
+                await self._score_prompt(running, start, prompt_logits)
+        except Exception:
+            logger.exception("A step failed")
+            self._find_the_culprit(plan)
+            return 0
+        finally:
+            self._step_began = None
+        seconds = time.monotonic() - began
+        self._record(plan, dict(zip(ready, steps, strict=True)), seconds)
+        for running, new_steps, start in zip(ready, steps, starts, strict=False):
+            self._ahead.add(running, new_steps, logits, start, began)
+        return seconds
+
+    def _read(self, ready: list[tuple[RunningTask, int]], logits: Logits) -> list[list[Step]]:
+        """While NumPy weighs a whole row, a second thread can run. Other shortlists are quicker on one."""
+
+        def read(part: list[tuple[RunningTask, int]]) -> list[list[Step]]:
+            return [self._ahead.read(running, logits, start) for running, start in part]
+
+        slow_rows = sum(weighs_whole_row(running.task.spec.options) for running, _ in ready)
+        has_second_core = self._runner.threads > 1 and self._runner.description.device == "cpu"
+        if slow_rows < LEAST_ROWS_FOR_TWO_THREADS or not has_second_core:
+            return read(ready)
+        later = self._reader.submit(read, ready[len(ready) // 2 :])
+        return read(ready[: len(ready) // 2]) + later.result()
+
+    def _record(self, plan: Plan, steps: dict[RunningTask, list[Step]], seconds: float) -> None:
+        self.totals.steps += 1
+        self.totals.rows += len(plan.batch.chunks)
+        self.totals.model_seconds += seconds
+        if all(len(chunk.tokens) <= chunk.wants_next + 1 for chunk in plan.batch.chunks):
+            self._drafter.record_step(sum(len(chunk.tokens) for chunk in plan.batch.chunks), seconds)
+        for running, new_steps in steps.items():
+            self._drafter.record_draft(running, len(running.scheduled.draft), len(new_steps) - 1)
+            self.totals.drafted += len(running.scheduled.draft)
+            self.totals.drafted_right += len(new_steps) - 1
+
+    async def _score_prompt(self, running: RunningTask, start: int, logits: Iterator[Scores]) -> None:
+        if running in self._tasks and running.scorer:
+            mask = await self._sampler.local_mask(running.rules)
+            try:
+                await self._on_thread(running.scorer.read, start, logits, mask)
+            except LogitsError as error:
+                self._tasks.fail(running, Failed(f"the model failed on this request: {error}"))
+            except SlowPatternError:
+                self._tasks.fail(running, Failed("a pattern of the operator's policy took too long on this prompt"))
+
+    def _find_the_culprit(self, plan: Plan) -> None:
+        """A job fails only if it was alone in the step. Otherwise the scheduler now runs each of the jobs alone."""
+        if len({task.job for task in plan.tasks}) == 1:
+            # A first failure may be this replica's fault, and not the request's.
+            may_resume = not any(task.is_suspect for task in plan.tasks)
+            failed = Failed("the model failed in a step; the server's log has the cause", may_resume)
+            for running in filter(None, map(self._tasks.by_scheduled.get, plan.tasks)):
+                self._tasks.fail(running, failed)
+        self._tasks.scheduler.undo(plan)
+
+    def _on_thread(self, work: Callable[..., T], *arguments: object) -> Awaitable[T]:
+        return asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)

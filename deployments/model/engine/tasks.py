@@ -1,0 +1,131 @@
+"""The tasks that are on this replica, each with its place in the scheduler and its job's outbox."""
+
+import asyncio
+import logging
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from decoding.arrays import Scores
+from decoding.sampling.logprobs import PromptScorer
+from decoding.state import Decision
+from deployments.messages import Failed, Job, RequestRules, Step, Task, Update
+from deployments.model.outbox import Outbox
+from model.scheduling.scheduler import Scheduler
+from model.scheduling.task import ScheduledTask
+
+logger = logging.getLogger("ray.serve")
+
+
+class Undecided(NamedTuple):
+    """The steps that a task has taken since its last decision."""
+
+    steps: list[Step]
+    whole_rows: Callable[[], Scores]  # of the first step, in case its shortlists are too short
+    since: float
+
+
+@dataclass(eq=False)
+class RunningTask:
+    index: int  # in its job
+    task: Task
+    scheduled: ScheduledTask
+    rules: RequestRules
+    outbox: Outbox
+    scorer: PromptScorer | None
+    reach: int  # the most steps that it may take between decisions; wrong guesses lower it
+    undecided: Undecided | None = None
+
+    @property
+    def may_guess(self) -> bool:
+        """The first token never waits, and rows that depend on each other are decided step by step."""
+        return self.reach > 1 and self.scheduled.has_begun and self.task.spec.options.rows == 1
+
+    @property
+    def output(self) -> list[int]:
+        """Of a task with one row, with its guesses."""
+        guesses = (step.guess for step in self.undecided.steps if step.guess is not None) if self.undecided else ()
+        return [*self.task.state.rows[0].ids, *guesses]
+
+    @property
+    def room(self) -> int:
+        """The number of steps that it may still take before its next decision."""
+        if not self.may_guess:
+            return 0
+        left = self.task.spec.options.max_tokens - len(self.task.state.rows[0].ids)
+        return min(self.reach, left) - (len(self.undecided.steps) if self.undecided else 0)
+
+
+class RunningTasks:
+    """A client can leave at any `await`, so every method here ignores a task that was already removed."""
+
+    def __init__(self, scheduler: Scheduler, run_ahead: int) -> None:
+        self.scheduler, self._run_ahead = scheduler, run_ahead
+        self.guessed = self.guessed_right = 0
+        self.by_scheduled: dict[ScheduledTask, RunningTask] = {}
+        self._changed = asyncio.Event()
+
+    def __contains__(self, running: RunningTask) -> bool:
+        return running.scheduled in self.by_scheduled
+
+    def add(self, index: int, job: Job, outbox: Outbox) -> RunningTask:
+        task = job.tasks[index]
+        options, is_new = task.spec.options, not task.state.operator_digest
+        scorer = PromptScorer(task.prompt, options.top_logprobs) if job.scores_prompts and is_new else None
+        outputs = [()] if is_new else [row.ids for row in task.state.rows]
+        scheduled = self.scheduler.add(
+            task.prompt, options.rows, scorer is not None, outputs, job.rules.cache, job=outbox
+        )
+        self.by_scheduled[scheduled] = running = RunningTask(
+            index, task, scheduled, job.rules, outbox, scorer, self._run_ahead
+        )
+        self._changed.set()
+        return running
+
+    def remove(self, running: RunningTask) -> None:
+        if self.by_scheduled.pop(running.scheduled, None):
+            self.scheduler.remove(running.scheduled)
+            self._changed.set()
+
+    def fail(self, running: RunningTask, failed: Failed) -> None:
+        if running in self:
+            running.outbox.fail(failed)
+            self.remove(running)
+
+    def fail_with(self, running: RunningTask, error: Exception) -> None:
+        log_fault("A request", error)
+        self.fail(running, Failed("the model replica failed on this request; the server's log has the cause"))
+
+    def apply(self, running: RunningTask, decision: Decision) -> None:
+        if running not in self:
+            return
+        running.task = running.task._replace(state=decision.state)
+        scores, running.scorer = running.scorer.scores if running.scorer else None, None
+        update = Update(running.index, decision.deltas, decision.state, running.scheduled.cached_tokens or 0, scores)
+        running.outbox.put(update, len(self.scheduler.running), is_paced=running.may_guess)
+        if decision.moves:
+            self.scheduler.advance(running.scheduled, decision.moves)
+            self._changed.set()
+        else:
+            self.remove(running)
+
+    def rate_guesses(self, running: RunningTask, steps: list[Step], decision: Decision) -> None:
+        """Call it before `apply`. Each step after a wrong guess was wasted, so such a task then runs less far ahead."""
+        guesses = [step.guess for step in steps if step.guess is not None]
+        right = len(guesses)
+        if guesses and decision.moves:
+            chosen = decision.state.rows[0].ids[len(running.task.state.rows[0].ids) :]
+            right = sum(guess == token for guess, token in zip(guesses, chosen, strict=False))
+        self.guessed, self.guessed_right = self.guessed + len(guesses), self.guessed_right + right
+        reach = running.reach + 2 if right == len(guesses) else max(running.reach // 2, 2)
+        running.reach = min(reach, self._run_ahead)
+
+    async def wait_for_a_change(self) -> None:
+        self._changed.clear()
+        await self._changed.wait()
+
+
+def log_fault(what: str, error: Exception) -> None:
+    """Leaves out the exception's own text, which could quote a prompt or an entry."""
+    logger.error("%s failed with %s\n%s", what, type(error).__name__, "".join(traceback.format_tb(error.__traceback__)))

@@ -1,0 +1,1 @@
+"""The operator's live policy, for whichever replica needs it."""

@@ -1,0 +1,118 @@
+from pathlib import Path
+
+import pytest
+
+from decoding.rules.blocklist import BlocklistError
+from decoding.rules.files.policy_file import read_policy, read_tenants
+
+EXAMPLE = Path(__file__).parents[4] / "deploy" / "policy.yaml"
+KEY = "ab" * 32
+RULE = "format: 1\nrules:\n  - name: a\n"
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(text, encoding="utf-8"):
+        (tmp_path / "policy.yaml").write_bytes(text.encode(encoding))
+        return read_policy(tmp_path / "policy.yaml")
+
+    return read
+
+
+def test_the_example_and_its_defaults():
+    rules = read_policy(EXAMPLE).rules
+    assert [(rule.name, rule.action, rule.replacement) for rule in rules] == [
+        ("rivals", "redact", "another company"),
+        ("cliches", "rewind", ""),
+        ("personal data", "redact", "[redacted]"),
+        ("instructions", "stop", "I can't share that."),
+        ("promises", "report", ""),
+    ]
+    assert (rules[0].blocklist.match, rules[0].blocklist.allowed) == ("forms", ("acme thread",))
+    assert rules[2].blocklist.patterns == (r"ORD-\d{6}",)
+    assert read_tenants(EXAMPLE) is None
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_it_reads_the_same_however_it_was_saved(read, encoding):
+    text = EXAMPLE.read_text().replace("Acme", "Société Générale")
+    assert read("---\r\n" + text.replace("\n", "  \r\n"), encoding).rules == read(text).rules
+
+
+def test_no_value_is_converted(read):
+    assert read(RULE + "    phrases: [no, 007, 1.10, 'null']").rules[0].blocklist.phrases == (
+        "no",
+        "007",
+        "1.10",
+        "null",
+    )
+
+
+def test_files_are_found_beside_the_policy_each_with_its_own_column(read, tmp_path):
+    (tmp_path / "a.csv").write_text("brand,rival\nAcme,Globex\n")
+    (tmp_path / "b.txt").write_text("Initech\n")
+    (rule,) = read(RULE + "    files: [{path: a.csv, column: 2}, b.txt]").rules
+    assert rule.blocklist.phrases[-2:] == ("Globex", "Initech")
+
+
+@pytest.mark.parametrize(
+    ("text", "line", "cause"),
+    [
+        ("rules: []", 1, "must have `format: 1`"),
+        ("format: 2\nrules: []", 1, "must have `format: 1`"),
+        ("format: 1\n", 1, "`rules` is missing"),
+        ("format: 1\nrules:\n", 2, "a value is missing"),
+        ("format: 1\nrules: []\n---\nformat: 1\n", 4, "a second YAML document"),
+        ("- secret", 1, "the file must hold keys"),
+        (RULE, 3, "nothing to match"),
+        (RULE + "    phrase: [secret]", 4, "did you mean `phrases`?"),
+        (RULE + "    secret: x", 4, "a key is unknown"),
+        (RULE + "    phrases: secret, other", 4, "`phrases` must be a list"),
+        (RULE + "    phrases: [secret]\n    phrases: [other]", 5, "a key is repeated"),
+        (RULE + "    phrases:\n      - secret: word", 5, "an item of `phrases` must be text"),
+        (RULE + "    phrases:\n      - secret\n        other", 5, "runs over several lines"),
+        (RULE + "    phrases:\n      - secret #5", 5, "YAML drops the text from # on"),
+        (RULE + "    phrases: [*secret]", 4, "put quotes around"),
+        (RULE + "    phrases: [“secret”]", 4, "curly quotes"),
+        (RULE + "    phrases: [secret, '*']", 4, "holds no phrase"),
+        (RULE + "    phrases: [secret]\n    action: block", 5, "`action` should be 'stop', "),
+        (RULE + "    phrases: [secret]\n    replacement: x", 5, "only for `action: redact`"),
+        (RULE + "    phrases: [secret]\n    action: redact\n    replacement: secrets", 6, "matches its own"),
+        (RULE + "    phrases: [secret]\n    kinds: [email]", 3, "give it an `action`"),
+        (RULE + "    phrases: [secret]\n    tenants: [x]", 5, "not under the file's `tenants`"),
+        (RULE + "    phrases: [secret]\n    tenants: []", 5, "`tenants` is empty"),
+        (RULE + "    phrases: [secret]\n  - {name: a, phrases: [b]}", 5, "another rule has this name"),
+        (RULE.replace(": a", ": request") + "    phrases: [secret]", 3, "another rule has this name"),
+        (RULE + "    kinds: [email]\n    action: mask", 5, "use `redact`"),
+        (RULE + "    kinds: [iban]", 4, "should be 'email', "),
+        (RULE + "    protect: system\n    allow: [secret]", 5, "does not apply to protected text"),
+        (RULE + "    files: [missing.txt]", 4, "cannot be read"),
+        (RULE + "    patterns: ['(secret']", 4, "not a regular expression"),
+        (RULE + "    patterns: ['(secret)*']", 4, "matches the empty text"),
+        (RULE + "    patterns: ['(?:a|aa)+secret']", 4, "too slow"),
+        (RULE + "    patterns: ['(?r)secret']", 4, "searches backwards"),
+        (RULE + r"    patterns: ['secret \K\d+']", 4, "a stream cannot use"),
+        (RULE + r"    patterns: ['(?<=secret\s*)\d+']", 4, "a stream cannot use"),
+        (RULE + r'    patterns: ["\bsecret"]', 4, "single quotes"),
+        (RULE + r"    patterns: [secret\d{3,5}]", 4, "quotes"),
+        ("format: 1\nrules: []\ntenants:\n  a: {key_sha256: secret}", 4, "64 hex digits"),
+        (
+            f"format: 1\nrules: []\ntenants:\n  a: {{key_sha256: {KEY}}}\n  b: {{key_sha256: {KEY}}}",
+            5,
+            "another tenant",
+        ),
+    ],
+)
+def test_a_fault_names_its_line_and_quotes_no_entry(read, text, line, cause):
+    with pytest.raises(BlocklistError) as refusal:
+        read(text)
+    assert f"policy.yaml, line {line}: " in str(refusal.value)
+    assert cause in str(refusal.value)
+    assert "secret" not in str(refusal.value)
+
+
+def test_token_ids_cannot_be_redacted(read, tmp_path):
+    (tmp_path / "ids.yaml").write_text("token_ids: [5]")
+    assert read(RULE + "    files: [ids.yaml]").rules[0].blocklist.token_ids == (5,)
+    with pytest.raises(BlocklistError, match="always masked"):
+        read(RULE + "    files: [ids.yaml]\n    action: report")
