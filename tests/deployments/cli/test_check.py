@@ -9,7 +9,7 @@ import pytest
 from decoding.rules.blocklist import Blocklist
 from deployments.cli.main import main
 
-FILES = Path(__file__).parents[2] / "decoding" / "lists" / "files"
+FILES = Path(__file__).parents[2] / "decoding" / "rules" / "files" / "files"
 EXPECTED = json.loads((FILES / "expected.json").read_bytes())
 COMMAND = [sys.executable, "-c", "from deployments.cli.main import main; raise SystemExit(main())", "check"]
 
