@@ -34,6 +34,7 @@ class Options:
     num_beams: int = 1
     length_penalty: float = 1.0
     grammar: str | None = None  # in a form that llguidance reads; the model's text follows it
+    required: tuple[tuple[str, ...], ...] = ()  # The grammar makes every reply hold one text from each of these.
     lookahead: int = 0  # as much of MOST_LOOKAHEAD as the context and the KV cache have room for
     top_logprobs: int | None = 0  # None where the reply has no log-probabilities, which are then not worked out
 

@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from math import inf
 from typing import Literal, NamedTuple
 
+from decoding.guard.findings import Finding
+from decoding.guard.guard import GuardState
 from decoding.rules.rule import Hit
 from decoding.spec import Options
 
@@ -21,9 +23,13 @@ class Token(NamedTuple):
     hit: Hit | None = None  # the match that it stands in place of
     text: str = ""  # the whole characters that it adds
     pending_before: bytes = b""  # the first bytes of a character, which earlier tokens left unfinished
+    is_partial: bool = False  # it ends inside a character
     is_constrained: bool = False  # a grammar allowed few tokens here
-    may_begin_stop: bool = False  # the text up to here ends in the start of a stop string
     score: float = 0.0  # what it adds to a beam's score
+
+
+def text_of(tokens: Iterable[Token]) -> str:
+    return "".join([token.text for token in tokens])
 
 
 def listed(tokens: Iterable[Token]) -> list[Token]:
@@ -45,8 +51,31 @@ class Ending(NamedTuple):
 
     reason: FinishReason
     tokens: int
-    characters: int | None = None  # if a stop string cuts the last tokens' text short
+    characters: int  # of the model's text, which leaves out the text of a stop token
     hit: Hit | None = None  # the rule that left no way on
+
+
+class Probe(NamedTuple):
+    """What the model would write from one position if the request let it. See `steering/probes.py`."""
+
+    position: int
+    offset: int  # the length of the row's text at that position
+    is_cut: bool  # a grammar or a bias keeps the row from taking the first of `ids`
+    ids: tuple[int, ...] = ()
+    text: str = ""
+    match: Finding | None = None  # that the first of `ids` turned out to be part of
+
+
+class Outlet(NamedTuple):
+    """A row's committed tokens, on their way through the guard."""
+
+    waiting: tuple[Token, ...] = ()  # committed, and not yet sent
+    guard: GuardState = GuardState()
+    sent: int = 0  # tokens
+    hidden: tuple[tuple[int, int], ...] = ()  # where the operator's rules redacted the model's text
+    is_edited: bool = False
+    spelling: str = ""  # under a grammar, the reader's text with its special tokens
+    score: float = 0.0  # of the tokens that the reader has seen
 
 
 class Row(NamedTuple):
@@ -54,29 +83,35 @@ class Row(NamedTuple):
     ids: tuple[int, ...] = ()
     text: str = ""  # all that the model has written
     pending: bytes = b""  # the first bytes of a character, three at most
-    held: tuple[Token, ...] = ()  # the last tokens, not yet sent
-    shown: str = ""  # what the reader was sent, which differs from the model's text where it was redacted
-    marks: tuple[tuple[int, int], ...] = ()  # under a grammar, the special tokens sent, each after its place in `shown`
+    held: tuple[Token, ...] = ()  # the last tokens, which a rewind may still take back; the others are committed
+    outlet: Outlet = Outlet()
     rewinds: int = 0
+    request_rewinds: int = 0  # those of them that the request's own rules caused
     retreats: int = 0  # from a grammar's dead ends
     bans: tuple[Ban, ...] = ()
     stepped_in: tuple[Hit, ...] = ()  # the entries whose near misses are avoided
+    probing: Probe | None = None  # While this is set, the last tokens are a probe's, and will be taken back.
+    probes: tuple[Probe, ...] = ()  # the finished ones
     score: float = 0.0
     ending: Ending | None = None
-    is_complete: bool = False  # the model itself has ended the text
+    is_complete: bool = False  # the model or the grammar has ended the text, so nothing could follow it
 
     @property
-    def sent(self) -> int:
+    def committed(self) -> int:
         return len(self.ids) - len(self.held)
+
+    @property
+    def committed_length(self) -> int:
+        return len(self.text) - len(text_of(self.held))
 
     @property
     def sent_length(self) -> int:
         """Of the model's text."""
-        return len(self.text) - sum(len(token.text) for token in self.held)
+        return self.outlet.guard.source_length
 
 
 class Delta(NamedTuple):
-    """Tokens of one choice that have passed the gate."""
+    """Tokens of one choice that have passed the guard."""
 
     choice: int
     tokens: tuple[Token, ...]
@@ -99,6 +134,9 @@ class State(NamedTuple):
     def start(cls, options: Options) -> "State":
         return cls(tuple(Row(choice) for choice in range(options.n if options.num_beams == 1 else 1)))
 
+    def ended(self) -> "State":
+        return State((), rewinds=self.rewinds, operator_digest=self.operator_digest)
+
 
 class Move(NamedTuple):
     """How the model gets a row's next tokens from one of this step's rows."""
@@ -106,6 +144,11 @@ class Move(NamedTuple):
     parent: int
     kept: int
     token: int | None  # None after a rewind: the row needs its logits at an earlier place
+
+    @classmethod
+    def to(cls, row: Row, parent: int, parents_length: int) -> "Move":
+        grew = len(row.ids) > parents_length
+        return cls(parent, len(row.ids) - grew, row.ids[-1] if grew else None)
 
 
 class Decision(NamedTuple):

@@ -1,55 +1,79 @@
-"""One step of one task: from its logits and its state to a decision."""
+"""The pipeline, which runs one way: logits -> steering -> committed tokens -> the guard -> the reader.
+
+`step` steers one position of a task and commits the tokens that no rewind can reach. `send` takes the committed tokens
+through the guard, once for any number of steps.
+"""
 
 from collections.abc import Sequence
 
-from decoding.gate import is_shut, release, release_last
-from decoding.mask import Mask
+from decoding.release import release
 from decoding.sampling.beams import step_beams
 from decoding.sampling.logprobs import Distribution
-from decoding.spec import TaskSpec
+from decoding.spec import Options, TaskSpec
 from decoding.state import Decision, Ending, Move, Row, State
-from decoding.steering.choose import cause_of_a_dead_end, choose
-from decoding.steering.dead_ends import retreat
-from decoding.steering.rewind import count_to_send, is_over, proven_match, recheck, rewind
-from decoding.text import append
+from decoding.steering.choose import choose
+from decoding.steering.dead_ends import blocked_requirement, cause_of_a_dead_end, give_up, retreat
+from decoding.steering.probes import append, go_on_probing, probe_a_choice
+from decoding.steering.rewind import commit, count_to_commit, is_over, proven_match, recheck, rewind
+from decoding.steering.steering import Steering
 
 
-def step(models: Sequence[Distribution], spec: TaskSpec, state: State, mask: Mask, operator_digest: str) -> Decision:
+def step(
+    models: Sequence[Distribution], spec: TaskSpec, state: State, steering: Steering, operator_digest: str
+) -> Decision:
     """`models` has one for each of the state's rows, or only the prompt's, from which every choice begins."""
-    rules_changed = state.operator_digest != operator_digest
+    options, is_first, rules_changed = spec.options, not state.operator_digest, state.operator_digest != operator_digest
     state = state._replace(operator_digest=operator_digest)
-    if spec.options.num_beams > 1:
-        return step_beams(models, spec, state, mask, rules_changed)
+    if is_first and (hit := blocked_requirement(options, steering)):
+        deltas = [release(give_up(row, hit), options, steering, is_last=True)[1] for row in state.rows]
+        return Decision(state.ended(), deltas, [])
+    if options.num_beams > 1:
+        return step_beams(models, spec, state, steering, rules_changed)
 
     rows, deltas, moves, rewinds = [], [], [], state.rewinds
     for index, before in enumerate(state.rows):
         parent = index if len(models) > 1 else 0
-        row = recheck(before, mask) if rules_changed else before
-        if row.ids == before.ids:
-            row = _advance(row, models[parent], spec, mask)
+        row = recheck(before, steering) if rules_changed else before
+        if len(row.ids) == len(before.ids):
+            row = _advance(row, models[parent], spec, steering)
         rewinds += row.rewinds - before.rewinds
-
-        if not row.ending and is_shut(row, mask):
-            row = row._replace(ending=Ending("content_filter", len(row.ids)))
-        if is_over(row, spec.options, mask):
-            deltas.append(release_last(row, mask))
+        if is_over(row, options, steering):
+            deltas.append(release(row, options, steering, is_last=True)[1])
             continue
-        row, delta = release(row, count_to_send(row, mask), mask)
-        if delta.tokens:
-            deltas.append(delta)
-        grew = len(row.ids) > len(before.ids)
-        moves.append(Move(parent, len(row.ids) - grew, row.ids[-1] if grew else None))
-        rows.append(row)
+        rows.append(row if row.ending or row.probing else commit(row, count_to_commit(row, steering)))
+        moves.append(Move.to(row, parent, len(before.ids)))
     return Decision(state._replace(rows=tuple(rows), rewinds=rewinds), deltas, moves)
 
 
-def _advance(row: Row, model: Distribution, spec: TaskSpec, mask: Mask) -> Row:
+def send(decision: Decision, options: Options, steering: Steering) -> Decision:
+    """A row ends here if the guard stops it, or if the reader's text reaches a stop string."""
+    if options.num_beams > 1:  # A beam search sends what its beams agree on, in its own step.
+        return decision
+    rows, deltas, moves = [], list(decision.deltas), []
+    for before, move in zip(decision.state.rows, decision.moves, strict=True):
+        row, delta = release(before, options, steering)
+        if delta.tokens or delta.finish_reason:
+            deltas.append(delta)
+        if not delta.finish_reason:
+            rows.append(row)
+            moves.append(move)
+    return Decision(decision.state._replace(rows=tuple(rows)), deltas, moves)
+
+
+def _advance(row: Row, model: Distribution, spec: TaskSpec, steering: Steering) -> Row:
     """The row with one more token, or rewound, or ended because every token is blocked."""
-    row, token = choose(row, model, spec, mask)
-    if token is None and mask.grammar and not row.ending:
-        return retreat(row, cause_of_a_dead_end(row, spec.options, mask), mask)
-    if token is None:
-        return row._replace(ending=Ending("content_filter", row.ending.tokens if row.ending else len(row.ids)))
-    row = append(row, token, spec.options, mask)
-    match = proven_match(row, spec.options, mask)
-    return rewind(row, match, mask) if match else row
+    options = spec.options
+    if row.probing:
+        return go_on_probing(row, model, options, steering)
+    chosen, token, unblocked = choose(row, model, spec, steering)
+    grown = probe_a_choice(row, token and token.id, unblocked, model, spec, steering)
+    grown = grown or (token and append(chosen, token, options, steering))
+    if not grown and steering.grammar and not row.ending:
+        return retreat(chosen, cause_of_a_dead_end(row, options, steering), steering)
+    if not grown:
+        ending = row.ending or Ending("length", len(row.ids), len(row.text))
+        return row._replace(ending=ending._replace(reason="content_filter"))
+    if len(grown.ids) == len(row.ids):  # A probe was settled at once, so the same logits still serve.
+        return _advance(grown, model, spec, steering)
+    match = None if grown.probing else proven_match(grown, options, steering)
+    return rewind(grown, match, steering) if match else grown

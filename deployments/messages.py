@@ -10,11 +10,12 @@ from typing import NamedTuple
 
 from decoding.arrays import Scores
 from decoding.rules.blocklist import EMPTY_BLOCKLIST, Blocklist
+from decoding.rules.policy import Policy
 from decoding.rules.rule import Rule
-from decoding.sampling.logprobs import PromptScore
 from decoding.sampling.shortlist import Shortlist
 from decoding.spec import TaskSpec
 from decoding.state import Decision, Delta, State
+from decoding.steering.alternatives import PromptScore
 
 HEARTBEAT_SECONDS = 2.0
 """A job that was accepted gets an item at least this often, so that silence means a hung replica."""
@@ -66,27 +67,14 @@ class Task(NamedTuple):
     state: State
 
 
-class RequestRules(NamedTuple):
-    """What a request adds to the operator's rules, and what decides which of those hold for it."""
-
-    own: tuple[Rule, ...] = ()
-    lists: tuple[Blocklist, ...] = ()  # those that its own rules name
-    tenant: str | None = None
-    system: Blocklist = EMPTY_BLOCKLIST  # its system messages as protected text, in case the policy wants that
-    masks: bool = False  # it wants no rewinds
-
-    @property
-    def cache(self) -> bytes:
-        """Names its prefix cache, since a shared one would tell one tenant what another has sent."""
-        return (self.tenant or "").encode()
-
-
 @dataclass(frozen=True)
 class Job:
     """One HTTP request, as a model replica runs it."""
 
     tasks: dict[int, Task]  # those not yet finished, by their place in the request
-    rules: RequestRules = RequestRules()  # noqa: RUF009  # It is immutable.
+    rules: Policy = Policy()  # noqa: RUF009  # The request's own, which it adds to the operator's.
+    tenant: str | None = None
+    system: Blocklist = EMPTY_BLOCKLIST  # its system messages as protected text, in case the policy wants that
     stream: bool = False
     scores_prompts: bool = False
     may_shorten: bool = False  # `max_tokens` is a default, which gives way to the KV cache's size
@@ -100,8 +88,13 @@ class Job:
     def rows(self) -> int:
         return sum(task.spec.options.rows for task in self.tasks.values())
 
+    @property
+    def cache(self) -> bytes:
+        """Names its prefix cache, since a shared one would tell one tenant what another has sent."""
+        return (self.tenant or "").encode()
+
     def of_tenant(self, tenant: str | None) -> "Job":
-        return replace(self, rules=self.rules._replace(tenant=tenant))
+        return replace(self, tenant=tenant)
 
     def shortened(self, most_tokens: int) -> "Job":
         def shorten(task: Task) -> Task:
@@ -121,6 +114,7 @@ class Accepted(NamedTuple):
     most_tokens: int  # that a row has room for, its lookahead included
     stamp: ListStamp
     weights: str = ""
+    protects_system: bool = False  # a rule protects the job's system messages
 
 
 class Update(NamedTuple):
@@ -184,7 +178,7 @@ class TaskSteps(NamedTuple):
 class Call(NamedTuple):
     tasks: list[TaskSteps]
     operator_digest: str
-    # Rules name their lists by digest. A list travels only when it is new, or when a `Resend` has asked for it.
+    # A rule names its list by digest. A list travels only when it is new, or when a `Resend` has asked for it.
     operator_lists: tuple[Blocklist, ...] = ()
     request_lists: tuple[Blocklist, ...] = ()
 

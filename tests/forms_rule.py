@@ -1,6 +1,7 @@
 """When a text holds a phrase under `match: forms`: the definition, written to be read and not to be fast."""
 
 import re
+from functools import lru_cache
 from typing import NamedTuple
 
 from confusable_homoglyphs.confusables import confusables_data
@@ -17,6 +18,7 @@ class Letter(NamedTuple):
     begins_a_word: bool
 
 
+@lru_cache
 def letters(text):
     found, gap, before = [], "", " "
     for character in text:

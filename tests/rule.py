@@ -5,6 +5,7 @@ import json
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator
+from functools import cache
 
 # Korean has spaces, but glues particles to its words.
 SCRIPTS_WITHOUT_WORD_EDGES = (
@@ -39,6 +40,7 @@ def is_invisible(character: str) -> bool:
     )
 
 
+@cache
 def fold_character(character: str) -> str:
     if character.isspace():
         return " "
@@ -58,6 +60,7 @@ def fold(text: str) -> str:
     return folded
 
 
+@cache
 def is_in_word(character: str) -> bool:
     name = unicodedata.name(character, "")
     return is_letter_or_digit(character) and not any(script in name for script in SCRIPTS_WITHOUT_WORD_EDGES)

@@ -233,7 +233,7 @@ class Stage:
                 self.runner,
                 scheduler,
                 lambda call: self.sample(call),
-                self.sampler.mask,
+                self.sampler.steering,
                 operator,
                 grammars,
                 self.settings.run_ahead,

@@ -3,16 +3,16 @@
 import json
 import re
 
-from decoding.matching.matcher import Matcher
+from decoding.matching.search import ListSearch
 from decoding.matching.spans import Span, Status
 
 _OPEN_STRING = re.compile(r'(?:^|[{\[,:])\s*"(?:[^"\\\n]|\\.)*(?P<escape>\\)?\Z')
 _REST_OF_STRING = re.compile(r'(?:[^"\\\n]|\\.)*(?=")')
 
 
-def scan_strings(matcher: Matcher, text: str, since: int, lead: str) -> list[Span]:
-    r"""As `Matcher.scan`, but `key=\S+` ends with its string, and the `n` of `\n` begins no match."""
-    spans = matcher.scan(text, since, lead)
+def scan_strings(search: ListSearch, text: str, since: int, lead: str) -> list[Span]:
+    r"""As `ListSearch.scan`, but `key=\S+` ends with its string, and the `n` of `\n` begins no match."""
+    spans = search.scan(text, since, lead)
     others = [span for span in spans if span.source != "pattern"]
     kept = []
     for span in sorted((span for span in spans if span.source == "pattern"), key=lambda span: span.start):
@@ -21,10 +21,10 @@ def scan_strings(matcher: Matcher, text: str, since: int, lead: str) -> list[Spa
             continue
         rest = _REST_OF_STRING.match(text, span.start) if string else None
         if rest and since < rest.end() < span.end:
-            inner = [each for each in matcher.scan(text[: rest.end()], since, lead) if each.is_match]
+            inner = [each for each in search.scan(text[: rest.end()], since, lead) if each.is_match]
             # A pattern that needs the quotes to match keeps its whole match, so that no part of it gets out.
             if any(each.start == span.start and each.source == "pattern" for each in inner):
-                after = scan_strings(matcher, text, rest.end(), lead)
+                after = scan_strings(search, text, rest.end(), lead)
                 found = [each._replace(status=Status.CERTAIN) for each in inner] + after
                 return others + [each for each in found if each.source == "pattern"]
         kept.append(span)
@@ -43,3 +43,11 @@ def as_written_at(replacement: str, text: str, start: int) -> str:
     """Within a JSON string, a replacement is written as JSON."""
     escaped = json.dumps(replacement, ensure_ascii=False)[1:-1]
     return escaped if escaped != replacement and _OPEN_STRING.search(text, 0, max(start, 0)) else replacement
+
+
+def end_of(text: str, length: int) -> str:
+    """About the last `length` characters of a much longer text. A JSON string that is open there stays open."""
+    if len(text) < 2 * length:
+        return text
+    start = len(text[:-length].rstrip("\\"))  # Never inside an escape.
+    return '"' * bool(_OPEN_STRING.search(text, 0, start)) + text[start:]

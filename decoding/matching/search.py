@@ -38,11 +38,17 @@ class ListSearch:
     def reads_text(self) -> bool:
         return bool(self._finders)
 
+    @property
+    def has_exceptions(self) -> bool:
+        return self._allowed is not None
+
     def scan(self, text: str, since: int = 0, lead: str = "") -> list[Span]:
+        """Every match that ends after `since`, and every opening. `lead` is a prompt that can begin a match."""
         spans = dict.fromkeys(span for finder in self._finders for span in finder.scan(text, since, lead))
         return self.without_allowed(list(spans), text, since, lead)
 
     def without_allowed(self, spans: list[Span], text: str, since: int, lead: str) -> list[Span]:
+        """Applies this list's allowed phrases to spans that were found in the text."""
         if not self._allowed or all(span.status is Status.OPENING for span in spans):
             return spans
         return excuse(spans, self._allowed.scan(text, since, lead))

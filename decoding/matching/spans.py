@@ -15,7 +15,8 @@ class Status(Enum):
     CERTAIN = auto()
 
 
-Source = Literal["phrase", "pattern", "protected"]
+Source = Literal["phrase", "pattern", "protected", "cut"]
+"""`cut` is the beginning of a match that the model would have completed if it had been let."""
 
 
 class Span(NamedTuple):

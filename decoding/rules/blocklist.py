@@ -67,16 +67,18 @@ class Blocklist:
         phrases, token_ids, kinds = _distinct(phrases), _distinct(token_ids), _distinct(kinds)
         allowed, patterns, protected = _distinct(allowed), _distinct(patterns), _distinct(protected)
         match = match if phrases or allowed else "words"
-        content: list[object] = [sorted(phrases), sorted(token_ids)]
-        extras = [sorted(each) for each in (allowed, patterns, kinds, protected)]
-        if match != "words" or any(extras):  # Otherwise a list keeps the version that it has always had.
-            content += match, *extras
+        content = [match, *(sorted(each) for each in (phrases, token_ids, allowed, patterns, kinds, protected))]
         digest = hashlib.sha256(json.dumps(content).encode()).hexdigest()
         return cls(phrases, token_ids, digest, match, allowed, patterns, kinds, protected)
 
     @property
     def version(self) -> str:
         return version_of(self.digest)
+
+    @property
+    def reference(self) -> "Blocklist":
+        """The digest with no entries. It stands for the list in a call to a sampler, which keeps compiled lists."""
+        return Blocklist((), (), self.digest)
 
     def __bool__(self) -> bool:
         return bool(self.phrases or self.token_ids or self.patterns or self.kinds or self.protected)

@@ -1,54 +1,52 @@
-"""The operator's rules, from list files and from the policy file, and which of them hold for a request."""
+"""A policy is a set of rules. The operator has one, and so does each request."""
 
 import hashlib
 import json
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
 
 from decoding.rules.blocklist import EMPTY_BLOCKLIST, Blocklist, version_of
-from decoding.rules.rule import OPERATOR, Action, Rule
-
-
-class PolicyRule(NamedTuple):
-    name: str
-    blocklist: Blocklist
-    action: Action = "rewind"
-    replacement: str = ""  # or the message of a `stop`
-    tenants: tuple[str, ...] = ()  # none means everyone
-    protects_system: bool = False
+from decoding.rules.rule import OPERATOR, Rule
 
 
 @dataclass(frozen=True)
 class Policy:
-    rules: tuple[PolicyRule, ...]
-    tenants: frozenset[str]
-    lists: Mapping[str, Blocklist]  # by digest
-    digest: str
+    rules: tuple[Rule, ...] = ()
+    tenants: frozenset[str] = frozenset()
+    warnings: tuple[str, ...] = field(default=(), compare=False)  # about the file that it was read from
 
     @classmethod
     def of(
-        cls, listed: Blocklist = EMPTY_BLOCKLIST, rules: Iterable[PolicyRule] = (), tenants: Iterable[str] = ()
+        cls, listed: Blocklist = EMPTY_BLOCKLIST, rules: Iterable[Rule] = (), tenants: Iterable[str] = ()
     ) -> "Policy":
-        """`listed` has the entries of the list files. With nothing else, the policy has that list's version."""
-        rules, tenants, digest = tuple(rules), frozenset(tenants), listed.digest
-        if rules or tenants:
-            facts = [digest, sorted(tenants), *([rule.name, rule.blocklist.digest, *rule[2:]] for rule in rules)]
-            digest = hashlib.sha256(json.dumps(facts).encode()).hexdigest()
-        rules = (PolicyRule(OPERATOR, listed), *rules)
-        return cls(rules, tenants, {rule.blocklist.digest: rule.blocklist for rule in rules if rule.blocklist}, digest)
+        """The operator's policy. The entries of the list files, `listed`, form its first rule."""
+        return cls((Rule(OPERATOR, listed), *rules), frozenset(tenants))
+
+    @cached_property
+    def digest(self) -> str:
+        """A policy that is only a list has that list's digest, which `bridle check` shows."""
+        if [rule.name for rule in self.rules] == [OPERATOR] and not self.tenants:
+            return self.rules[0].blocklist.digest
+        facts = [sorted(self.tenants), *([rule.name, rule.blocklist.digest, *rule[2:]] for rule in self.rules)]
+        return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
 
     @property
     def version(self) -> str:
         return version_of(self.digest)
 
+    @cached_property
+    def lists(self) -> dict[str, Blocklist]:
+        """By digest."""
+        return {rule.blocklist.digest: rule.blocklist for rule in self.rules if rule.blocklist}
+
     def knows(self, tenant: str | None) -> bool:
         return tenant is None or tenant in self.tenants
 
-    def rules_for(self, tenant: str | None, system: Blocklist = EMPTY_BLOCKLIST, masks: bool = False) -> list[Rule]:
-        """`system` protects the chat's system messages. `masks` is for a request that wants no rewinds."""
+    def rules_for(self, tenant: str | None, system: Blocklist = EMPTY_BLOCKLIST) -> list[Rule]:
+        """The rules that hold for one request. `system` has its chat's system messages as protected text."""
         return [
-            Rule(rule.name, each.digest, "mask" if masks and _can_mask(rule) else rule.action, rule.replacement)
+            Rule(rule.name, each, rule.action, rule.replacement)
             for rule in self.rules
             if not rule.tenants or tenant in rule.tenants
             for each in (rule.blocklist, system if rule.protects_system else EMPTY_BLOCKLIST)
@@ -57,7 +55,3 @@ class Policy:
 
 
 EMPTY_POLICY = Policy.of()
-
-
-def _can_mask(rule: PolicyRule) -> bool:
-    return rule.action == "rewind" and not (rule.blocklist.patterns or rule.blocklist.kinds)

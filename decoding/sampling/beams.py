@@ -6,16 +6,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from decoding.gate import releasable, release, release_last
-from decoding.mask import Finding, Mask, Masked
+from decoding.arrays import Masked
+from decoding.guard.findings import Finding
 from decoding.rules.rule import Hit
+from decoding.sampling.finalists import last_deltas, rank_of, send_agreed
 from decoding.sampling.logprobs import Distribution
 from decoding.spec import Options, TaskSpec
-from decoding.state import Decision, Delta, Ending, Move, Row, State, Token
-from decoding.steering.choose import cause_of_a_dead_end, may_try, steering_matches
-from decoding.steering.dead_ends import retreat
-from decoding.steering.rewind import bans_here, count_to_send, may_rewind, proven_match, recheck, rewind, step_in
-from decoding.text import append, truncate
+from decoding.state import Decision, Ending, Move, Row, State, Token
+from decoding.steering.alternatives import Alternatives, alternatives
+from decoding.steering.choose import candidates_for, may_try
+from decoding.steering.dead_ends import cause_of_a_dead_end, retreat
+from decoding.steering.probes import append, go_on_probing, probe_a_branch, probe_a_choice
+from decoding.steering.rewind import bans_here, proven_match, recheck, rewind, step_in
+from decoding.steering.steering import Steering, may_rewind
+from decoding.steering.tokens import truncate
 
 
 class Continuations(NamedTuple):
@@ -26,8 +30,9 @@ class Continuations(NamedTuple):
     scores: dict[int, float]
     masked_score: float  # of the best token that was masked
     hit: Hit | None  # why the beam's own first choice is not among them
-    alternatives: tuple[tuple[int, float], ...]
+    alternatives: Alternatives
     is_constrained: bool
+    probing: Row | None  # the beam with a probe, if it needs one before it can go on
 
 
 @dataclass
@@ -37,92 +42,108 @@ class Extension:
     finished: list[Row] = field(default_factory=list)
     dropped: list[tuple[int, Row, Finding]] = field(default_factory=list)  # with their parents, best first
     lost_the_best: bool = False
+    probing: dict[int, Row] = field(default_factory=dict)  # by parent
 
 
 def step_beams(
-    models: Sequence[Distribution], spec: TaskSpec, state: State, mask: Mask, rules_changed: bool
+    models: Sequence[Distribution], spec: TaskSpec, state: State, steering: Steering, rules_changed: bool
 ) -> Decision:
     options = spec.options
     parents, finished = dict(enumerate(state.rows)), list(state.finished_beams)
     if rules_changed:
-        parents = {parent: row for parent, old in parents.items() if (row := recheck(old, mask)).ids == old.ids}
-        finished = [row for old in finished if (row := recheck(old, mask)).ids == old.ids]
+        parents = {parent: row for parent, old in parents.items() if (row := recheck(old, steering)).ids == old.ids}
+        finished = [row for old in finished if (row := recheck(old, steering)).ids == old.ids]
+        finished = [row for row in finished if not proven_match(row, options, steering)]
+        state = state._replace(finished_beams=tuple(finished))
         if not parents:
             first = truncate(state.rows[0], 0)
             state = state._replace(rows=(first,), finished_beams=(), lost_score=0.0)
-            return Decision(state, [], [Move(0, first.sent, None)])
+            return Decision(state, [], [Move(0, len(first.ids), None)])
 
-    beams = {parent: _continuations(row, models[parent], spec, mask) for parent, row in parents.items()}
-    grown = _extend(beams, options, mask)
+    # While any beam is probing, the search stands still, so that a probe which finds nothing changes nothing.
+    probing = {at: go_on_probing(row, models[at], options, steering) for at, row in parents.items() if row.probing}
+    must_wait = bool(probing)
+    while not must_wait:
+        beams = {at: _continuations(row, models[at], spec, steering) for at, row in parents.items()}
+        probing = {at: beam.probing for at, beam in beams.items() if beam.probing}
+        if not probing and not (probing := (grown := _extend(beams, options, steering)).probing):
+            return _advance(beams, grown, state, options, steering)
+        parents |= probing
+        must_wait = any(row.probing for row in probing.values())
+    parents |= probing
+    moves = [Move.to(row, at, len(state.rows[at].ids)) for at, row in parents.items()]
+    return Decision(state._replace(rows=tuple(parents.values())), [], moves)
+
+
+def _advance(
+    beams: dict[int, Continuations], grown: Extension, state: State, options: Options, steering: Steering
+) -> Decision:
     worst = grown.live[-1].score if len(grown.live) == options.num_beams else -np.inf
     worst = min((row.score for row in grown.finished), default=worst) if not grown.live else worst
     lost = [score for beam in beams.values() if (score := beam.row.score + beam.masked_score) > worst]
     state = state._replace(lost_score=max([state.lost_score, *lost, *(row.score for _, row, _ in grown.dropped)]))
 
-    live, moves, finished = grown.live, grown.moves, finished + grown.finished
-    restart = None
-    if grown.dropped and ((grown.lost_the_best and may_rewind(grown.dropped[0][1])) or not (live or finished)):
-        # The other beams are mostly the leftovers of this one, so the search starts again from before its match.
+    live, moves, finished = grown.live, grown.moves, [*state.finished_beams, *grown.finished]
+    stuck, restart = [beam.row for beam in beams.values()], None
+    if grown.dropped:
+        # If the best candidate held a match, the other beams are mostly its variants. So the search starts again.
         parent, row, match = grown.dropped[0]
-        restart = rewind(row, match, mask)
-    elif mask.grammar and not (live or finished):
-        parent, row = next(iter(parents.items()))
-        restart = retreat(row, cause_of_a_dead_end(row, options, mask), mask)
+        if (grown.lost_the_best and may_rewind(row, match.rule)) or not (live or finished):
+            restart = rewind(row, match, steering)
+    elif steering.grammar and not (live or finished):
+        parent, row = next(iter(beams)), stuck[0]
+        restart = retreat(row, cause_of_a_dead_end(row, options, steering), steering)
     if restart and restart.ending:
-        parents = {parent: restart}
+        stuck = [restart]
     elif restart:
-        finished = finished[: len(finished) - len(grown.finished)]
-        live, moves, state = (
-            [restart],
-            [Move(parent, len(restart.ids), None)],
-            state._replace(rewinds=state.rewinds + 1),
-        )
+        live, moves, finished = [restart], [Move(parent, len(restart.ids), None)], list(state.finished_beams)
+        state = state._replace(rewinds=state.rewinds + 1)
     for _, _, match in grown.dropped:
         live, finished = ([step_in(row, match) for row in rows] for rows in (live, finished))
-    if rules_changed or grown.dropped:
-        finished = [row for row in finished if not proven_match(row, options, mask)]
-    finished = sorted(finished, key=lambda row: -_rank(row, options))[: options.num_beams]
+    if grown.dropped:
+        finished = [row for row in finished if not proven_match(row, options, steering)]
+    finished = sorted(finished, key=lambda row: -rank_of(row, options))[: options.num_beams]
 
-    can_improve = live and (len(finished) < options.num_beams or _rank(live[0], options) > _rank(finished[-1], options))
-    if can_improve:
-        return _release_agreed(state._replace(rows=tuple(live), finished_beams=tuple(finished)), moves, options, mask)
-    best = finished or [
-        row._replace(ending=row.ending or Ending("content_filter", len(row.ids))) for row in parents.values()
+    if live and (len(finished) < options.num_beams or rank_of(live[0], options) > rank_of(finished[-1], options)):
+        return send_agreed(state._replace(rows=tuple(live), finished_beams=tuple(finished)), moves, options, steering)
+    finished = finished or [
+        row._replace(ending=row.ending or Ending("content_filter", len(row.ids), len(row.text))) for row in stuck
     ]
-    deltas = [_last_delta(choice, row, state, options, mask) for choice, row in enumerate(best[: options.n])]
-    return Decision(state._replace(rows=(), finished_beams=(), agreed=Delta(0, (), "")), deltas, [])
+    return Decision(state.ended(), last_deltas(finished, state, options, steering), [])
 
 
-def _continuations(row: Row, model: Distribution, spec: TaskSpec, mask: Mask) -> Continuations:
-    options, lexicon, bans = spec.options, mask.lexicon, bans_here(row)
-    unavailable = mask.unavailable(row, options)
+def _continuations(row: Row, model: Distribution, spec: TaskSpec, steering: Steering) -> Continuations:
+    options, bans, before = spec.options, bans_here(row), row
+    unavailable = steering.unavailable(row, options)
     banned: list[Masked] = [np.array(list(bans))] if bans else []
-    wanted = options.beam_candidates + len(lexicon.end_token_ids)
-    # Never renormalised: a beam pays for the mass that the mask took from it.
-    available = model.candidates(spec, row.ids).without(unavailable)
+    wanted = options.beam_candidates + len(steering.lexicon.end_token_ids)
+    # Scores are not renormalised, so a beam pays for the probability that the mask took from it.
+    available = candidates_for(row, model, spec).without(unavailable)
     unblocked = available.best(wanted)
-    legal = available.without([*mask.token_ids, *banned, *mask.finishers(row)]).best(wanted)
+    legal = available.without([*steering.blocked_ids(row), *banned, *steering.finishers(row)]).best(wanted)
     scores = unblocked | legal
 
     kept: dict[int, float] = {}
     causes: dict[int, Hit | None] = {}
     for token in scores:
-        matches = steering_matches(row, token, mask) if token not in legal else []
+        matches = steering.masking_matches(row, token) if token not in legal else []
         if token in bans:
             causes[token] = bans[token].hit
-        elif hit := mask.id_hit(token) or (None if may_try(row, matches) else matches[0].hit):
+        elif hit := steering.id_hit(token, row) or (None if may_try(row, matches) else matches[0].hit):
             causes[token] = hit
         else:
             kept[token] = scores[token]
         if token in causes and matches:
             row = step_in(row, matches[0])
-    masked_score = max((scores[token] for token in causes), default=-np.inf)
-    hit = next((ban.hit for ban in bans.values() if ban.hit), None) or causes.get(next(iter(unblocked), -1))
-    alternatives = model.alternatives(row, unavailable + banned, options.top_logprobs, mask)
-    return Continuations(row, model, kept, masked_score, hit, alternatives, mask.is_constrained(row))
+    masked_score, first = max((scores[token] for token in causes), default=-np.inf), next(iter(unblocked), None)
+    hit = next((ban.hit for ban in bans.values() if ban.hit), None) or (None if first is None else causes.get(first))
+    chosen = next((token for token in kept if not _masking_match(row, token, steering)), None)
+    probing = probe_a_choice(before, chosen, first, model, spec, steering)
+    listed = alternatives(row, model, unavailable + banned, options.top_logprobs, steering)
+    return Continuations(row, model, kept, masked_score, hit, listed, steering.is_constrained(row), probing)
 
 
-def _extend(beams: dict[int, Continuations], options: Options, mask: Mask) -> Extension:
+def _extend(beams: dict[int, Continuations], options: Options, steering: Steering) -> Extension:
     """The best candidates that go on, and those among the very best that end here."""
     candidates = sorted(
         (-(beam.row.score + score), parent, id_) for parent, beam in beams.items() for id_, score in beam.scores.items()
@@ -139,15 +160,21 @@ def _extend(beams: dict[int, Continuations], options: Options, mask: Mask) -> Ex
             continue
         hit = hits[parent]
         token = Token(id_, beam.model.logprob(id_), bool(hit), beam.alternatives, hit, score=beam.scores[id_])
-        row = append(beam.row._replace(score=-cost), token._replace(is_constrained=beam.is_constrained), options, mask)
-        match = proven_match(row, options, mask) or _unaffordable(beam.row, id_, mask)
-        if match:
+        row = probe_a_branch(beam.row, id_, beam.model, options, steering)
+        row = row or append(beam.row, token._replace(is_constrained=beam.is_constrained), options, steering)
+        if row.probing or len(row.ids) == len(beam.row.ids):
+            grown.probing.setdefault(parent, row)
+            place += 1
+            continue
+        row = row._replace(score=-cost)
+        if match := proven_match(row, options, steering) or _masking_match(beam.row, id_, steering):
             grown.dropped.append((parent, row, match))
             grown.lost_the_best |= place == 0
             if parent not in continued:
                 hits[parent] = hit or match.hit
-                # The beam was on its way to the match. Its other continuations would only force a misspelling.
-                if match.span.start < len(beam.row.text) and match.rule.action == "rewind" and may_rewind(row):
+                # The beam was on its way to the match. Its other continuations would only be misspellings.
+                is_begun = match.span.start < len(beam.row.text)
+                if is_begun and match.rule.action == "rewind" and may_rewind(row, match.rule):
                     doomed.add(parent)
             continue
         continued.add(parent)
@@ -160,58 +187,7 @@ def _extend(beams: dict[int, Continuations], options: Options, mask: Mask) -> Ex
     return grown
 
 
-def _unaffordable(row: Row, token: int, mask: Mask) -> Finding | None:
+def _masking_match(row: Row, token: int, steering: Steering) -> Finding | None:
     """A match that this token completes and that may not wait to be settled."""
-    matches = steering_matches(row, token, mask)
+    matches = steering.masking_matches(row, token)
     return None if may_try(row, matches) else matches[0]
-
-
-def _rank(row: Row, options: Options) -> float:
-    return row.score / float(max(len(row.ids), 1) ** options.length_penalty)
-
-
-def _release_agreed(state: State, moves: list[Move], options: Options, mask: Mask) -> Decision:
-    """Sends the tokens that every beam shares, finished ones too, since any of them may win."""
-    rows, count = state.rows + state.finished_beams, 0
-    for tokens in zip(*(row.held for row in rows), strict=False):
-        if any(token.id != tokens[0].id for token in tokens):
-            break
-        count += 1
-    limit = None
-    while count and count != limit:
-        limit = count
-        for row in rows:
-            count = releasable(row, min(count, count_to_send(row._replace(ending=None), mask)), mask) if count else 0
-    # Beams that share tokens can still differ in what is redacted there, so each one's release must be the same.
-    released = [release(row, count, mask) for row in rows] if count else []
-    if not released or any(
-        (each.text, each.hits) != (released[0][1].text, released[0][1].hits) for _, each in released
-    ):
-        return Decision(state, [], moves)
-    rows, delta = tuple(row for row, _ in released), released[0][1]
-    agreed = (
-        _joined(state.agreed, delta)
-        if options.n > 1
-        else state.agreed._replace(interventions=state.agreed.interventions + delta.interventions)
-    )
-    state = state._replace(rows=rows[: len(state.rows)], finished_beams=rows[len(state.rows) :], agreed=agreed)
-    return Decision(state, [delta], moves)
-
-
-def _last_delta(choice: int, row: Row, state: State, options: Options, mask: Mask) -> Delta:
-    delta = release_last(row, mask)._replace(choice=choice, score=_rank(row, options))
-    # If a lost candidate could have won, the count must not claim that nothing changed.
-    best_rank = state.lost_score / options.max_tokens ** max(options.length_penalty, 0)
-    could_have_won = state.lost_score >= row.score or best_rank >= _rank(row, options)
-    if could_have_won and not delta.interventions + state.agreed.interventions:
-        delta = delta._replace(interventions=1)
-    return _joined(state.agreed, delta) if choice else delta
-
-
-def _joined(first: Delta, second: Delta) -> Delta:
-    return second._replace(
-        tokens=first.tokens + second.tokens,
-        text=first.text + second.text,
-        hits=first.hits + second.hits,
-        interventions=first.interventions + second.interventions,
-    )

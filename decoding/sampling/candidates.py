@@ -6,8 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from decoding.arrays import Ids, Scores
-from decoding.mask import Masked, apply_mask
+from decoding.arrays import Ids, Masked, Scores, apply_mask
 from decoding.sampling.nucleus import MASS_TOLERANCE, draw, likeliest, nucleus, speeds, weights_of
 from decoding.sampling.shortlist import Omitted
 from decoding.spec import Options

@@ -1,22 +1,18 @@
 """The model's own log-probabilities, as they are reported."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 
 from decoding.arrays import Scores
-from decoding.mask import Mask, Masked, spell
 from decoding.sampling.candidates import Candidates, Shortlisted
 from decoding.sampling.nucleus import check_logits
 from decoding.sampling.penalties import penalise
 from decoding.sampling.shortlist import Shortlist, log_total_of
 from decoding.spec import TaskSpec
-from decoding.state import Row
 
 LOWEST_LOGPROB = -9999.0  # JSON has no infinity.
-MOST_ROUNDS = 8  # of passing over blocked tokens, before a position gets fewer alternatives than were asked for
 
 
 class Distribution:
@@ -33,6 +29,16 @@ class Distribution:
         known = self._shortlist.log_total if self._shortlist else log_total_of(self._logits)
         assert known is not None
         return known
+
+    @cached_property
+    def favourite(self) -> int:
+        """The model's likeliest token, before any penalty, bias, mask or grammar."""
+        return self._shortlist.favourite if self._shortlist else int(self._logits.argmax())
+
+    @property
+    def raw(self) -> Candidates:
+        short = self._shortlist
+        return Shortlisted(self._logits, short.ids, short.omitted) if short else Candidates(self._logits)
 
     def logprob(self, token: int) -> float:
         at = self._shortlist.ids.searchsorted(token) if self._shortlist else token
@@ -54,43 +60,3 @@ class Distribution:
         whole[short.ids] = scores
         lowered = len(spec.repeatable) + len(output) + len(options.logit_bias)
         return Shortlisted(penalise(whole, spec, output)[short.ids], short.ids, omitted, lowered, is_penalised=True)
-
-    def alternatives(
-        self, row: Row, avoided: list[Masked], count: int | None, mask: Mask
-    ) -> tuple[tuple[int, float], ...]:
-        if not count:
-            return ()
-        short = self._shortlist
-        legal = Shortlisted(self._logits, short.ids, short.omitted) if short else Candidates(self._logits)
-        legal = legal.without([*avoided, *mask.token_ids, *mask.finishers(row)])
-        for _ in range(MOST_ROUNDS):
-            best = legal.best(count)
-            if not (blocked := [token for token in best if not mask.may_list(row, token)]):
-                break
-            legal = legal.without([np.array(blocked)])
-        return tuple((token, self.logprob(token)) for token in best if token not in blocked)
-
-
-class PromptScore(NamedTuple):
-    logprob: float
-    alternatives: tuple[tuple[int, float], ...]
-
-
-class PromptScorer:
-    """Scores each of a prompt's tokens after the first, as their logits come, chunk by chunk."""
-
-    def __init__(self, prompt: Sequence[int], alternatives: int | None) -> None:
-        self.scores: list[PromptScore] = []
-        self._prompt, self._alternatives = prompt, alternatives
-        self._row = Row()
-
-    def read(self, start: int, logits: Iterable[Scores], mask: Mask) -> None:
-        lexicon = mask.lexicon
-        for position, row in enumerate(logits, start):
-            # A prompt that was recomputed gives some positions twice.
-            if position == len(self.scores) < len(self._prompt) - 1:
-                added, pending = spell(self._row.pending, lexicon.token_bytes[self._prompt[position]])
-                self._row = Row(text=self._row.text + added, pending=pending)
-                distribution = Distribution(row)
-                alternatives = distribution.alternatives(self._row, [lexicon.missing_ids], self._alternatives, mask)
-                self.scores.append(PromptScore(distribution.logprob(self._prompt[position + 1]), alternatives))

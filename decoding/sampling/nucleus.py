@@ -127,6 +127,7 @@ def _buffers(size: int, thread: int) -> tuple[NDArray[np.uint64], ...]:
     return np.arange(size, dtype=np.uint64) * _GOLDEN, np.empty(size, np.uint64), np.empty(size, np.uint64)
 
 
-def draw_key(*facts: int | str) -> int:
+def key_of(seed: int, choice: int, position: int, rewinds: int) -> int:
     """All the randomness of one draw."""
+    facts = seed, choice, position, rewinds, "draw"
     return int.from_bytes(hashlib.blake2b(repr(facts).encode(), digest_size=8).digest())

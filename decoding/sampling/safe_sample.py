@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from decoding.mask import apply_mask
+from decoding.arrays import apply_mask
 from decoding.sampling.nucleus import check_logits, draw, nucleus
 
 if TYPE_CHECKING:

@@ -4,10 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from decoding.arrays import Ids, Scores
+from decoding.arrays import Flags, Ids, Scores
 from decoding.sampling.nucleus import floor_of, highest_speeds, weights_of
 from decoding.spec import Options
-from decoding.steering.grammar import Flags
 
 SPARE = 128
 """Beyond what a decision needs, for those that turn out to be masked or penalised."""
@@ -38,6 +37,7 @@ class Shortlist(NamedTuple):
     logits: Scores
     omitted: Omitted
     log_total: float | None  # of the whole row, if the request needs it
+    favourite: int  # the likeliest token of the whole row, which a grammar may have left out of `ids`
 
 
 def log_total_of(logits: Scores) -> float:
@@ -61,7 +61,8 @@ def weighs_whole_row(options: Options) -> bool:
 
 def shorten(row: Scores, options: Options, key: int, forbidden: Flags | None = None) -> Scores | Shortlist:
     """`key` is that of the draw which the row is for, and `forbidden` is the mask of the request's grammar."""
-    count, peak = tokens_needed(options), float(row.max())
+    count, favourite = tokens_needed(options), int(row.argmax())
+    peak = float(row[favourite])
     if count is None or LEAST_SAVING * count > len(row) or not np.isfinite(peak):
         return row
     logits = row
@@ -89,7 +90,7 @@ def shorten(row: Scores, options: Options, key: int, forbidden: Flags | None = N
         rest = max(total - listed, 0.0)
         omitted = omitted._replace(least_weight=rest, most_weight=rest)
     ids = np.flatnonzero(is_kept).astype(np.int32)
-    return Shortlist(ids, logits[ids], omitted, log_total_of(row) if options.needs_logprobs else None)
+    return Shortlist(ids, logits[ids], omitted, log_total_of(row) if options.needs_logprobs else None, favourite)
 
 
 def _heavier(omitted_weights: Scores, logits: Scores, token: int) -> tuple[float, float]:
@@ -107,4 +108,4 @@ def of_likeliest(ids: Ids, logits: Scores, log_total: float, size: int, options:
         rest, error = total - weights.sum(dtype=np.float64), 1e-4 * total
         most = (rest + error) * float(weights[-1]) ** (1 / options.temperature - 1)
         omitted = omitted._replace(least_weight=max(rest - error, 0) * (options.temperature == 1), most_weight=most)
-    return Shortlist(ids[order], logits[order], omitted, log_total)
+    return Shortlist(ids[order], logits[order], omitted, log_total, int(ids[logits == logits[0]].min()))

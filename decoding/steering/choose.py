@@ -1,119 +1,123 @@
 """Chooses a row's next token, greedily or by sampling."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
 import numpy as np
 
-from decoding.mask import Finding, Mask, Masked, apply_mask, spell
+from decoding.arrays import Masked
+from decoding.guard.findings import Finding
 from decoding.matching.spans import Status
-from decoding.rules.rule import Hit
 from decoding.sampling.candidates import Candidates
 from decoding.sampling.logprobs import Distribution
-from decoding.sampling.nucleus import draw_key
+from decoding.sampling.nucleus import key_of
 from decoding.spec import Options, TaskSpec
 from decoding.state import Row, Token
-from decoding.steering.rewind import bans_here, may_rewind, step_in
+from decoding.steering.alternatives import alternatives
+from decoding.steering.rewind import bans_here, step_in
+from decoding.steering.steering import Steering, may_rewind, spared_token
 
 # The likeliest tokens are checked for other forms of a phrase before the draw, as they could crowd the nucleus.
 MOST_CHECKED_AHEAD, LOGITS_CHECKED_AHEAD = 8, 3.0
 MOST_REDRAWS = 256
 
 
-def choose(row: Row, model: Distribution, spec: TaskSpec, mask: Mask) -> tuple[Row, Token | None]:
-    """Returns the row with any entry that has stepped in, and its token, or None if every token is blocked.
+class Choice(NamedTuple):
+    row: Row  # with any entry that has stepped in
+    token: Token | None  # None if every token is blocked
+    unblocked: int | None  # the token that the same draw gives with no blocklist
 
-    Every draw here has the same key, so they differ only where the blocklist makes them differ.
+
+def guess(
+    model: Distribution, spec: TaskSpec, output: Sequence[int], rewinds: int, unavailable: Sequence[Masked]
+) -> int | None:
+    """The token that `choose` will give unless a rule steps in. The model's replica runs ahead on it."""
+    available = model.candidates(spec, output).without(unavailable)
+    return available.draw(spec.options, key_of(spec.options.seed, 0, len(output), rewinds))
+
+
+def choose(row: Row, model: Distribution, spec: TaskSpec, steering: Steering) -> Choice:
+    """Every draw here has the same key, so the draws differ only where the blocklist makes them differ.
+
+    The trial draw masks blocked ids and leaves phrases unmasked. If its token completes a phrase, the token is held
+    until the next ones show whether the word is innocent, as `catalog` is for `cat`.
     """
     options, bans = spec.options, bans_here(row)
-    unavailable, key = mask.unavailable(row, options), key_of(options, row.choice, len(row.ids), row.rewinds)
-    available = model.candidates(spec, row.ids).without(unavailable)
+    unavailable, key = steering.unavailable(row, options), key_of(options.seed, row.choice, len(row.ids), row.rewinds)
+    available = candidates_for(row, model, spec).without(unavailable)
     banned: list[Masked] = [np.array(list(bans))] if bans else []
 
-    # The unblocked draw only shows whether the blocklist made a difference. The trial draw leaves phrases unmasked.
     unblocked = available.draw(options, key)
-    tried = available.without([*mask.token_ids, *banned])
+    tried = available.without([*steering.blocked_ids(row), *banned])
     trial = unblocked if tried is available else tried.draw(options, key)
-    matches = [] if trial is None else steering_matches(row, trial, mask)
-    finishes = trial is not None and (bool(matches) or any(trial in ids for ids in mask.finishers(row)))
+    matches = [] if trial is None else steering.masking_matches(row, trial)
+    finishes = trial is not None and (bool(matches) or any(trial in ids for ids in steering.finishers(row)))
     if finishes and may_try(row, matches):
         token = trial
-    elif not finishes and (not mask.steers_text or (not options.truncates and not row.stepped_in)):
-        token = trial  # The masked draw would give the same.
+    elif not finishes and (not steering.steers_text or (not options.truncates and not row.stepped_in)):
+        token = trial  # The masked draw would give the same token.
     else:
         for match in matches:
             row = step_in(row, match)
-        token = _masked_draw(tried, row, options, key, mask)
-    if token is None and bans:  # A ban is only a preference, and gives way sooner than end the text.
+        token = _masked_draw(tried, row, options, key, steering)
+    if token is None and bans:  # A rewind's ban is only a preference, so it is lifted if nothing else is left.
         final = np.array([token for token, ban in bans.items() if ban.is_final], np.int64)
-        token = _masked_draw(available.without([*mask.token_ids, final]), row, options, key, mask)
+        token = _masked_draw(available.without([*steering.blocked_ids(row), final]), row, options, key, steering)
     if token is None:
-        return row, None
+        return Choice(row, None, unblocked)
 
     hit = next((ban.hit for ban in bans.values() if ban.hit), None)
     if not hit and unblocked is not None and token != unblocked:
-        hit = mask.id_hit(unblocked) or (matches[0].hit if matches and token != trial else None)
-    alternatives = model.alternatives(row, unavailable + banned, options.top_logprobs, mask)
+        hit = steering.id_hit(unblocked, row) or (matches[0].hit if matches and token != trial else None)
+    listed = alternatives(row, model, unavailable + banned, options.top_logprobs, steering)
     logprob = 0.0 if options.top_logprobs is None else model.logprob(token)
-    return row, Token(
-        token, logprob, bool(bans) or token != unblocked, alternatives, hit, is_constrained=mask.is_constrained(row)
-    )
+    intervened, is_constrained = bool(bans) or token != unblocked, steering.is_constrained(row)
+    return Choice(row, Token(token, logprob, intervened, listed, hit, is_constrained=is_constrained), unblocked)
 
 
-def steering_matches(row: Row, token: int, mask: Mask) -> list[Finding]:
-    """The matches for which this token is masked. Patterns mask nothing, since that would let all but a digit out."""
-    findings = mask.completed_by(row, token) if mask.steers_text else []
-    return [each for each in findings if each.rule.steers and each.span.source != "pattern"]
-
-
-def cause_of_a_dead_end(row: Row, options: Options, mask: Mask) -> Hit | None:
-    """The rule that blocks a token which the grammar would allow here."""
-    if hit := next((ban.hit for ban in bans_here(row).values() if ban.hit), None):
-        return hit
-    available = apply_mask(np.zeros(len(mask.lexicon.token_bytes), np.float32), mask.unavailable(row, options))
-    for token in np.flatnonzero(available == 0)[:MOST_REDRAWS].tolist():
-        if hit := mask.id_hit(token) or next((match.hit for match in steering_matches(row, token, mask)), None):
-            return hit
-    return None
+def candidates_for(row: Row, model: Distribution, spec: TaskSpec) -> Candidates:
+    """The request's penalties and bias are suspended inside a hidden match, which they could otherwise break up."""
+    if spec.options.has_penalties and spared_token(row) is not None:
+        plain = replace(spec.options, repetition_penalty=1, presence_penalty=0, frequency_penalty=0, logit_bias=())
+        spec = replace(spec, options=plain)
+    return model.candidates(spec, row.ids)
 
 
 def may_try(row: Row, matches: list[Finding]) -> bool:
-    """Whether a token that completes these matches may be held until they are settled, and not masked outright."""
+    """Whether a token that completes these matches may be held until they are settled. If not, it is masked."""
 
     def can_wait(match: Finding) -> bool:
         if match.span.status in (Status.MAY_BE_EXCUSED, Status.EXCUSED_SO_FAR):
             return True
-        # Going back from a match that is certain and lies in this one token would only come back here.
-        gains = not match.is_certain or max(match.span.start, row.sent_length) < len(row.text) or bool(row.pending)
-        return match.rule.action == "rewind" and may_rewind(row) and gains
+        # If the match is certain and lies in this one token, a rewind would only come back to this position.
+        gains = not match.is_certain or max(match.span.start, row.committed_length) < len(row.text) or bool(row.pending)
+        return match.rule.action == "rewind" and may_rewind(row, match.rule) and gains
 
     is_a_second_try = any(not ban.is_final for ban in bans_here(row).values())
     return not matches or (not is_a_second_try and all(map(can_wait, matches)))
 
 
-def _masked_draw(candidates: Candidates, row: Row, options: Options, key: int, mask: Mask) -> int | None:
+def _masked_draw(candidates: Candidates, row: Row, options: Options, key: int, steering: Steering) -> int | None:
     # Masked first, so a blocked token never takes room in the nucleus.
-    legal = candidates.without(mask.finishers(row))
+    legal = candidates.without(steering.finishers(row))
     for _ in range(MOST_REDRAWS):
         if (token := legal.draw(options, key)) is None:
             break
-        # Other forms of a phrase are too many to list for the whole vocabulary, so they are found among these.
+        # A phrase has too many other forms to list for the whole vocabulary, so only likely tokens are checked.
         checked = {token}
-        if options.truncates and mask.takes_forms:
+        if options.truncates and steering.takes_forms:
             likeliest = legal.best(MOST_CHECKED_AHEAD, LOGITS_CHECKED_AHEAD)
-            checked |= mask.suspects(row, [each for each in likeliest if each != token])
-        blocked = [each for each in checked if steering_matches(row, each, mask)]
-        if not blocked and not _is_a_near_miss(row, token, mask):
+            checked |= steering.suspects(row, [each for each in likeliest if each != token])
+        blocked = [each for each in checked if steering.masking_matches(row, each)]
+        if not blocked and not whole_near_misses(row, token, steering):
             return token
         legal = legal.without([np.array(blocked or [token])])
     return None
 
 
-def _is_a_near_miss(row: Row, token: int, mask: Mask) -> bool:
-    """One that lies wholly in this token, so that masking the token does what a rewind would."""
-    if not row.stepped_in or not may_rewind(row) or mask.is_constrained(row):
-        return False
-    added, _ = spell(row.pending, mask.lexicon.token_bytes[token])
-    near = mask.near_misses(row.text + added, row.sent_length, row.stepped_in)
-    return any(each.is_certain and each.span.start >= len(row.text) for each in near)
-
-
-def key_of(options: Options, choice: int, position: int, rewinds: int) -> int:
-    return draw_key(options.seed, choice, position, rewinds, "draw")
+def whole_near_misses(row: Row, token: int, steering: Steering) -> list[Finding]:
+    """Those that lie wholly in this token, so that masking the token does what a rewind would."""
+    if not row.stepped_in or steering.is_constrained(row):
+        return []
+    return [each for each in steering.near_misses_with(row, token) if each.is_certain and each.span[0] >= len(row.text)]

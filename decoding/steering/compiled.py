@@ -19,7 +19,7 @@ _NO_IDS = np.empty(0, np.int32)
 
 
 class CompiledList(ListSearch):
-    """The `Matcher` of a blocklist."""
+    """In each method, `text` is a row's text so far, and `lead` is the end of its prompt."""
 
     def __init__(self, blocklist: Blocklist, lexicon: Lexicon) -> None:
         super().__init__(blocklist, lexicon.match_accents)
@@ -40,6 +40,7 @@ class CompiledList(ListSearch):
         )
 
     def finishers(self, text: str, pending: bytes, lead: str) -> Iterator[Ids]:
+        """The tokens of the whole vocabulary that would complete a phrase as it is written."""
         for reading in self.words.finder.readings(text, len(text), lead) if self.phrases else ():
             if reading.offsets is None and (lead + text).endswith(reading.text):
                 yield from self._finishers(fold(reading.text, self._lexicon.match_accents), pending)

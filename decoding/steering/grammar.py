@@ -8,16 +8,14 @@ from threading import Lock
 import numpy as np
 from cachetools import LRUCache
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
-from numpy.typing import NDArray
 
+from decoding.arrays import Flags
 from decoding.spec import TaskSpec
 
 GRAMMARS_KEPT = 64
 CURSORS_KEPT = 256
 SHARE_IN_FREE_TEXT = 0.25
 """Where a grammar allows less of the vocabulary than this, it may be leading to a dead end."""
-
-Flags = NDArray[np.bool_]
 
 
 class GrammarError(Exception):
@@ -114,10 +112,10 @@ class Grammar:
     def is_constrained(self, key: Hashable, ids: Sequence[int]) -> bool:
         return bool(np.count_nonzero(self.allowed(key, ids)) < SHARE_IN_FREE_TEXT * self._size)
 
-    def ways_on(self, key: Hashable, ids: Sequence[int]) -> int:
-        """The number of bytes and special tokens that may come next, with one more if the text may end."""
-        allowed = self._allowed(key, ids)
-        return int(np.count_nonzero(allowed[self._size :]) + np.count_nonzero(allowed[self._grammars.special_ids]))
+    def ways_on(self, key: Hashable, ids: Sequence[int]) -> set[int]:
+        """The single bytes (as `spell` gives them) and special tokens that may come next, and the end if it may."""
+        allowed, specials = self._allowed(key, ids), self._grammars.special_ids
+        return {*(np.flatnonzero(allowed[self._size :]) + self._size).tolist(), *specials[allowed[specials]].tolist()}
 
     def fits(self, key: Hashable, ids: Sequence[int]) -> bool:
         """Whether they begin a valid text."""

@@ -7,13 +7,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from llguidance import LLTokenizer
 
-from decoding.mask import Mask, spell
 from decoding.rules.blocklist import Blocklist
-from decoding.rules.rule import REQUEST, Rule
 from decoding.spec import end_of_prompt
-from decoding.state import Row
 from decoding.steering.compiled import CompiledList
 from decoding.steering.lexicon import Lexicon
+from decoding.steering.tokens import spell
 
 if TYPE_CHECKING:
     import torch
@@ -34,7 +32,7 @@ class BlocklistProcessor:
         blocklist, size = Blocklist.of(phrases, map(operator.index, token_ids)), len(self._lexicon.token_bytes)
         for token in (token for token in blocklist.token_ids if not 0 <= token < size):
             raise ValueError(f"the blocked token id {token} is out of range; ids run from 0 to {size - 1}")
-        self._rules = [(Rule(REQUEST, blocklist.digest, "mask"), CompiledList(blocklist, self._lexicon))]
+        self._list = CompiledList(blocklist, self._lexicon)
         self._end_token = tokenizer.eos_token_id
         self._prompt_length = 0
         self._seen: set[int] = set()  # a hash of each row that this call of `generate` has shown
@@ -52,8 +50,7 @@ class BlocklistProcessor:
         for flags, ids in zip(is_masked, rows, strict=True):
             lead = self._bytes(ids[: self._prompt_length]).decode(errors="replace")
             text, pending = spell(b"", self._bytes(ids[self._prompt_length :]))
-            mask = Mask(self._lexicon, self._rules, end_of_prompt(lead))
-            for masked in mask.token_ids + mask.finishers(Row(text=text, pending=pending)):
+            for masked in (self._list.token_ids, *self._list.finishers(text, pending, end_of_prompt(lead))):
                 flags[masked] = True
         legal = scores.masked_fill(torch.from_numpy(is_masked[:, : scores.shape[1]]).to(scores.device), -np.inf)
         # With no token left, `generate` would pick any, a blocked one included.

@@ -1,58 +1,62 @@
-"""Steering: holds back what may become a match, and goes back over unsent tokens once it has."""
+"""Holds tokens that may become a match, goes back over them once they have, and commits the others."""
 
-from decoding.gate import unsettled_at_end
-from decoding.mask import Finding, Mask, settled
+from decoding.guard.findings import Finding
+from decoding.rules.rule import REQUEST
 from decoding.spec import Options
-from decoding.state import Ban, Row
+from decoding.state import Ban, Row, Token
 from decoding.steering.dead_ends import before_any_dead_end, retreat, was_led_here
-from decoding.text import before_any_stop, kept_length, token_at, truncate
-
-FREE_REWINDS = 16
-TOKENS_PER_REWIND = 4
+from decoding.steering.steering import Steering, is_maskable, may_rewind
+from decoding.steering.tokens import token_at, truncate
 
 
-def may_rewind(row: Row) -> bool:
-    return row.rewinds < FREE_REWINDS + len(row.ids) // TOKENS_PER_REWIND
-
-
-def findings_of(row: Row, mask: Mask, has_ended: bool = False) -> list[Finding]:
-    """The rules' findings in the held text and, while the row may still rewind, its near misses."""
-    if not mask.reads_text:
-        return []
-    is_free = not (row.held and row.held[-1].is_constrained)  # What a grammar spells out is no evasion.
-    near = mask.near_misses(row.text, row.sent_length, row.stepped_in) if is_free and may_rewind(row) else []
-    return mask.judge(row.text, row.sent_length, has_ended) + (settled(near) if has_ended else near)
-
-
-def is_over(row: Row, options: Options, mask: Mask) -> bool:
-    """Whether the row has reached its ending, and has no need or no room to run on."""
-    if row.ending is None:
+def is_over(row: Row, options: Options, steering: Steering) -> bool:
+    """Whether the row has reached its ending, and has no need or no room to run on past a length limit."""
+    if row.ending is None or row.probing:
         return False
-    has_room = row.ending.reason != "content_filter" and len(row.ids) < row.ending.tokens + options.lookahead
-    return not (has_room and unsettled_at_end(row, findings_of(row, mask)))
+    may_run_on = row.ending.reason == "length" and options.num_beams == 1 and len(row.ids) < options.longest
+    return not (may_run_on and is_unsettled(row, row.ending.characters, steering))
 
 
-def proven_match(row: Row, options: Options, mask: Mask) -> Finding | None:
-    """The first match that the row must go back from."""
-    end = kept_length(row)
+def is_unsettled(row: Row, end: int, steering: Steering) -> bool:
+    """Whether a reply that was cut off at `end` could show part of a match, which more tokens would settle."""
+    if row.is_complete or not steering.blocks_text:
+        return False
+    findings = steering.findings(row) + steering.hidden(row)
+    ends_inside_a_character = bool(row.pending) and end == len(row.text)
+    return ends_inside_a_character or any(not each.is_certain and matters(each, row.text, end) for each in findings)
+
+
+def matters(finding: Finding, text: str, end: int) -> bool:
+    """A few letters of a steered phrase may end a reply, but no part of a hidden match may."""
+    return finding.span.start < end and (not finding.is_opening or finding.rule.hides or finding.is_telling(text, end))
+
+
+def proven_match(row: Row, options: Options, steering: Steering) -> Finding | None:
+    """The first match that the row must go back from. One that it cannot go back from is left to the guard."""
+    if not steering.steers_text:
+        return None
+    end, committed = row.ending.characters if row.ending else len(row.text), row.committed_length
     proven = (
         each
-        for each in findings_of(row, mask, is_over(row, options, mask))
-        # A pattern cannot be masked, so the gate stops the reply once the rewinds have run out.
-        if each.is_certain and each.rule.steers and (each.span.source != "pattern" or may_rewind(row))
+        for each in steering.findings(row, is_over(row, options, steering))
+        if each.is_certain and each.span.start < end and each.span.end > committed
+        if is_maskable(each) or may_rewind(row, each.rule)
     )
-    return min((each for each in proven if each.span.start < end), key=lambda each: each.span.start, default=None)
+    return min(proven, key=lambda each: each.span.start, default=None)
 
 
-def rewind(row: Row, match: Finding, mask: Mask) -> Row:
-    """Back to the match's first unsent token, or under `mask` to its last, which is then banned there."""
-    if was_led_here(row, mask):
-        return retreat(row, match.hit, mask)
-    is_whole = match.rule.action == "rewind" and may_rewind(row)
-    kept = token_at(row.held, (match.span.start if is_whole else match.span.end - 1) - row.sent_length)
-    ban = Ban(row.sent + kept, row.held[kept].id, match.hit)
-    row = step_in(truncate(row, kept), match)
-    return row._replace(rewinds=row.rewinds + 1, bans=(*row.bans, ban))
+def rewind(row: Row, match: Finding, steering: Steering) -> Row:
+    """Goes back to the match's first held token, or under `mask` to its last, and bans that token there."""
+    if row.ending and row.ending.tokens > row.committed:
+        row = truncate(row, row.ending.tokens - row.committed)
+    if was_led_here(row, steering):
+        return retreat(row, match.hit, steering)
+    is_whole = match.rule.action == "rewind" and may_rewind(row, match.rule)
+    kept = token_at(row.held, (match.span.start if is_whole else match.span.end - 1) - row.committed_length)
+    kept = min(kept, len(row.held) - 1)  # The match may end in tokens that ran on past the reply's end.
+    ban = Ban(row.committed + kept, row.held[kept].id, match.hit)
+    row, requested = step_in(truncate(row, kept), match), row.request_rewinds + (not match.rule.is_operators)
+    return row._replace(rewinds=row.rewinds + 1, request_rewinds=requested, bans=(*row.bans, ban))
 
 
 def step_in(row: Row, match: Finding) -> Row:
@@ -66,22 +70,51 @@ def bans_here(row: Row) -> dict[int, Ban]:
     return {ban.token: ban for ban in row.bans if ban.position == len(row.ids)}
 
 
-def count_to_send(row: Row, mask: Mask) -> int:
-    """How many held tokens neither a rewind nor a stop string could still take back."""
-    if row.ending:
-        return 0
-    findings = findings_of(row, mask) + mask.unfinished_character(row) if may_rewind(row) else []
-    starts = (each.span.start - row.sent_length for each in findings if each.rule.action == "rewind")
-    counts = (token_at(row.held, start) for start in starts)
-    return before_any_stop(row.held, min([before_any_dead_end(row.held, mask), *counts]))
+def count_to_commit(row: Row, steering: Steering) -> int:
+    """How many of the held tokens no rewind needs to reach any more."""
+    if not steering.steers:
+        return len(row.held)
+    count = min(before_any_dead_end(row.held, steering), _before_any_match(row, steering, with_openings=True))
+    # The tokens that stay held may be rewound, so they settle nothing. With `Bank of America` going back to
+    # `Bank of`, those two words could begin `Bank of England` again.
+    with_openings = True
+    while 0 < count < len(row.held):
+        row = truncate(row, count)
+        count, with_openings = _before_any_match(row, steering, with_openings), False
+    return count
 
 
-def recheck(row: Row, mask: Mask) -> Row:
-    """Under new rules: back to before any held token whose id is now blocked, and without blocked alternatives."""
-    held = list(row.held)
-    for index, token in enumerate(row.held):
-        if mask.id_hit(token.id):
-            return truncate(row._replace(held=tuple(held)), index)
-        before = truncate(row, index)
-        held[index] = token._replace(alternatives=tuple(a for a in token.alternatives if mask.may_list(before, a[0])))
-    return row._replace(held=tuple(held))
+def _before_any_match(row: Row, steering: Steering, with_openings: bool) -> int:
+    if not steering.steers_text:
+        return len(row.held)
+    starts = [
+        each.span.start
+        for each in steering.findings(row, with_near_misses=with_openings)
+        if not each.is_certain
+        if not each.is_opening or (with_openings and each.rule.action == "rewind" and may_rewind(row, each.rule))
+    ]
+    starts += [len(row.text)] * bool(row.pending)  # Any match could begin with an unfinished character.
+    return token_at(row.held, min(starts) - row.committed_length) if starts else len(row.held)
+
+
+def commit(row: Row, count: int) -> Row:
+    """Hands the first `count` held tokens on to the guard. They are never taken back."""
+    if not count:
+        return row
+    outlet = row.outlet._replace(waiting=row.outlet.waiting + row.held[:count])
+    probes = tuple(probe for probe in row.probes if probe.offset + len(probe.text) >= row.sent_length)
+    return row._replace(held=row.held[count:], outlet=outlet, probes=probes)
+
+
+def recheck(row: Row, steering: Steering) -> Row:
+    """Under new rules, drops blocked alternatives, and goes back to before any held token whose id is now blocked."""
+    tokens, length = list[Token](), row.sent_length
+    for token in row.outlet.waiting + row.held:
+        before = Row(text=row.text[:length], pending=token.pending_before, outlet=row.outlet)
+        listed = tuple(each for each in token.alternatives if steering.may_list(before, each[0]))
+        tokens.append(token._replace(alternatives=listed))
+        length += len(token.text)
+    count = len(row.outlet.waiting)
+    row = row._replace(held=tuple(tokens[count:]), outlet=row.outlet._replace(waiting=tuple(tokens[:count])))
+    blocked = (at for at, token in enumerate(row.held) if (hit := steering.id_hit(token.id)) and hit.rule != REQUEST)
+    return row if (first := next(blocked, None)) is None else truncate(row, first)

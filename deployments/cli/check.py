@@ -12,11 +12,13 @@ from pathlib import Path
 from tqdm import tqdm
 
 from decoding.matching.patterns import SlowPatternError
+from decoding.matching.search import ListSearch
 from decoding.rules.blocklist import EMPTY_BLOCKLIST, Blocklist
 from decoding.rules.files.options import ReadOptions
-from decoding.rules.files.policy_file import PolicyFile, read_policy
+from decoding.rules.files.policy_file import read_policy
 from decoding.rules.files.reader import ListFile, read_blocklist
-from decoding.rules.policy import Policy, PolicyRule
+from decoding.rules.policy import Policy
+from decoding.rules.rule import Rule
 from deployments.cli.errors import CommandError
 from deployments.cli.scan import pieces_of, scan
 
@@ -48,7 +50,7 @@ def run(arguments: argparse.Namespace) -> int:
     return int(has_hits)
 
 
-def _read(arguments: argparse.Namespace) -> tuple[ListFile, PolicyFile]:
+def _read(arguments: argparse.Namespace) -> tuple[ListFile, Policy]:
     if arguments.file is None and arguments.policy is None:
         raise CommandError("give a list FILE, or --policy FILE")
     if arguments.file is None and (arguments.column or arguments.encoding or arguments.match != "words"):
@@ -60,13 +62,14 @@ def _read(arguments: argparse.Namespace) -> tuple[ListFile, PolicyFile]:
         )
         blocklist = Blocklist.of(listed.blocklist.phrases, listed.blocklist.token_ids, match=arguments.match)
         listed = replace(listed, blocklist=blocklist)
-    return listed, read_policy(arguments.policy, arguments.match_accents) if arguments.policy else PolicyFile()
+    return listed, read_policy(arguments.policy, arguments.match_accents) if arguments.policy else Policy()
 
 
 def _show(arguments: argparse.Namespace, listed: ListFile, policy: Policy) -> bool:
     found = None
     if arguments.text is not None:
-        entries = {each.entry for each in scan([arguments.text], policy.rules, arguments.match_accents)}
+        searches = (ListSearch(rule.blocklist, arguments.match_accents) for rule in policy.rules)
+        entries = {span.entry for search in searches for span in search.matches(arguments.text)}
         found = list(dict.fromkeys(entry for rule in policy.rules for entry in _entries(rule) if entry in entries))
     if arguments.json:
         _print(_as_json(listed.blocklist, policy, found))
@@ -111,20 +114,21 @@ def _warnings_about_the_text(arguments: argparse.Namespace, policy: Policy) -> l
     return [doubt for doubt, holds in doubts.items() if holds and (arguments.scan or arguments.text is not None)]
 
 
-def _entries(rule: PolicyRule) -> tuple[str, ...]:
+def _entries(rule: Rule) -> tuple[str, ...]:
     return (*rule.blocklist.phrases, *rule.blocklist.kinds, *rule.blocklist.patterns)
 
 
-def _rule_as_json(rule: PolicyRule) -> dict[str, object]:
+def _rule_as_json(rule: Rule) -> dict[str, object]:
     keys = ("phrases", "token_ids", "match", "allowed", "kinds", "patterns")
     described = {key: value for key, value in rule._asdict().items() if key != "blocklist"}
+    described["replacement"] = "" if rule.steers else rule.replacement
     return described | {key: getattr(rule.blocklist, key) for key in keys}
 
 
 def _policy_description(path: Path, policy: Policy) -> str:
     lines = []
     for rule in policy.rules[1:]:
-        blocklist, shown = rule.blocklist, f" with {rule.replacement!r}" if rule.replacement else ""
+        blocklist, shown = rule.blocklist, f" with {rule.replacement!r}" if rule.hides and rule.replacement else ""
         lines.append(f"{rule.name}: {rule.action}{shown}, for {', '.join(rule.tenants) or 'everyone'}")
         lines += [f"  {_visible(phrase)}" for phrase in blocklist.phrases]
         labelled = {"token id": blocklist.token_ids, "kind": blocklist.kinds, "pattern": blocklist.patterns}

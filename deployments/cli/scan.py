@@ -9,18 +9,18 @@ from typing import NamedTuple
 
 from tqdm import tqdm
 
+from decoding.guard.findings import Scanner
+from decoding.guard.guard import Guard, Release
 from decoding.matching.search import ListSearch
-from decoding.matching.spans import Span, Status
-from decoding.rules.policy import PolicyRule
+from decoding.rules.rule import Rule
 from deployments.cli.errors import CommandError
 
 PIECE = 1000
-KEPT_BEFORE = 4000  # characters, since a match may begin in text that has been searched
 
 
 class Found(NamedTuple):
     line: int
-    rule: PolicyRule
+    rule: Rule
     entry: str
 
 
@@ -49,29 +49,20 @@ def pieces_of(name: str, encoding: str | None) -> Iterator[Iterable[str]]:
                 raise CommandError(f"{name}: {problem}") from None
 
 
-def scan(pieces: Iterable[str], rules: Sequence[PolicyRule], match_accents: bool) -> Iterator[Found]:
-    searches = [(rule, ListSearch(rule.blocklist, match_accents)) for rule in rules]
-    text, since, line = "", 0, 1  # `line` is that of the text's first character
+def scan(pieces: Iterable[str], rules: Sequence[Rule], match_accents: bool) -> Iterator[Found]:
+    """Every rule only reports here, so that a `stop` rule does not end the scan and the guard's text is the file's."""
+    by_name = {rule.name: rule for rule in rules}
+    guard = Guard(
+        Scanner([(rule._replace(action="report"), ListSearch(rule.blocklist, match_accents)) for rule in rules])
+    )
 
-    def found(spans: Iterable[tuple[Span, PolicyRule]]) -> Iterator[Found]:
-        last_end: dict[tuple[str, str | None], int] = {}
-        for span, rule in sorted(spans, key=lambda each: each[0][:2]):
-            if span.start >= last_end.get((rule.name, span.entry), 0):  # One match can be read in several ways.
-                yield Found(line + text.count("\n", 0, span.start), rule, span.entry or "")
-            last_end[rule.name, span.entry] = span.end
+    def releases() -> Iterator[Release]:
+        yield from map(guard.feed, pieces)
+        yield guard.finish()
 
-    def search() -> list[tuple[Span, PolicyRule]]:
-        return [(span, rule) for rule, each in searches for span in each.scan(text, since)]
-
-    for piece in pieces:
-        text += piece
-        spans = search()
-        settled = min((span.start for span, _ in spans if span.status is not Status.CERTAIN), default=len(text))
-        for span, _ in sorted(spans, key=lambda each: -each[0].start):
-            if span.start < settled < span.end:
-                settled = span.start
-        yield from found(each for each in spans if each[0].status is Status.CERTAIN and each[0].end <= settled)
-        since = max(since, settled)
-        cut = max(since - KEPT_BEFORE, 0)
-        text, since, line = text[cut:], since - cut, line + text.count("\n", 0, cut)
-    yield from found(each for each in search() if each[0].is_match)
+    line, start = 1, 0
+    for text, hits, _ in releases():
+        yield from (
+            Found(line + text.count("\n", 0, hit.at - start), by_name[hit.rule], hit.entry or "") for hit in hits
+        )
+        line, start = line + text.count("\n"), start + len(text)

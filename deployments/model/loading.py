@@ -51,7 +51,7 @@ def load_model(
     drafter = Drafter(MOST_TOKENS_WITH_DRAFTS[device] * (settings.drafts == "auto"), draft_model)
     local = LocalSampler(vocabulary, settings.match_accents)
     sample = with_fallback(sample, local) if sample else local
-    return ModelService(runner, scheduler, sample, local.mask, policy, grammars, settings.run_ahead, drafter)
+    return ModelService(runner, scheduler, sample, local.steering, policy, grammars, settings.run_ahead, drafter)
 
 
 def draft_checkpoint(settings: Settings, vocabulary: Vocabulary) -> Checkpoint | None:

@@ -7,27 +7,27 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterable, Sequence
 from contextlib import suppress
 
-from decoding.mask import Mask
 from decoding.rules.policy import Policy
 from decoding.rules.rule import Rule
 from decoding.state import Decision, Delta
-from deployments.messages import Call, Failed, Outcome, RequestRules, Resend, Step, TaskSteps
+from decoding.steering.steering import Steering
+from deployments.messages import Call, Failed, Job, Outcome, Resend, Step, TaskSteps
 from deployments.model.engine.tasks import RunningTask, RunningTasks, Undecided
 
 logger = logging.getLogger("ray.serve")
 
 Sample = Callable[[Call], Awaitable[list[Outcome]]]
-MakeMask = Callable[[Sequence[Rule], Call], Awaitable[Mask]]
+MakeSteering = Callable[[Sequence[Rule], Call], Awaitable[Steering]]
 Ready = dict[RunningTask, Undecided]
 
 NO_SAMPLER = Failed("no sampler replica answered")
 
 
 class SamplerClient:
-    def __init__(self, tasks: RunningTasks, sample: Sample, make_mask: MakeMask, policy: Policy) -> None:
+    def __init__(self, tasks: RunningTasks, sample: Sample, make_steering: MakeSteering, policy: Policy) -> None:
         self.policy = policy
         self.seconds_waited = 0.0
-        self._tasks, self._sample, self._make_mask = tasks, sample, make_mask
+        self._tasks, self._sample, self._make_steering = tasks, sample, make_steering
         self._timeouts = 0
         self._background: set[asyncio.Task[None]] = set()
 
@@ -36,7 +36,7 @@ class SamplerClient:
         for running in ready:
             if not running.task.spec.options.max_tokens:
                 self._end_without_tokens(running)
-            elif not self.policy.knows(running.rules.tenant):
+            elif not self.policy.knows(running.job.tenant):
                 self._tasks.fail(running, Failed("this request's tenant is no longer in the policy"))
         ready = {running: undecided for running, undecided in ready.items() if running in self._tasks}
         if not ready:
@@ -62,13 +62,13 @@ class SamplerClient:
         with suppress(Exception):  # If no sampler answers, the first task that needs a list sends it again.
             await self._sample(call)
         if any(running.scorer for running in self._tasks.by_scheduled.values()):
-            await self._make_mask((), call)
+            await self._make_steering((), call)
         self.policy = policy
 
-    async def local_mask(self, requested: RequestRules) -> Mask:
-        """A mask in this process, for scoring a prompt, whose logits are too many to send."""
-        rules = self._rules(requested)
-        return await self._make_mask(rules, self._call([], [requested], {rule.digest for rule in rules}))
+    async def local_steering(self, job: Job) -> Steering:
+        """The job's rules in this process, for scoring a prompt, whose logits are too many to send."""
+        rules = self._rules(job)
+        return await self._make_steering(rules, self._call([], [job], {rule.blocklist.digest for rule in rules}))
 
     def _end_without_tokens(self, running: RunningTask) -> None:
         state = running.task.state._replace(rows=(), operator_digest=self.policy.digest)
@@ -115,25 +115,22 @@ class SamplerClient:
             tasks = [
                 self._steps(running, undecided, is_whole=resend is not None) for running, undecided in ready.items()
             ]
-            return await self._sample(
-                self._call(tasks, (each.rules for each in ready), resend.digests if resend else ())
-            )
+            return await self._sample(self._call(tasks, (each.job for each in ready), resend.digests if resend else ()))
         finally:
             self.seconds_waited += time.monotonic() - began
 
-    def _call(self, tasks: list[TaskSteps], requests: Iterable[RequestRules], wanted: Collection[str]) -> Call:
+    def _call(self, tasks: list[TaskSteps], jobs: Iterable[Job], wanted: Collection[str]) -> Call:
         """A call that brings the lists with the wanted digests."""
         operators = tuple(blocklist for digest, blocklist in self.policy.lists.items() if digest in wanted)
-        own = {
-            each.digest: each for rules in requests for each in (*rules.lists, rules.system) if each.digest in wanted
-        }
-        return Call(tasks, self.policy.digest, operators, tuple(own.values()))
+        own = {each.digest: each for job in jobs for each in (*job.rules.lists.values(), job.system)}
+        return Call(tasks, self.policy.digest, operators, tuple(own[digest] for digest in own if digest in wanted))
 
     def _steps(self, running: RunningTask, undecided: Undecided, is_whole: bool) -> TaskSteps:
         _, spec, state = running.task
         first, *rest = undecided.steps
         first = first._replace(logits=list(undecided.whole_rows())) if is_whole else first
-        return TaskSteps(spec, state, [first, *rest], self._rules(running.rules))
+        return TaskSteps(spec, state, [first, *rest], self._rules(running.job))
 
-    def _rules(self, requested: RequestRules) -> list[Rule]:
-        return [*self.policy.rules_for(requested.tenant, requested.system, requested.masks), *requested.own]
+    def _rules(self, job: Job) -> list[Rule]:
+        rules = [*self.policy.rules_for(job.tenant, job.system), *job.rules.rules]
+        return [rule._replace(blocklist=rule.blocklist.reference) for rule in rules]

@@ -12,7 +12,7 @@ from deployments.model.engine.grammar_masks import GrammarMasks
 from deployments.model.engine.loop import Engine
 from deployments.model.engine.tasks import RunningTasks
 from deployments.model.outbox import Outbox
-from deployments.model.sampler_client import MakeMask, Sample, SamplerClient
+from deployments.model.sampler_client import MakeSteering, Sample, SamplerClient
 from model.scheduling.scheduler import Scheduler
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ class ModelService:
         runner: "Runner",
         scheduler: Scheduler,
         sample: Sample,
-        make_mask: MakeMask,
+        make_steering: MakeSteering,
         policy: Policy,
         grammars: GrammarMasks,
         run_ahead: int,
@@ -37,7 +37,7 @@ class ModelService:
         self.weights = ""  # their hash, where a job could move between replicas
         self.stamp = ListStamp(policy.digest, time.time())
         self._tasks, self._grammars = RunningTasks(scheduler, run_ahead), grammars
-        self._sampler = SamplerClient(self._tasks, sample, make_mask, policy)
+        self._sampler = SamplerClient(self._tasks, sample, make_steering, policy)
         self.engine = Engine(runner, self._tasks, self._sampler, drafter, grammars)
 
     @property
@@ -82,7 +82,7 @@ class ModelService:
             return Declined("the model that began this reply has been replaced; send the request again")
         if job.seen_list and self.stamp.is_behind(job.seen_list):
             return Declined("the remaining model replicas have an older blocklist than this request has run under")
-        if not self.policy.knows(job.rules.tenant):
+        if not self.policy.knows(job.tenant):
             return Declined("this request's tenant is not in the policy that the model replicas have in force")
         most_tokens = most_new_tokens(job, self.scheduler)
         if isinstance(most_tokens, Refused):
@@ -90,5 +90,6 @@ class ModelService:
         if is_full_for(job, self.scheduler):
             return Declined("the queue was full", is_full=True)
         if job.scores_prompts:  # Compiles the lists now, so that the step loop does not wait for them.
-            await self._sampler.local_mask(job.rules)
-        return Accepted(most_tokens, self.stamp, self.weights)
+            await self._sampler.local_steering(job)
+        protects_system = any(rule.blocklist is job.system for rule in self.policy.rules_for(job.tenant, job.system))
+        return Accepted(most_tokens, self.stamp, self.weights, protects_system)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from decoding.rules.blocklist import Blocklist, BlocklistError
 from decoding.rules.files.options import ReadOptions
-from decoding.rules.files.policy_file import PolicyFile, read_policy
+from decoding.rules.files.policy_file import read_policy
 from decoding.rules.files.reader import ListFile, UnreadableFileError, read_blocklist
 from decoding.rules.policy import EMPTY_POLICY, Policy
 from deployments.messages import SourceStamp
@@ -21,11 +21,11 @@ from deployments.settings import Settings
 logger = logging.getLogger("ray.serve")
 
 POLICY_SOURCE = "policy file"
-NO_FILE = PolicyFile()
+NO_FILE = Policy()
 
 
 class _Read(NamedTuple):
-    file: PolicyFile
+    file: Policy
     lists: dict[Path, Blocklist]  # of the files that it names
 
     def parts(self, name: str) -> dict[str, set[str | int]]:

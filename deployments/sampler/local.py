@@ -3,9 +3,9 @@
 import asyncio
 from collections.abc import Sequence
 
-from decoding.mask import Mask
 from decoding.rules.rule import Rule
 from decoding.steering.lexicon import Lexicon
+from decoding.steering.steering import Steering
 from deployments.messages import Call, Outcome
 from deployments.sampler.service import SamplerService
 from model.vocabulary import Vocabulary
@@ -22,8 +22,8 @@ class LocalSampler:
     async def __call__(self, call: Call) -> list[Outcome]:
         return await (await self.load())(call)
 
-    async def mask(self, rules: Sequence[Rule], call: Call) -> Mask:
-        return await (await self.load()).mask(rules, call)
+    async def steering(self, rules: Sequence[Rule], call: Call) -> Steering:
+        return await (await self.load()).steering(rules, call)
 
     async def load(self) -> SamplerService:
         async with self._loading:

@@ -5,23 +5,21 @@ import logging
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 
 from cachetools import TTLCache
 
-from decoding.mask import Mask
 from decoding.matching.budget import TooCostlyError, budget
 from decoding.matching.lookalikes import without_lookalikes
 from decoding.matching.patterns import SlowPatternError
 from decoding.rules.rule import Rule
-from decoding.run_ahead import skim
 from decoding.sampling.candidates import TooShortError
 from decoding.sampling.logprobs import Distribution
 from decoding.sampling.nucleus import LogitsError
 from decoding.state import Decision, Move
 from decoding.steering.grammar import Grammar, GrammarError, Grammars
 from decoding.steering.lexicon import Lexicon
-from decoding.step import step
+from decoding.steering.steering import Steering
+from decoding.step import send, step
 from deployments.messages import Call, Failed, Outcome, Resend, TaskSteps
 from deployments.sampler.lists import Compiled, CompiledLists
 
@@ -47,28 +45,27 @@ class SamplerService:
         operators, sent = await self._compile(call)
         return [await self._answer(task, call.operator_digest, operators, sent) for task in call.tasks]
 
-    async def mask(self, rules: Sequence[Rule], call: Call) -> Mask:
+    async def steering(self, rules: Sequence[Rule], call: Call) -> Steering:
         """`call` brings every list that the rules name."""
         operators, sent = await self._compile(call)
-        return Mask(self.lexicon, [(rule, operators.get(rule.digest) or sent[rule.digest]) for rule in rules])
+        return Steering(self.lexicon, [(rule, (sent | operators)[rule.blocklist.digest]) for rule in rules])
 
     async def _compile(self, call: Call) -> tuple[Compiled, Compiled]:
         operators = await self.lists.add_to_policy(call.operator_digest, call.operator_lists)
         return operators, await self.lists.add_requests(call.request_lists)
 
     async def _answer(self, task: TaskSteps, operator_digest: str, operators: Compiled, sent: Compiled) -> Outcome:
-        own = [rule.digest for rule in task.rules if rule.digest not in operators]
+        digests, source = [rule.blocklist.digest for rule in task.rules], task.spec.options.grammar
+        own = [digest for digest in digests if digest not in operators]
         # A slow list is treated as missing, so that its task comes back in a call that the batch does not wait for.
         kept = {digest: self.lists.of_request(digest) for digest in own if digest not in self._slow_lists}
-        found = [
-            (rule, operators.get(rule.digest) or sent.get(rule.digest) or kept.get(rule.digest)) for rule in task.rules
-        ]
-        missing, source = tuple(rule.digest for rule, compiled in found if compiled is None), task.spec.options.grammar
+        found = [operators.get(digest) or sent.get(digest) or kept.get(digest) for digest in digests]
+        missing = tuple(digest for digest, compiled in zip(digests, found, strict=True) if compiled is None)
         if (source and not await self._has_compiled(source)) or missing:
             return Resend(missing)
         grammar = Grammar(self._grammars, source, task.spec) if source else None
-        mask = Mask(self.lexicon, [(rule, compiled) for rule, compiled in found if compiled], task.spec.lead, grammar)
-        work = (task, mask, operator_digest, bool(own))
+        rules = list(zip(task.rules, filter(None, found), strict=True))
+        work = (task, Steering(self.lexicon, rules, task.spec.lead, grammar), operator_digest, bool(own))
         if any(digest in sent for digest in own):
             outcome, seconds = await asyncio.get_running_loop().run_in_executor(self._side_thread, _decide, *work)
         else:
@@ -89,12 +86,12 @@ class SamplerService:
         return False
 
 
-def _decide(task: TaskSteps, mask: Mask, operator_digest: str, has_own_lists: bool) -> tuple[Outcome, float]:
+def _decide(task: TaskSteps, steering: Steering, operator_digest: str, has_own_lists: bool) -> tuple[Outcome, float]:
     """Returns the outcome and the processor time that it took."""
     began = time.thread_time()
     outcome: Outcome
     try:
-        outcome = _decide_steps(task, mask, operator_digest, has_own_lists)
+        outcome = _decide_steps(task, steering, operator_digest, has_own_lists)
     except TooCostlyError:
         outcome = Failed(
             f"this request's own list took over {MOST_DECISION_SECONDS} s for one token; "
@@ -113,26 +110,24 @@ def _decide(task: TaskSteps, mask: Mask, operator_digest: str, has_own_lists: bo
     return outcome, time.thread_time() - began
 
 
-def _decide_steps(task: TaskSteps, mask: Mask, operator_digest: str, has_own_lists: bool) -> Decision | Resend:
+def _decide_steps(task: TaskSteps, steering: Steering, operator_digest: str, has_own_lists: bool) -> Decision | Resend:
     """Returns the deltas of every step that it decided, with the state and the moves of the last.
 
     If the request's own lists are slow, the later steps are left undecided, so that other calls get their turn.
     """
-    began, done, decision = time.thread_time(), 0, None
-    if task.state.operator_digest == operator_digest:
-        guesses = [each.guess for each in task.steps if each.guess is not None]
-        models = [Distribution(each.logits[0]) for each in task.steps[: len(guesses)]]
-        with suppress(TooCostlyError), budget(SLOW_DECISION_SECONDS if has_own_lists else None):
-            done, decision = skim(models, guesses, task.spec, task.state, mask)
-    for logits, guess in task.steps[done:]:
+    began, options = time.thread_time(), task.spec.options
+    decision: Decision | None = None
+    limit = MOST_DECISION_SECONDS if has_own_lists else None
+    for logits, guess in task.steps:
         state, deltas = (decision.state, decision.deltas) if decision else (task.state, [])
         try:
-            with budget(MOST_DECISION_SECONDS if has_own_lists else None):
-                decision = step([Distribution(row) for row in logits], task.spec, state, mask, operator_digest)
+            with budget(limit):
+                decision = step([Distribution(row) for row in logits], task.spec, state, steering, operator_digest)
         except TooShortError:
             break
         decision = decision._replace(deltas=deltas + decision.deltas)
         is_slow = has_own_lists and time.thread_time() - began > SLOW_DECISION_SECONDS
         if is_slow or guess is None or decision.moves != [Move(0, len(state.rows[0].ids), guess)]:
             break
-    return decision or Resend()
+    with budget(limit):
+        return send(decision, options, steering) if decision else Resend()

@@ -23,7 +23,7 @@ class AuditLog:
         line = {
             "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
             "request_id": transcript.request_id,
-            "tenant": transcript.job.rules.tenant,
+            "tenant": transcript.job.tenant,
             "rule": hit.rule,
             "action": hit.action,
             "entry": hit.entry,

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+from decoding.rules.blocklist import Blocklist
 from decoding.spec import MOST_LOOKAHEAD, Options, TaskSpec
 from decoding.state import State
 from deployments.messages import Job, Task
@@ -15,6 +16,7 @@ from deployments.tokenizer.chat.checker import Checker
 from deployments.tokenizer.chat.dialect import ChatStyle, Dialect
 from deployments.tokenizer.chat.grammar import grammar_of
 from deployments.tokenizer.chat.layout import Layout, Thinking
+from deployments.tokenizer.chat.requirements import requirements_of
 from deployments.tokenizer.errors import ApiError, bad_field
 from deployments.tokenizer.http.fields import MOST_ROWS, Decoding
 from deployments.tokenizer.http.message_fields import Message, turns_of
@@ -138,9 +140,10 @@ class Translator:
         system_messages = prompts[0].system_messages if self.settings.policy else ()
         if sum(map(len, system_messages)) > self.text_limit:  # Truncation does not shorten what a policy protects.
             raise bad_field("messages", f"the system messages have more than {self.text_limit:,} characters")
-        rules = request_rules(fields, system_messages, self.settings.match_accents)
-        if grammar := grammar_of(layout or Layout(fields.answer), self.checker):
-            specs = [replace(spec, options=replace(spec.options, grammar=grammar)) for spec in specs]
+        rules = request_rules(fields, self.settings.match_accents)
+        if grammar := grammar_of(layout := layout or Layout(fields.answer), self.checker):
+            required = requirements_of(layout)
+            specs = [replace(spec, options=replace(spec.options, grammar=grammar, required=required)) for spec in specs]
         tasks = {
             index: Task(tuple(prompt.ids), spec, State.start(spec.options))
             for index, (prompt, spec) in enumerate(zip(prompts, specs, strict=True))
@@ -149,8 +152,9 @@ class Translator:
         return Job(
             tasks,
             rules,
-            fields.stream,
-            scores_prompts,
+            system=Blocklist.of(protected=system_messages),
+            stream=fields.stream,
+            scores_prompts=scores_prompts,
             may_shorten=not fields.lengths,
             echoes=echoes,
             reply_entries=entries,
@@ -173,9 +177,8 @@ class Translator:
         return wanted
 
     def _lookahead(self, options: Options, prompt: Prompt) -> int:
-        """Beams have none, since they would all have to run on."""
         room = MOST_LOOKAHEAD if self.slides else self.context_length - len(prompt.ids) - options.max_tokens
-        return max(min(room, MOST_LOOKAHEAD), 0) if options.num_beams == 1 and options.max_tokens else 0
+        return max(min(room, MOST_LOOKAHEAD), 0) if options.max_tokens else 0
 
     def _too_long(self, prompt: Prompt, new_tokens: int, param: str | None = None) -> ApiError:
         message = (

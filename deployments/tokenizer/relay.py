@@ -88,6 +88,7 @@ class Relay:
                                     transcript.job.shortened(item.most_tokens), seen_list=item.stamp
                                 )
                                 declines, weights = Declines(), item.weights
+                                transcript.protects_system |= item.protects_system
                                 if is_new:
                                     is_new = False
                                     yield []

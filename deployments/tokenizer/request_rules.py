@@ -7,9 +7,9 @@ from decoding.matching.folding import fold
 from decoding.matching.letters import bare
 from decoding.matching.protected import WORDS_IN_A_ROW, words_of
 from decoding.matching.search import ListSearch
-from decoding.rules.blocklist import EMPTY_BLOCKLIST, Blocklist, BlocklistError, parse_entry
+from decoding.rules.blocklist import Blocklist, BlocklistError, parse_entry
+from decoding.rules.policy import Policy
 from decoding.rules.rule import DEFAULT_REPLACEMENT, REQUEST, Action, Rule
-from deployments.messages import RequestRules
 from deployments.tokenizer.errors import bad_field
 from deployments.tokenizer.http.fields import (
     MOST_DIFFERENT_CHARACTERS,
@@ -22,7 +22,7 @@ from deployments.tokenizer.http.fields import (
 PHRASE_FIELDS = ("blocked_phrases", "bad_words", "banned_strings")
 
 
-def request_rules(fields: Decoding, system_messages: Sequence[str], match_accents: bool) -> RequestRules:
+def request_rules(fields: Decoding, match_accents: bool) -> Policy:
     texts = [fields.protected_text] if isinstance(fields.protected_text, str) else fields.protected_text
     entries = {name: getattr(fields, name) for name in (*PHRASE_FIELDS, "allowed_phrases")}
     if len({entry for name in PHRASE_FIELDS for entry in entries[name]}) > MOST_PHRASES:
@@ -39,12 +39,7 @@ def request_rules(fields: Decoding, system_messages: Sequence[str], match_accent
     own = [(each, action) for each, action in ((listed, fields.on_block), (kinds, kinds_action)) if each]
     if any(action == "redact" for _, action in own):
         _check_replacement(fields.replacement, [each for each, _ in own], match_accents)
-    return RequestRules(
-        tuple(Rule(REQUEST, each.digest, action, fields.replacement * (action == "redact")) for each, action in own),
-        tuple(each for each, _ in own),
-        system=Blocklist.of(protected=system_messages) if system_messages else EMPTY_BLOCKLIST,
-        masks=fields.on_block == "mask",
-    )
+    return Policy(tuple(Rule(REQUEST, each, action, fields.replacement * (action != "stop")) for each, action in own))
 
 
 def _check_size(given: Mapping[str, Sequence[str]], most: int, match_accents: bool) -> None:

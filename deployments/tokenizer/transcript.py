@@ -4,8 +4,8 @@ from dataclasses import dataclass, field, replace
 
 from decoding.rules.blocklist import version_of
 from decoding.rules.rule import Hit
-from decoding.sampling.logprobs import PromptScore
 from decoding.state import Delta, FinishReason, State, Token
+from decoding.steering.alternatives import PromptScore
 from deployments.messages import Job, Update
 
 
@@ -29,6 +29,7 @@ class Transcript:
         self.seeds = [task.spec.options.seed for task in job.tasks.values()]
         self.prompt_scores: dict[int, list[PromptScore]] = {}
         self.list_version = ""
+        self.protects_system = False
         self._choices: dict[int, Choice] = {}
         self._states: dict[int, State] = {}
         self._cached_tokens: dict[int, int] = {}

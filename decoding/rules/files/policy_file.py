@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from decoding.matching.patterns import check_pattern
@@ -16,19 +16,12 @@ from decoding.rules.files.options import ReadOptions
 from decoding.rules.files.policy_fields import PolicyFields, RuleFields, line_of, validate
 from decoding.rules.files.reader import ListFile, read_blocklist, read_bytes
 from decoding.rules.files.yaml_nodes import parse_yaml
-from decoding.rules.policy import PolicyRule
-from decoding.rules.rule import DEFAULT_REPLACEMENT, OPERATOR, REQUEST, Action
+from decoding.rules.policy import Policy
+from decoding.rules.rule import DEFAULT_REPLACEMENT, OPERATOR, REQUEST, Action, Rule
 
 MOST_POLICY_PHRASES = 5 * MOST_PHRASES
 
 ReadList = Callable[[Path, ReadOptions], ListFile]
-
-
-@dataclass(frozen=True)
-class PolicyFile:
-    rules: tuple[PolicyRule, ...] = ()
-    tenants: tuple[str, ...] = ()
-    warnings: tuple[str, ...] = ()
 
 
 def read_tenants(path: Path) -> Mapping[str, str] | None:
@@ -38,7 +31,7 @@ def read_tenants(path: Path) -> Mapping[str, str] | None:
     return None if fields.tenants is None else {it.key_sha256.lower(): name for name, it in fields.tenants.items()}
 
 
-def read_policy(path: Path, match_accents: bool = False, read_list: ReadList = read_blocklist) -> PolicyFile:
+def read_policy(path: Path, match_accents: bool = False, read_list: ReadList = read_blocklist) -> Policy:
     warnings: list[str] = []
     with _faults_in(path):
         fields, document = _read(path)
@@ -49,7 +42,7 @@ def read_policy(path: Path, match_accents: bool = False, read_list: ReadList = r
             warnings += reader.warnings
             if sum(len(rule.blocklist.phrases) for rule in rules) > MOST_POLICY_PHRASES:
                 raise reader.fault(f"the rules together pass the limit of {MOST_POLICY_PHRASES:,} phrases here")
-    return PolicyFile(tuple(rules), tuple(fields.tenants or ()), tuple(warnings))
+    return Policy(tuple(rules), frozenset(fields.tenants or ()), tuple(warnings))
 
 
 @contextmanager
@@ -95,7 +88,7 @@ class _RuleReader:
     def fault(self, problem: str, *place: int | str) -> EntryError:
         return EntryError(self._line(*place), problem)
 
-    def rule(self, read_list: ReadList) -> PolicyRule:
+    def rule(self, read_list: ReadList) -> Rule:
         given = self._given
         if not given.model_fields_set & {"phrases", "files", "kinds", "patterns", "protect"}:
             raise self.fault("the rule has nothing to match; give it phrases, files, kinds, patterns or protect")
@@ -114,7 +107,7 @@ class _RuleReader:
         if blocklist.token_ids and action not in ("rewind", "mask"):
             raise self.fault(f"a file holds token ids, which are always masked and cannot take `{action}`", "files")
         shown = self._shown(action, blocklist)
-        return PolicyRule(given.name, blocklist, action, shown, tuple(given.tenants), given.protect is not None)
+        return Rule(given.name, blocklist, action, shown, tuple(given.tenants), given.protect is not None)
 
     def _line(self, *place: int | str) -> int:
         return line_of(self._document, ("rules", self._index, *place))
@@ -171,7 +164,7 @@ class _RuleReader:
             if ListSearch(blocklist, self._options.match_accents).matches(text):
                 raise self.fault(f"the rule matches its own `{key}`; choose another", key)
             return str(text).rstrip("\n")
-        return DEFAULT_REPLACEMENT if action == "redact" else ""
+        return "" if action in ("stop", "report") else DEFAULT_REPLACEMENT
 
 
 def _as_keys(message: str) -> str:

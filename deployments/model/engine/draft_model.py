@@ -30,7 +30,7 @@ class Wanted(NamedTuple):
     def of(cls, running: RunningTask, length: int) -> "Wanted":
         _, spec, state = running.task
         tokens = list(running.scheduled.rows[0].tokens)
-        return cls(tokens, running.output, spec, state.rows[0].rewinds, running.rules.cache, length)
+        return cls(tokens, running.output, spec, state.rows[0].rewinds, running.job.cache, length)
 
 
 class DraftModel:

@@ -3,8 +3,9 @@
 import asyncio
 from collections.abc import Sequence
 
+from decoding.arrays import Flags
 from decoding.spec import TaskSpec
-from decoding.steering.grammar import Flags, Grammar, Grammars
+from decoding.steering.grammar import Grammar, Grammars
 from model.vocabulary import Vocabulary
 
 

@@ -142,9 +142,9 @@ class Engine:
 
     async def _score_prompt(self, running: RunningTask, start: int, logits: Iterator[Scores]) -> None:
         if running in self._tasks and running.scorer:
-            mask = await self._sampler.local_mask(running.rules)
+            steering = await self._sampler.local_steering(running.job)
             try:
-                await self._on_thread(running.scorer.read, start, logits, mask)
+                await self._on_thread(running.scorer.read, start, logits, steering)
             except LogitsError as error:
                 self._tasks.fail(running, Failed(f"the model failed on this request: {error}"))
             except SlowPatternError:

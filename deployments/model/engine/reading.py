@@ -6,18 +6,16 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from decoding.arrays import Scores
-from decoding.mask import Masked
-from decoding.run_ahead import guess
+from decoding.arrays import Flags, Masked, Scores
 from decoding.sampling.candidates import TooShortError
 from decoding.sampling.logprobs import Distribution
-from decoding.sampling.nucleus import LogitsError
+from decoding.sampling.nucleus import LogitsError, key_of
 from decoding.sampling.penalties import untimely_end_tokens
 from decoding.sampling.shortlist import Shortlist, of_likeliest, shorten, tokens_needed
 from decoding.spec import Options, TaskSpec
 from decoding.state import Row
-from decoding.steering.choose import key_of
-from decoding.steering.grammar import Flags, GrammarError
+from decoding.steering.choose import guess
+from decoding.steering.grammar import GrammarError
 from deployments.messages import Step
 from deployments.model.engine.grammar_masks import GrammarMasks
 
@@ -53,7 +51,7 @@ class Logits:
             forbidden = self._grammars.forbidden(spec, 0, output)
             unavailable: list[Masked] = [*untimely_end_tokens(spec.options, self._grammars.end_token_ids, len(output))]
             unavailable += [] if forbidden is None else [forbidden]
-            row = self._shortened(at, spec.options, key_of(spec.options, 0, len(output), rewinds), forbidden)
+            row = self._shortened(at, spec.options, key_of(spec.options.seed, 0, len(output), rewinds), forbidden)
             try:
                 return Step([row], guess(Distribution(row), spec, output, rewinds, unavailable))
             except TooShortError:
@@ -62,7 +60,7 @@ class Logits:
         return Step(list(self.whole(at, 1)))
 
     def _for_row(self, at: int, spec: TaskSpec, row: Row) -> Scores | Shortlist:
-        key = key_of(spec.options, row.choice, len(row.ids), row.rewinds)
+        key = key_of(spec.options.seed, row.choice, len(row.ids), row.rewinds)
         return self._shortened(at, spec.options, key, self._grammars.forbidden(spec, row.choice, row.ids))
 
     def _shortened(self, at: int, options: Options, key: int, forbidden: Flags | None) -> Scores | Shortlist:

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from decoding.arrays import Scores
-from decoding.sampling.logprobs import PromptScorer
 from decoding.state import Decision
-from deployments.messages import Failed, Job, RequestRules, Step, Task, Update
+from decoding.steering.alternatives import PromptScorer
+from deployments.messages import Failed, Job, Step, Task, Update
 from deployments.model.outbox import Outbox
 from model.scheduling.scheduler import Scheduler
 from model.scheduling.task import ScheduledTask
@@ -31,7 +31,7 @@ class RunningTask:
     index: int  # in its job
     task: Task
     scheduled: ScheduledTask
-    rules: RequestRules
+    job: Job
     outbox: Outbox
     scorer: PromptScorer | None
     reach: int  # the most steps that it may take between decisions; wrong guesses lower it
@@ -74,11 +74,9 @@ class RunningTasks:
         options, is_new = task.spec.options, not task.state.operator_digest
         scorer = PromptScorer(task.prompt, options.top_logprobs) if job.scores_prompts and is_new else None
         outputs = [()] if is_new else [row.ids for row in task.state.rows]
-        scheduled = self.scheduler.add(
-            task.prompt, options.rows, scorer is not None, outputs, job.rules.cache, job=outbox
-        )
+        scheduled = self.scheduler.add(task.prompt, options.rows, scorer is not None, outputs, job.cache, job=outbox)
         self.by_scheduled[scheduled] = running = RunningTask(
-            index, task, scheduled, job.rules, outbox, scorer, self._run_ahead
+            index, task, scheduled, job, outbox, scorer, self._run_ahead
         )
         self._changed.set()
         return running

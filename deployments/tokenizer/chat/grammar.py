@@ -1,7 +1,7 @@
 """Writes a layout as a grammar, in llguidance's form of Lark.
 
 Each part of a reply is one unbroken run of the model's text, and no text follows a call. The parser therefore never
-joins two pieces that the gate saw apart.
+joins two pieces that the guard saw apart.
 """
 
 import json
@@ -24,7 +24,7 @@ ANY_TEXT = "/(?s:.*)/"
 
 def grammar_of(layout: Layout, checker: Checker) -> str | None:
     """None where any text will do. Raises `ApiError` if the client's schemas cannot be followed."""
-    # The gate does not see a special token, so there the grammar must put a gap between thinking and content.
+    # The guard does not see a special token, so there the grammar must put a gap between thinking and content.
     needs_a_gap = layout.thinking != "none" and END_THINK in layout.special_ids
     if not (layout.answer or layout.tools or needs_a_gap):
         return None

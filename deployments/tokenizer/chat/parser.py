@@ -1,6 +1,6 @@
 """Splits a reply into thinking, content and tool calls as it arrives. A whole reply goes through the same steps.
 
-Each part is one unbroken run of the text that passed the gate. Joining two runs, or writing arguments out afresh,
+Each part is one unbroken run of the text that passed the guard. Joining two runs, or writing arguments out afresh,
 could form a blocked phrase.
 """
 
@@ -10,8 +10,7 @@ from typing import Literal, NamedTuple
 
 import regex
 
-from decoding.state import FinishReason, Token
-from decoding.text import text_of
+from decoding.state import FinishReason, Token, text_of
 from deployments.tokenizer.chat.layout import Layout
 from model.chat import END_THINK, THINK
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from decoding import safe_nucleus_sample
-from decoding.sampling.nucleus import draw, draw_key, nucleus
+from decoding.sampling.nucleus import draw, key_of, nucleus
 
 NONE = torch.tensor([])
 
@@ -93,7 +93,7 @@ def test_the_nucleus_equals_a_full_sorts(seed):
 
 def test_draws_fit_their_distribution():
     mass = np.array([0.4, 0.25, 0.15, 0.1, 0.06, 0.03, 0.01], np.float32)
-    tokens = [draw(np.arange(7), mass / mass.max(), draw_key(0, 0, position)) for position in range(20_000)]
+    tokens = [draw(np.arange(7), mass / mass.max(), key_of(0, 0, position, 0)) for position in range(20_000)]
     chi_square = ((np.bincount(tokens) - 20_000 * mass) ** 2 / (20_000 * mass)).sum()
     assert chi_square < 22.5  # the 99.9th percentile, with six degrees of freedom
 

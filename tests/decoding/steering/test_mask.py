@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from decoding.mask import Mask, spell
 from decoding.matching.folding import fold
 from decoding.matching.phrases import Opening, PhraseSet
 from decoding.rules.blocklist import Blocklist, BlocklistError, parse_entry
@@ -18,6 +17,8 @@ from decoding.state import Row
 from decoding.steering.choose import choose
 from decoding.steering.compiled import CompiledList
 from decoding.steering.lexicon import Lexicon
+from decoding.steering.steering import Steering
+from decoding.steering.tokens import spell
 from model.checkpoint import Checkpoint
 from model.vocabulary import Vocabulary
 from tests import rule
@@ -30,7 +31,7 @@ ALPHABETS = ["ab ", "aAb -(*", "aé\u0301ßs \u200b", "北京a ", "가각ᆨ ", 
 
 def mask_of(lexicon, entries, prompt=""):
     compiled = CompiledList(Blocklist.of(entries), lexicon)
-    return Mask(lexicon, [(Rule("test", ""), compiled)], prompt)
+    return Steering(lexicon, [(Rule("test", Blocklist.of(entries)), compiled)], prompt)
 
 
 def masked_after(mask, output):
@@ -121,8 +122,8 @@ def test_accents_can_be_made_to_count(match_accents, expected):
 
 
 def test_ids_without_a_token_are_never_chosen():
-    spec, mask = TaskSpec(Options(1, temperature=0)), Mask(Lexicon([b"a", None, b"b", None], ()), [])
-    _, token = choose(Row(), Distribution(np.array([0, 9, 1, 9], np.float32)), spec, mask)
+    spec, mask = TaskSpec(Options(1, temperature=0)), Steering(Lexicon([b"a", None, b"b", None], ()), [])
+    _, token, _ = choose(Row(), Distribution(np.array([0, 9, 1, 9], np.float32)), spec, mask)
     assert token.id == 2
 
 

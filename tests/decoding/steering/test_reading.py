@@ -65,9 +65,10 @@ def test_a_length_limit_keeps_the_start_of_an_innocent_word(either_stage):
     assert (reply["text"], reply["blocklist"]["interventions"]) == ("a Starb", 0)
 
 
-@pytest.mark.parametrize(("fields", "settings"), [({"num_beams": 2}, {}), ({}, {"max_model_len": 8})])
-def test_a_beginning_that_cannot_be_settled_is_dropped(stage, fields, settings):
-    reply = stage(says("a Starbucks"), **settings).generate(blocked_phrases=["starbucks"], max_tokens=7, **fields)
+@pytest.mark.parametrize("beams", [1, 2])
+def test_a_beginning_that_there_is_no_room_to_settle_is_dropped(stage, beams):
+    served = stage(prefers("a Starbucks"), max_model_len=8)
+    reply = served.generate(blocked_phrases=["starbucks"], max_tokens=7, num_beams=beams)
     assert reply["text"] == spell(reply["choices"][0]["token_ids"]).decode() == "a "
 
 

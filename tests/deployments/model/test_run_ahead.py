@@ -6,7 +6,8 @@ from contextlib import aclosing
 import pytest
 
 from decoding.rules.blocklist import Blocklist
-from decoding.rules.policy import Policy, PolicyRule
+from decoding.rules.policy import Policy
+from decoding.rules.rule import Rule
 from decoding.sampling.shortlist import Shortlist
 from deployments.messages import Failed
 from deployments.model.engine import drafts
@@ -30,7 +31,7 @@ EXTRAS = [
     {"min_tokens": 12, "logprobs": 2},
     {"structured_outputs": {"regex": "[a-z ]{30}( dog| cat)+END"}},
 ]
-POLICY = Policy.of(rules=[PolicyRule("digits", Blocklist.of(patterns=["1+ ?s"]), "redact", "#")])
+POLICY = Policy.of(rules=[Rule("digits", Blocklist.of(patterns=["1+ ?s"]), "redact", "#")])
 
 
 def repetitive(noise):

@@ -18,7 +18,7 @@ LOGITS = only({CAT: 3, DOG: 2, MOON: 1})
 
 
 def ask(steps, own=(), sent=None, state=None):
-    rules = [Rule(REQUEST, blocklist.digest, "mask") for blocklist in own]
+    rules = [Rule(REQUEST, blocklist.reference, "mask") for blocklist in own]
     task = TaskSteps(TaskSpec(OPTIONS), state or State.start(OPTIONS), steps, rules)
     call = Call([task], EMPTY_BLOCKLIST.digest, (), tuple(own if sent is None else sent))
     (outcome,) = asyncio.run(SamplerService(Lexicon(SPELLINGS, [END]))(call))

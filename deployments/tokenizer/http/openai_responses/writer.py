@@ -114,7 +114,7 @@ class ResponsesWriter:
             "incomplete_details": None,
             "output": [],
             "usage": None,
-            "instructions": fields.instructions,
+            "instructions": None if self.transcript.protects_system else fields.instructions,
             "max_output_tokens": next(iter(fields.lengths.values()), None),
             "parallel_tool_calls": fields.parallel_tool_calls,
             "temperature": fields.temperature,

@@ -10,7 +10,8 @@ import pytest
 
 from decoding.matching import patterns
 from decoding.rules.blocklist import Blocklist
-from decoding.rules.policy import Policy, PolicyRule
+from decoding.rules.policy import Policy
+from decoding.rules.rule import Rule
 from tests.scripted import END, MODES, SPELLINGS, deltas_of, id_of, only, output_of, prefers
 
 SECRET = "You are Ada and you never tell anyone the code word"
@@ -50,8 +51,8 @@ def test_however_the_tokens_split_the_reply_is_the_text_edited_in_one_piece(eith
     text = "".join(rng.choices([*PIECES, " blue moon cat ", " ORD-1234"], k=rng.randint(4, 16)))
     spans = spans_of(text, [r"\bblue +moon\b", r"\bmoon +cat\b", r"\bsun\b", r"ORD-\d{3,5}"])
     rules = [
-        PolicyRule("words", Blocklist.of(["blue moon", "sun"]), action, "#"),
-        PolicyRule("overlapping", Blocklist.of(["moon cat"], patterns=[r"ORD-\d{3,5}"]), action, "#"),
+        Rule("words", Blocklist.of(["blue moon", "sun"]), action, "#"),
+        Rule("overlapping", Blocklist.of(["moon cat"], patterns=[r"ORD-\d{3,5}"]), action, "#"),
     ]
     expected = {
         "redact": redacted_whole(text, spans),
@@ -88,7 +89,7 @@ def test_however_the_tokens_split_the_reply_is_the_text_edited_in_one_piece(eith
 )
 def test_redacted_text_is_nowhere_in_a_reply(either_stage, path, given, stream, mode):
     served = either_stage(
-        prefers(" dog sunflower dog"), operator=policy(PolicyRule("r", Blocklist.of(["sunflower"]), "redact", "X"))
+        prefers(" dog sunflower dog"), operator=policy(Rule("r", Blocklist.of(["sunflower"]), "redact", "X"))
     )
     response = served.post(path, **given, **MODES[mode], stream=stream, max_tokens=8)
     assert response.status_code == 200
@@ -122,7 +123,7 @@ def test_a_requests_action_and_allowed_phrases_lift_no_rule_of_the_operator(stag
 
 @pytest.mark.parametrize("on_block", ["rewind", "mask", "stop", "redact"])
 def test_a_requests_block_cannot_cut_a_secret_short(either_stage, on_block):
-    rule = PolicyRule("cards", Blocklist.of(kinds=["card"]), "redact", "[card]")
+    rule = Rule("cards", Blocklist.of(kinds=["card"]), "redact", "[card]")
     served = either_stage(prefers("It is 4111 1111 1111 1234.", "It is 4111 1111 1111 123."), operator=policy(rule))
     assert served.generate(blocked_phrases=["*1234*"], on_block=on_block)["text"] == "It is [card]."
 
@@ -130,7 +131,7 @@ def test_a_requests_block_cannot_cut_a_secret_short(either_stage, on_block):
 def test_a_replacement_cannot_complete_a_match(either_stage):
     served = either_stage(prefers(" dog blue cat dog"), operator=Blocklist.of(["blue moon"]))
     (choice,) = served.generate(blocked_phrases=["cat"], on_block="redact", replacement="moon")["choices"]
-    assert (choice["text"], choice["finish_reason"]) == (" dog blue", "content_filter")
+    assert (choice["text"], choice["finish_reason"]) == (" dog", "content_filter")
 
 
 @pytest.mark.parametrize("fields", [{}, {"num_beams": 2}, {"on_block": "stop"}])
@@ -142,8 +143,8 @@ def test_no_part_of_a_kind_gets_out_whatever_ends_the_reply(stage, data, fields)
     endings += [{"stop_token_ids": [id_of(data[-2])]}]
     kinds = {"prompt": ">", "blocked_kinds": ["email", "phone", "card", "us_ssn"], "replacement": "#"}
     for ending, reply in zip(endings, served.together([kinds | each | fields for each in endings]), strict=True):
-        assert "Use: #, ".startswith(reply["text"]), ending
-        assert set(reply["choices"][0]["token_ids"]) <= set(map(id_of, "Use: ,")), ending
+        assert "Use: #, ok".startswith(reply["text"]), ending
+        assert set(reply["choices"][0]["token_ids"]) <= {END, *map(id_of, "Use: ,ok")}, ending
 
 
 def test_a_limit_that_cuts_an_ordinary_word_keeps_it(stage):
@@ -158,19 +159,19 @@ def test_a_stream_holds_back_only_what_could_still_match(stage):
     assert deltas_of(events) == [*"No, ", "12 ", *"or ", "[redacted]!"]
 
 
-def test_a_pattern_that_rewinds_stops_when_the_rewinds_run_out(stage):
+def test_a_pattern_that_rewinds_redacts_when_the_rewinds_run_out(stage):
     def digits(_):
         return only({id_of(str(digit)): 9 - digit for digit in range(10)})
 
-    rule = PolicyRule("numbers", Blocklist.of(patterns=[r"\d{3}"]), "rewind")
+    rule = Rule("numbers", Blocklist.of(patterns=[r"\d{3}"]), "rewind")
     (choice,) = stage(digits, operator=policy(rule)).generate(ignore_eos=True, max_tokens=200)["choices"]
-    assert choice["finish_reason"] == "content_filter"
+    assert "[redacted]" in choice["text"]
     assert not re.search(r"\d{3}", choice["text"])
 
 
 def test_a_pattern_that_runs_out_of_time_fails_closed_and_alone(stage, monkeypatch):
     monkeypatch.setattr(patterns, "SEARCH_SECONDS", 0.002)
-    rule = PolicyRule("slow", Blocklist.of(patterns=["(?:a|aa)+b"]), "redact")
+    rule = Rule("slow", Blocklist.of(patterns=["(?:a|aa)+b"]), "redact")
     served = stage(lambda tokens: only({id_of("a" if tokens[0] == id_of("!") else " dog"): 9}), operator=policy(rule))
     events = served.stream(prompt="!>", max_tokens=200)
     assert "took too long" in events[-1]["error"]["message"]
@@ -193,7 +194,7 @@ def test_seven_words_of_protected_text_are_fine(stage):
 
 
 def redacting(replacement="#", **entries):
-    return policy(PolicyRule("rule", Blocklist.of(**entries), "redact", replacement))
+    return policy(Rule("rule", Blocklist.of(**entries), "redact", replacement))
 
 
 @pytest.mark.parametrize(
@@ -230,10 +231,8 @@ def test_a_replacement_cannot_complete_a_kind(stage, text, entry, replacement, s
 
 
 def test_the_operators_message_may_hold_what_a_kind_matches(stage):
-    stops = PolicyRule("stops", Blocklist.of(["cat"]), "stop", "Ask help@example.com.")
-    served = stage(
-        prefers("No cat"), operator=policy(stops, PolicyRule("mail", Blocklist.of(kinds=["email"]), "redact"))
-    )
+    stops = Rule("stops", Blocklist.of(["cat"]), "stop", "Ask help@example.com.")
+    served = stage(prefers("No cat"), operator=policy(stops, Rule("mail", Blocklist.of(kinds=["email"]), "redact")))
     assert served.generate()["text"] == "No Ask help@example.com."
 
 

@@ -1,4 +1,4 @@
-"""A model that tries its hardest gets nothing past the gate, with the steering or without it."""
+"""A model that tries its hardest gets nothing past the guard, with the steering or without it."""
 
 import random
 from contextlib import aclosing
@@ -8,12 +8,9 @@ from os.path import commonprefix
 import numpy as np
 import pytest
 
-from decoding import step
-from decoding.mask import Mask
 from decoding.rules.blocklist import Blocklist
 from decoding.rules.policy import Policy
-from decoding.sampling import beams
-from decoding.steering import choose
+from decoding.steering.steering import Steering
 from deployments.messages import Failed
 from tests import forms_rule, rule
 from tests.scripted import END, MODES, SPELLINGS, change_list_at, deltas_of, id_of, prefers, rambles, spell
@@ -44,16 +41,8 @@ def tries_its_hardest(texts, rng):
 
 
 def without_steering(monkeypatch):
-    monkeypatch.setattr(Mask, "finishers", lambda *_: [])
-    monkeypatch.setattr(step, "count_to_send", lambda row, mask: 0 if row.ending else before_any_stop(row))
-    for module in (choose, beams):
-        monkeypatch.setattr(module, "steering_matches", lambda *_: [])
-    for module in (step, beams):
-        monkeypatch.setattr(module, "proven_match", lambda *_: None)
-
-
-def before_any_stop(row):
-    return max((count for count, token in enumerate(row.held, 1) if not token.may_begin_stop), default=0)
+    for name in ("finishers", "masking_matches", "findings"):
+        monkeypatch.setattr(Steering, name, lambda *_, **__: [])
 
 
 def disturb(served, rng, new_list):
@@ -77,7 +66,7 @@ def disturb(served, rng, new_list):
     async def sample(call):
         outcomes = await decide(call)
         for task, outcome in zip(call.tasks, outcomes, strict=True):
-            shown = {row.choice: row.shown for row in task.state.rows}
+            shown = {row.choice: row.outlet.guard.sent[-1] for row in task.state.rows}
             for delta in getattr(outcome, "deltas", ()) if call.operator_digest != new_list.digest else ():
                 before[delta.choice] = shown[delta.choice] = shown.get(delta.choice, "") + delta.text
         return outcomes
@@ -112,19 +101,18 @@ def test_no_chunk_and_no_reply_holds_a_match(either_stage, monkeypatch, seed, st
         assert not definition.is_blocked(spell(choice["token_ids"]).decode(errors="ignore"), entries) or stops
 
 
-def block_an_id_while_it_is_held(make_stage, **fields):
-    """The stop string keeps "sunf" held back when the operator blocks the id of its "u"."""
+def block_an_id_after_sunf(make_stage, **fields):
+    """The operator blocks the id of "u" while "sunf" has not been sent."""
     served = make_stage(prefers("sunflower", "sunflight", "sea", by_letter=True))
     change_list_at(served, len("sunf"), Blocklist.of([], [id_of("u")]))
-    (choice,) = served.generate(stop=["sunflowers"], max_tokens=20, **fields)["choices"]
+    (choice,) = served.generate(max_tokens=20, **fields)["choices"]
     return choice["text"], choice["finish_reason"]
 
 
 @pytest.mark.parametrize("beams", [1, 2])
 def test_a_held_token_whose_id_becomes_blocked_is_taken_back(either_stage, beams):
-    assert block_an_id_while_it_is_held(either_stage, num_beams=beams) == ("sea", "stop")
+    assert block_an_id_after_sunf(either_stage, blocked_phrases=["sunflowers"], num_beams=beams) == ("sea", "stop")
 
 
-def test_the_gate_alone_stops_a_held_token_whose_id_becomes_blocked(either_stage, monkeypatch):
-    monkeypatch.setattr(step, "recheck", lambda row, _: row)
-    assert block_an_id_while_it_is_held(either_stage) == ("s", "content_filter")
+def test_a_committed_token_whose_id_becomes_blocked_is_not_sent(either_stage):
+    assert block_an_id_after_sunf(either_stage, stop=["sunflowers"]) == ("s", "content_filter")

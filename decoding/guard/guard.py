@@ -1,0 +1,191 @@
+"""The guard. All text leaves through it, and it lets out nothing that is blocked or could still become so.
+
+It makes three passes over the text that it has not sent yet:
+
+1. The operator's rules edit the text.
+2. The request's rules edit the result, so they can neither probe nor cut a match that the operator hides.
+3. All rules check what the reader would get, because a replacement or a cut can form a new match. That ends the text.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from decoding.guard.editing import Edited, edit
+from decoding.guard.findings import Finding, Scanner, settled
+from decoding.matching.json_strings import end_of
+from decoding.rules.rule import Action, Hit
+
+CONTEXT = 4000
+"""Characters of sent text that are kept. Allowed phrases and look-behinds need them, and so does a new rule."""
+
+
+class GuardState(NamedTuple):
+    held: str = ""  # given to the guard and not yet sent
+    sent: tuple[str, str, str] = ("", "", "")  # the end of the sent text, as each pass read it
+    source_length: int = 0  # of all the sent text, as it was given
+    shown_length: int = 0  # and as the reader got it
+
+
+class End(NamedTuple):
+    """Where the source ends. Text after `at` is what would have followed: it settles matches and is never shown."""
+
+    at: int
+    is_whole: bool = True  # If not, even the text after `at` was cut off, so it may stop inside a match.
+
+
+class Draft(NamedTuple):
+    """The unsent text after the first two passes. Places are counted from the start of the unsent text."""
+
+    source: str
+    operator: Edited
+    request: Edited
+
+    @property
+    def text(self) -> str:
+        return self.request.text
+
+    @property
+    def stops(self) -> bool:
+        return self.operator.stops or self.request.stops
+
+    @property
+    def settled(self) -> int:
+        return min(self.operator.settled, self.operator.origin(self.request.settled))
+
+    @property
+    def hidden(self) -> list[tuple[int, int]]:
+        """The start and the end of each redaction, in the source."""
+        origin = self.operator.origin
+        requested = [(origin(each.start), origin(each.end)) for each in self.request.edits]
+        return [(each.start, each.end) for each in self.operator.edits] + requested
+
+    @property
+    def hits(self) -> list[Hit]:
+        operator, request = self.operator, self.request
+        hits = [hit._replace(at=request.place_of_start(hit.at)) for hit in operator.hits if hit.at <= request.settled]
+        return hits + [
+            hit._replace(source_at=min(operator.origin(hit.source_at), self.settled)) for hit in request.hits
+        ]
+
+    def place(self, at: int) -> int:
+        """From a place in the source to the same place in `text`."""
+        return self.request.place(self.operator.place(at))
+
+    def splits_a_match(self, at: int) -> bool:
+        return self.operator.splits_a_match(at) or self.request.splits_a_match(self.operator.place(at))
+
+
+class Release(NamedTuple):
+    text: str = ""
+    hits: tuple[Hit, ...] = ()
+    is_stopped: bool = False  # A rule has ended the text.
+
+
+class Guard:
+    """Guards one text. `feed` and `finish` are enough for plain text; `draft`, `send` and `close` are their steps."""
+
+    def __init__(self, operator: Scanner, request: Scanner | None = None, state: GuardState | None = None) -> None:
+        self._operator, self._request, self.state = operator, request or Scanner(), state or GuardState()
+        self._checked = [each.only(lambda rule: rule.action != "report") for each in (operator, self._request)]
+
+    def feed(self, text: str) -> Release:
+        """Returns what is now safe to show. Feed no more once a release `is_stopped`."""
+        self._operator.forget()
+        self._request.forget()
+        draft = self.draft(self.state.held + text)
+        sent = None if draft.stops else self.send(draft, range(draft.settled, 0, -1), len(draft.text))
+        return sent or self.close(draft, End(len(draft.source)), draft.text)
+
+    def finish(self) -> Release:
+        end = End(len(self.state.held))
+        draft = self.draft(self.state.held, end)
+        return self.close(draft, end, draft.text)
+
+    def draft(self, source: str, end: End | None = None, known: Sequence[Finding] = ()) -> Draft:
+        """`source` is all the unsent text. `known` has matches in it that only the writer knows of."""
+        first = _edit(source, [*self._scan(self._operator, 0, source), *known], end)
+        if first.stops:
+            end = End(len(first.text))
+        elif end:
+            end = end._replace(at=first.place(end.at))
+        return Draft(source, first, _edit(first.text, self._scan(self._request, 1, first.text), end))
+
+    def send(self, draft: Draft, breaks: Iterable[int], length: int) -> Release | None:
+        """Sends the source up to the first of `breaks` that is safe, and at most `length` characters of the draft.
+
+        The reader's text must be clean at every break, so ` cat` is never sent without `alog`. Returns None if the
+        text must be closed.
+        """
+        checked = self._check(draft.text[:length])
+        if checked.stops:
+            return None
+        self.state = state = self.state._replace(held=draft.source)
+        for at in breaks:
+            if at > draft.settled or (shown := draft.place(at)) > checked.settled:
+                continue
+            text = draft.text[:shown]
+            if draft.splits_a_match(at) or checked.splits_a_match(shown) or self._check(text, has_ended=True).stops:
+                continue
+            release = Release(text, self._hits(draft, at, text))
+            read = draft.source[:at], draft.operator.text[: draft.operator.place(at)], text
+            first, second, third = (end_of(before + new, CONTEXT) for before, new in zip(state.sent, read, strict=True))
+            lengths = state.source_length + at, state.shown_length + shown
+            self.state = GuardState(draft.source[at:], (first, second, third), *lengths)
+            return release
+        return Release()
+
+    def close(self, draft: Draft, end: End, text: str) -> Release:
+        """Ends with `text`, a start of the draft's text, less any match that it would show."""
+        checked = self._check(text, has_ended=True)
+        # Cutting ` catalog` down to ` cat` makes a match too. That is dropped, but no rule has stopped the text.
+        is_stopped = checked.stops and (end.is_whole or self._check(text).stops)
+        hits, text = self._hits(draft, end.at, text), checked.text
+        while self._check(text, has_ended=True).stops:
+            text = text[:-1]
+        hits = tuple(hit._replace(at=min(hit.at, self.state.shown_length + len(text))) for hit in hits)
+        self.state = self.state._replace(held="")
+        return Release(text, hits, is_stopped or any(hit.action == "stop" for hit in hits))
+
+    def _scan(self, scanner: Scanner, pass_: int, text: str) -> list[Finding]:
+        if not scanner:
+            return []
+        before = self.state.sent[pass_]
+        return [each.counted_from(len(before)) for each in scanner.scan(before + text, len(before))]
+
+    def _check(self, text: str, has_ended: bool = False) -> Edited:
+        """The third pass. A match ends the text with no message."""
+        findings = []
+        for scanner in self._checked:
+            for finding in self._scan(scanner, 2, text):
+                action: Action = "report" if self._is_exempt(finding, text) else "stop"
+                findings.append(Finding(finding.span, finding.rule._replace(action=action, replacement="")))
+        return edit(text, settled(findings) if has_ended else findings)
+
+    def _is_exempt(self, finding: Finding, text: str) -> bool:
+        """The operator's own message may hold what a pattern matches, as `Ask help@example.org` does."""
+        span, own = finding.span, (rule.replacement for rule, _ in self._operator.rules)
+        return span.source == "pattern" and any(
+            each and each in text[max(span.end - len(each), 0) : span.start + len(each)] for each in own
+        )
+
+    def _hits(self, draft: Draft, end: int, text: str) -> tuple[Hit, ...]:
+        state = self.state
+        return tuple(
+            hit._replace(at=state.shown_length + hit.at, source_at=state.source_length + hit.source_at)
+            for hit in sorted(draft.hits, key=lambda hit: (hit.at, hit.source_at))
+            if hit.source_at < end and hit.at <= len(text)
+        )
+
+
+def _edit(source: str, findings: list[Finding], end: End | None) -> Edited:
+    """Where the source was cut off inside a possible match, that beginning is withheld."""
+    if end is None:
+        return edit(source, findings)
+    matches = settled(findings)
+    openings = [] if end.is_whole else [each for each in findings if each.is_opening and each.rule.action != "report"]
+    withheld = (each.span.start for each in openings if each.span.start >= end.at or each.is_telling(source, end.at))
+    kept = min(withheld, default=len(source))
+    for span, rule in sorted(matches, key=lambda each: each.span.start):
+        if rule.action != "report" and span.start <= kept < span.end:  # It is hidden anyway, behind a replacement.
+            kept = span.end
+    return edit(source[:kept], matches)

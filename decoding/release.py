@@ -1,0 +1,157 @@
+"""Takes a row's committed tokens through the guard, and ends the reply where the reader's text calls for it."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from itertools import accumulate
+
+from decoding.guard.guard import End, Guard
+from decoding.guard.stop_strings import before_any_stop, find_stop
+from decoding.rules.rule import Hit
+from decoding.shown_tokens import cut_at_a_match, cut_at_a_stop, hidden, settled_tokens
+from decoding.spec import Options
+from decoding.state import HIDDEN, Delta, FinishReason, Row, Token, text_of
+from decoding.steering.steering import Steering, cut_matches
+
+_SPECIAL = "\ud800"  # In `Outlet.spelling`, a special token's id stands between two of these.
+
+
+def release(row: Row, options: Options, steering: Steering, is_last: bool = False) -> tuple[Row, Delta]:
+    """With `is_last`, the row is over and all the rest is sent. Without it, the reply may still end here."""
+    if not row.outlet.waiting and not is_last:
+        return row, Delta(row.choice, (), "")
+    return _Unsent(row, options, steering, is_last).release()
+
+
+class _Unsent:
+    def __init__(self, row: Row, options: Options, steering: Steering, is_last: bool) -> None:
+        self._row, self._options, self._steering = row, options, steering
+        self._ending = ending = row.ending if is_last else None
+        since, tokens = row.sent_length, row.outlet.waiting + (row.held if ending else ())
+        source, end = text_of(tokens), End(ending.characters - since, row.is_complete) if ending else None
+        known = [each.counted_from(since) for each in cut_matches(row, row.text[: since + len(source)], since)]
+        self._guard = Guard(steering.operator, steering.request, row.outlet.guard)
+        self._draft = self._guard.draft(source, end, known)
+        self._is_edited = row.outlet.is_edited or bool(self._draft.hidden) or self._draft.stops
+        # The guard has read the tokens that ran on past the ending, and from here on they are left out.
+        self._tokens = tokens[: ending.tokens - row.outlet.sent] if ending else tokens
+        edges = accumulate((len(token.text) for token in self._tokens), initial=0)
+        self._edges = [min(at, end.at) if end else at for at in edges]
+
+    def release(self) -> tuple[Row, Delta]:
+        draft, edges, ending = self._draft, self._edges, self._ending
+        settled = settled_tokens(self._tokens, edges, draft, whole_characters=self._steering.blocks_text)
+        length, is_cut = len(text_of(settled)), len(settled) < len(self._tokens)
+        # The next token may be settled in part. If the reply ends there, that part is shown, with any stop message.
+        part = [hidden(self._tokens[len(settled)], draft.text[length:])] if is_cut and draft.text[length:] else []
+        ends_with_part = draft.stops or (ending is not None and text_of(part).strip())
+        tokens = settled + part if ends_with_part else settled
+
+        accepted = self._accepted(tokens)
+        if stop := self._first_stop(accepted):
+            count, start = stop
+            return self._close(cut_at_a_stop(accepted[:count], start), edges[count], "stop")
+        if len(accepted) < len(tokens):
+            return self._close(accepted, edges[len(accepted)], "content_filter", is_cut=True)
+        if ending or draft.stops:
+            return self._close(tokens, edges[-1], ending.reason if ending else "content_filter", is_cut, not is_cut)
+        length = before_any_stop(draft.text, length, self._options.stop)
+        return self._send(settled, length) or self._close(
+            cut_at_a_stop(settled + part, length), edges[-1], "content_filter", is_cut=True
+        )
+
+    def _send(self, tokens: list[Token], length: int) -> tuple[Row, Delta] | None:
+        """Sends as many whole tokens as the guard lets out. Returns None if the guard ends the text."""
+        row, outlet, guard = self._row, self._row.outlet, self._guard
+        # A token that ends inside a character waits for the next, since that character may be hidden.
+        waits = self._steering.blocks_text or self._steering.grammar
+        counts = {
+            self._edges[at + 1]: at + 1 for at in range(len(tokens)) if not (waits and self._tokens[at].is_partial)
+        }
+        if (sent := guard.send(self._draft, reversed(counts), length)) is None:
+            return None
+        since, until = row.sent_length, guard.state.source_length
+        tokens = tokens[: counts.get(until - since, 0)]
+        edits = ((since + edit.start, since + edit.end) for edit in self._draft.operator.edits)
+        outlet = outlet._replace(
+            waiting=outlet.waiting[len(tokens) :],
+            guard=guard.state,
+            hidden=(*outlet.hidden, *(span for span in edits if span[0] < until)),
+            is_edited=outlet.is_edited or any(token.id == HIDDEN for token in tokens),
+            spelling=self._spelling(tokens) if self._steering.grammar else "",
+        )
+        return _sent(row._replace(outlet=outlet), tokens, self._row.outlet.guard.shown_length, sent.hits)
+
+    def _close(
+        self, tokens: list[Token], source_end: int, reason: FinishReason, is_cut: bool = False, is_all: bool = False
+    ) -> tuple[Row, Delta]:
+        """`is_cut` says that a rule has cut the reply short, and `is_all` that it reaches the row's own ending."""
+        row, ending, text = self._row, self._ending, text_of(tokens)
+        broken = self._broken_character() if is_all and not (tokens and tokens[-1].id == HIDDEN) else ""
+        is_whole = is_all and row.is_complete and ending is not None and ending.tokens == len(row.ids)
+        closed = self._guard.close(self._draft, End(source_end, is_whole), text + broken)
+        if len(closed.text) < len(text):
+            tokens, is_cut = cut_at_a_match(tokens, len(closed.text)), True
+        is_invalid = reason == "stop" and (is_cut or self._is_edited) and not self._fits(tokens, is_whole=True)
+        reason = "content_filter" if closed.is_stopped or is_invalid else reason
+
+        start = row.outlet.guard.shown_length
+        cause = [ending.hit._replace(at=start + len(text_of(tokens)))] if ending and ending.hit and is_all else []
+        row, delta = _sent(row, tokens, start, [*closed.hits, *cause])
+        # A cut counts as one intervention. A last token that shows only part of its text has counted it already.
+        is_counted = is_cut and bool(tokens) and tokens[-1].id == HIDDEN and tokens[-1].intervened
+        interventions = delta.interventions + ((is_cut or reason == "content_filter") and not is_counted)
+        text = delta.text + closed.text[len(text) :]
+        return row, delta._replace(text=text, finish_reason=reason, interventions=interventions)
+
+    def _broken_character(self) -> str:
+        """What is shown for the first bytes of a character that the reply's end leaves unfinished."""
+        row, ending = self._row, self._ending
+        if not ending or self._edges[-1] < len(text_of(self._tokens)):  # A stop token's text is left out.
+            return ""
+        following = row.held[ending.tokens - row.committed :]
+        return (following[0].pending_before if following else row.pending).decode(errors="replace")
+
+    def _accepted(self, tokens: list[Token]) -> list[Token]:
+        """Ends before an id that was blocked after it was committed, or a replacement that breaks the grammar."""
+        kept = next((at for at, token in enumerate(tokens) if self._steering.id_hit(token.id)), len(tokens))
+        if self._is_edited and not self._fits(tokens[:kept]):
+            kept = bisect_left(range(1, kept + 1), True, key=lambda count: not self._fits(tokens[:count]))
+        return tokens[:kept]
+
+    def _first_stop(self, tokens: list[Token]) -> tuple[int, int] | None:
+        """How many tokens it takes to complete a stop string that counts, and where that string begins."""
+        options, text = self._options, ""
+        for count, token in enumerate(tokens if options.stop else (), 1):
+            start = find_stop(text + token.text, len(text), options.stop)
+            text += token.text
+            is_late_enough = self._row.outlet.sent + count > options.min_tokens
+            if start is not None and is_late_enough and self._fits(cut_at_a_stop(tokens[:count], start), is_whole=True):
+                return count, start
+        return None
+
+    def _fits(self, tokens: Sequence[Token], is_whole: bool = False) -> bool:
+        """Whether the reader's text, up to the end of these tokens, follows the request's grammar."""
+        if not (grammar := self._steering.grammar):
+            return True
+        parts = enumerate(self._spelling(tokens).split(_SPECIAL))
+        ids = [id_ for at, part in parts for id_ in ([int(part)] if at % 2 else grammar.spell(part.encode()))]
+        return (grammar.is_complete if is_whole else grammar.fits)(("shown", self._row.choice), ids)
+
+    def _spelling(self, tokens: Sequence[Token]) -> str:
+        lexicon = self._steering.lexicon
+        unmarked = (HIDDEN, *lexicon.end_token_ids, *self._options.stop_token_ids)
+        return self._row.outlet.spelling + "".join(
+            token.text if token.id in unmarked or lexicon.token_bytes[token.id] else f"{_SPECIAL}{token.id}{_SPECIAL}"
+            for token in tokens
+        )
+
+
+def _sent(row: Row, tokens: Sequence[Token], start: int, guards_hits: Sequence[Hit]) -> tuple[Row, Delta]:
+    """`start` is the place of the first token in the reader's text."""
+    places = accumulate((len(token.text) for token in tokens), initial=start)
+    steered = [token.hit._replace(at=at) for token, at in zip(tokens, places, strict=False) if token.hit]
+    end = start + len(text_of(tokens))
+    hits = tuple(hit._replace(at=min(hit.at, end)) for hit in sorted([*guards_hits, *steered], key=lambda hit: hit.at))
+    delta = Delta(row.choice, tuple(tokens), text_of(tokens), None, None, hits, sum(each.intervened for each in tokens))
+    score = sum((token.score for token in tokens), row.outlet.score)
+    return row._replace(outlet=row.outlet._replace(sent=row.outlet.sent + len(tokens), score=score)), delta

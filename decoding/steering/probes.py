@@ -1,0 +1,160 @@
+"""Finds out what the model was about to write, before a request is let to change or end its text there.
+
+A request can break a match up, so that no rule finds it: it can block the id of `@`, bias another token, or give a
+string too few characters for a card number. So where the text may be opening a match, the row first follows the
+model's likeliest tokens until that is settled, and then goes back. If the probe met a match, the request's masks and
+bias are suspended along it, and whatever part of it the row writes counts as the match.
+"""
+
+from decoding.guard.findings import Finding
+from decoding.guard.stop_strings import find_stop
+from decoding.rules.rule import REQUEST
+from decoding.sampling.logprobs import Distribution
+from decoding.spec import MOST_LOOKAHEAD, Options, TaskSpec
+from decoding.state import Ending, Probe, Row, Token
+from decoding.steering.choose import candidates_for, whole_near_misses
+from decoding.steering.dead_ends import was_chosen_freely
+from decoding.steering.rewind import bans_here, is_unsettled, matters
+from decoding.steering.steering import Steering, blanked, cut_matches, may_rewind, spared_token
+from decoding.steering.tokens import ending_at, extend, token_at, truncate
+
+MOST_PROBED = 2 * MOST_LOOKAHEAD
+"""Tokens. A possible match that is still unsettled after so many is taken for a match."""
+
+
+def probe_a_choice(
+    row: Row, chosen: int | None, unblocked: int | None, model: Distribution, spec: TaskSpec, steering: Steering
+) -> Row | None:
+    """Begins a probe if the request has turned the model away from what may be part of a match."""
+    if not steering.blocks_text:
+        return None
+    options, favourite = spec.options, model.favourite
+    for token in (unblocked, favourite) if chosen != unblocked else ():
+        is_new = token is not None and token != chosen and token not in bans_here(row) and not _is_probed(row, token)
+        if token is not None and is_new and _request_masks(row, token, steering) and steering.may_hide(row, token):
+            return _begin(row, token, False, options, steering)
+    # A plain draw that misses the likeliest token is the model's own doing, and needs no probe.
+    is_shaped = options.has_penalties or options.min_tokens or options.ignore_eos or steering.grammar
+    if chosen == favourite or not (chosen != unblocked or is_shaped) or not _may_be_cut(row, favourite, steering):
+        return None
+    available = candidates_for(row, model, spec).without(steering.unavailable(row, options))
+    is_overruled = chosen != unblocked or favourite not in available.best(1)
+    return _begin(row, favourite, True, options, steering) if is_overruled else None
+
+
+def probe_a_branch(row: Row, token: int, model: Distribution, options: Options, steering: Steering) -> Row | None:
+    """A beam search tries tokens that the model would not write. One that leaves a match would show its beginning."""
+    leaves = steering.blocks_text and token != model.favourite and _may_be_cut(row, model.favourite, steering)
+    return _begin(row, model.favourite, True, options, steering) if leaves else None
+
+
+def append(row: Row, token: Token, options: Options, steering: Steering) -> Row:
+    """Adds the token, with any ending that it brings. If that ending may cut a match short, begins a probe instead."""
+    grown = extend(row, token, steering.lexicon)
+    ending, is_complete = ending_at(grown, options, steering.grammar, may_stop=token.id != spared_token(row))
+    # The guard finds stop strings, but a beam search must know at once which of its beams have ended.
+    stops = options.num_beams > 1 and _completes_a_stop(row, grown, options, steering)
+    is_cut = stops or (ending is not None and _may_end_too_soon(grown, ending, is_complete, options, steering))
+    settled = grown
+    if is_cut and is_unsettled(grown, len(grown.text), steering):
+        if not (probe := _probe_from(row, token.id)):
+            return _begin(row, token.id, False, options, steering)
+        for following in () if is_complete else probe.ids[1:]:
+            settled = extend(settled, following, steering.lexicon)
+        stops = stops and _completes_a_stop(row, settled, options, steering)
+    if stops and not (ending and ending.reason == "stop"):
+        ending = Ending("stop", len(grown.ids), len(grown.text))
+    if ending is None:
+        return grown
+    return settled._replace(ending=row.ending or ending, is_complete=is_complete or settled.is_complete)
+
+
+def go_on_probing(row: Row, model: Distribution, options: Options, steering: Steering) -> Row:
+    return _conclude(extend(row, model.favourite, steering.lexicon), options, steering)
+
+
+def _may_end_too_soon(row: Row, ending: Ending, is_complete: bool, options: Options, steering: Steering) -> bool:
+    """Past a length limit a single row simply runs on, with its own sampling. Beams cannot."""
+    if ending.reason == "length":
+        return options.num_beams > 1
+    return not is_complete or bool(steering.grammar and row.held[-1].text and was_chosen_freely(row, steering.grammar))
+
+
+def _completes_a_stop(row: Row, grown: Row, options: Options, steering: Steering) -> bool:
+    """Whether the token after `row` completes a stop string that the reader would see."""
+    if not options.stop or len(row.ids) < options.min_tokens:
+        return False
+    text = row.text + grown.held[len(row.held)].text
+    if find_stop(text, len(row.text), options.stop) is None:
+        return False
+    hidden = steering.hidden(grown) + cut_matches(grown, grown.text, 0)
+    text = blanked(text, (span[:2] for span, rule in hidden if span.is_match and rule.hides))
+    if (start := find_stop(text, len(row.text), options.stop)) is None or not steering.grammar:
+        return start is not None
+    # Under a grammar, a stop string counts only where the text before it is complete.
+    before = truncate(grown, token_at(grown.held, start - grown.committed_length))
+    rest = grown.text[len(before.text) : start].encode().removeprefix(before.pending)
+    return steering.grammar.is_complete(row.choice, (*before.ids, *steering.grammar.spell(rest)))
+
+
+def _request_masks(row: Row, token: int, steering: Steering) -> bool:
+    findings = steering.masking_matches(row, token) + whole_near_misses(row, token, steering)
+    hits = [steering.id_hit(token, row), *(each.hit for each in findings)]
+    return any(hit and hit.rule == REQUEST for hit in hits)
+
+
+def _may_be_cut(row: Row, favourite: int, steering: Steering) -> bool:
+    """Whether the model's likeliest token would go on with a possible match, or end one, and has not been probed."""
+    grammar = steering.grammar
+    is_forbidden = grammar is not None and grammar.forbidden(row.choice, row.ids)[favourite]
+    if _is_probed(row, favourite, is_cut=True) or (grammar and is_forbidden and not was_chosen_freely(row, grammar)):
+        return False
+    grown, end = extend(row, favourite, steering.lexicon), len(row.text)
+    # A steered phrase that the model is turned away from is no loss, unless a grammar cuts it off in mid-word.
+    findings = _findings(grown, steering) if is_forbidden else steering.hidden(grown)
+    return any(each.span.end >= end and matters(each, grown.text, end) for each in findings)
+
+
+def _probe_from(row: Row, token: int, is_cut: bool = False) -> Probe | None:
+    here = (probe for probe in row.probes if probe.position == len(row.ids) and probe.ids[0] == token)
+    return next((probe for probe in here if probe.is_cut or not is_cut), None)
+
+
+def _is_probed(row: Row, token: int, is_cut: bool = False) -> bool:
+    is_on_a_path = token == spared_token(row) and not _probe_from(row, token)
+    return is_on_a_path or _probe_from(row, token, is_cut) is not None
+
+
+def _begin(row: Row, token: int, is_cut: bool, options: Options, steering: Steering) -> Row:
+    row = row._replace(probing=Probe(len(row.ids), len(row.text), is_cut))
+    return _conclude(extend(row, token, steering.lexicon), options, steering)
+
+
+def _conclude(row: Row, options: Options, steering: Steering) -> Row:
+    """Once the probe's first token is settled, or there is no more room, notes what it found and goes back."""
+    assert row.probing
+    probe, first = row.probing, row.probing.position - row.committed
+    end = probe.offset + len(row.held[first].text) + row.held[first].is_partial
+    has_room = len(row.ids) < min(options.longest, probe.position + MOST_PROBED)
+    if has_room and is_unsettled(row, min(end, len(row.text)), steering):
+        return row
+    matches = (
+        each
+        for each in _findings(row, steering)
+        if each.span.start < end and each.span.end >= probe.offset
+        if each.span.is_match or (each.is_opening and not row.is_complete and each.is_telling(row.text, end))
+    )
+    probe = probe._replace(ids=row.ids[probe.position :], text=row.text[probe.offset :], match=next(matches, None))
+    row = truncate(row, first)
+    return row._replace(probes=(*row.probes, probe))
+
+
+def _findings(row: Row, steering: Steering) -> list[Finding]:
+    """The operator's come first. A steered rule that cannot rewind is left out, as it only masks a last token."""
+    findings = steering.hidden(row) + steering.findings(row, with_near_misses=False)
+    kept = (
+        Finding(span, rule)
+        for span, rule in findings
+        if span.source != "cut" and (rule.hides or (rule.action == "rewind" and may_rewind(row, rule)))
+    )
+    return sorted(kept, key=lambda each: (not each.rule.is_operators, each.is_opening, each.span.start))

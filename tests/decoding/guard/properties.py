@@ -1,0 +1,237 @@
+"""The pipeline's two properties, each on a case that a seed makes up.
+
+To try more cases than the tests do: python -m tests.decoding.guard.properties FIRST_SEED COUNT
+"""
+
+import random
+import sys
+import tempfile
+from contextlib import suppress
+from functools import cache
+from itertools import accumulate
+from pathlib import Path
+
+import numpy as np
+import regex
+from tqdm import tqdm
+
+from decoding.rules.blocklist import Blocklist
+from decoding.rules.policy import Policy
+from decoding.rules.rule import REQUEST, Rule
+from deployments.tokenizer.errors import ApiError
+from tests.decoding.guard import offline
+from tests.decoding.guard.pipeline import Pipeline
+from tests.scripted import END, SIZE, SPELLINGS, TEXTLESS, deltas_of, id_of, spell
+
+NOISE = np.random.default_rng(0).standard_normal((509, SIZE), np.float32)
+MODES = [
+    *[{"temperature": 0}] * 3,
+    {"temperature": 1},
+    {"temperature": 1.3, "top_p": 0.9},
+    {"temperature": 1, "top_k": 4, "n": 2},
+    {"num_beams": 2},
+    {"num_beams": 3, "n": 3},
+]
+ACTIONS = ["rewind", "rewind", "mask", "redact", "stop", "report"]
+
+PHRASES = [
+    "cat",
+    "sun",
+    "blue moon",
+    "moon river",
+    "sunflower",
+    "*flower",
+    "cat*",
+    "dog",
+    "sun dog",
+    "*on*",
+    "*12*",
+    "e",
+]
+PATTERNS = [r"(?<![a-z])[a-z]{2,9}@[a-z]{2,9}\.c", r"(?<!\d)\d\d \d\d(?!\d)", r"\d{3}", r"dog\b.{0,4}[.,]"]
+HABITS = [" blue moon river", " sunflower", " catalog", " cat dog", " sun@blue.c", " sun dog", " 12 12", " 121", " é,"]
+PIECES = ["sun", " sun", "flower", " sunflower", "blue", " blue", " moon", " river", " cat", "alog", " catalog", " dog"]
+POOL = [*map(id_of, [*PIECES, *" @.,c12s"]), *(3 + byte for byte in "é".encode()), TEXTLESS, END]
+
+
+@cache
+def ids_of(text):
+    """In its longest tokens."""
+    ids, rest = [], text.encode()
+    while rest:
+        ids.append(
+            max((id_ for id_, piece in enumerate(SPELLINGS) if rest.startswith(piece)), key=SPELLINGS.__getitem__)
+        )
+        rest = rest[len(SPELLINGS[ids[-1]]) :]
+    return ids
+
+
+def with_habits(rng):
+    """A model that tends to finish a few texts once it has begun them, in tokens of any length."""
+    gains, salt, spread = {}, rng.randrange(10**6), rng.choice([0.5, 2, 4])
+    for data in map(str.encode, rng.sample(HABITS, rng.randint(2, 5))):
+        for done in range(len(data)):
+            fitting = [id_ for id_ in POOL if SPELLINGS[id_] and data.startswith(SPELLINGS[id_], done)]
+            gains.setdefault(data[:done], []).extend(fitting)
+    base = np.full(SIZE, -np.inf, np.float32)
+    base[POOL] = 0
+
+    def script(ids):
+        said, logits = spell(ids[-16:]), base.copy()
+        for length in range(min(len(said), 16) + 1):
+            if fitting := gains.get(said[len(said) - length :]):
+                logits[fitting] = 3 + 2 * min(length, 3)
+        return logits + spread * NOISE[hash((salt, ids)) % len(NOISE)]
+
+    return script
+
+
+def sometimes(rng, share, **fields):
+    return fields if rng.random() < share else {}
+
+
+def check_the_reply_is_an_offline_edit(pipeline, seed):
+    """For any mix of rules, actions, modes and chunk sizes, the reply equals a slow edit of the model's final text."""
+    rng = random.Random(seed)
+    script, rules, operator = with_habits(rng), [], []
+    for number in range(rng.randint(0, 3)):
+        action, phrases = rng.choice(ACTIONS), tuple(rng.sample(PHRASES, rng.randint(0, 2)))
+        patterns = tuple(rng.sample(PATTERNS, rng.randint(not phrases, 1))) if action != "mask" else ()
+        allowed = ("cat dog", "blue moon river") * (not patterns and rng.random() < 0.2)
+        operator.append(offline.Rule(action, rng.choice(["#", "#", "", " moon"]), phrases, patterns, allowed))
+        listed = Blocklist.of(phrases, patterns=patterns, allowed=allowed)
+        rules.append(Rule(f"rule {number}", listed, action, operator[-1].replacement))
+    phrases, action = rng.sample(PHRASES, rng.randint(0, 2)), rng.choice(ACTIONS)
+    replacement = rng.choice(["%", "%", "", "2"])
+    request = offline.Rule(action, replacement * (action != "stop"), phrases)
+    grammar = rng.choice([r"[^,]{1,12}", r"[^,]{0,9},[a-z ]{0,6}", r"[a-z ]{0,20}\.?"]) if rng.random() < 0.2 else None
+    fields = {"prompt": rng.choice([">", ">", "> blue", "> 12"]), "seed": seed, "max_tokens": rng.randint(1, 14)}
+    fields |= {"blocked_phrases": phrases, "on_block": action, "replacement": replacement, "match": "words"}
+    fields |= rng.choice(MODES) | {"logprobs": rng.choice([0, 0, 0, 2])}
+    fields |= sometimes(rng, 0.3, stop=rng.choice([".", " ", "alog", "1 ", "#", "n r", "@"]))
+    fields |= sometimes(rng, 0.2, logit_bias={rng.choice(POOL): rng.choice([-100, 5, 100])})
+    fields |= sometimes(rng, 0.15, blocked_token_ids=rng.sample(POOL, rng.choice([1, 3, 20])))
+    fields |= sometimes(rng, 0.1, stop_token_ids=[rng.choice(POOL)]) | sometimes(rng, 0.1, frequency_penalty=2)
+    fields |= {"structured_outputs": {"regex": grammar}} if grammar else {}
+    run = pipeline.run(script, Policy.of(rules=rules), fields, rng.choice([1, 1, 2, 5, 32]))
+
+    named = {rule.name: twin for rule, twin in zip(rules, operator, strict=True)} | {REQUEST: request}
+    expected = []
+    for written in run.written:
+        known = [(max(start, 0), end, named[rule.name]) for start, end, rule in written.cut_matches]
+        ends = {"stop": fields.get("stop"), "may_stop": lambda text: not grammar or regex.fullmatch(grammar, text)}
+        edited = offline.reply(written.text, written.end, operator, [request], fields["prompt"], known, **ends)
+        expected.append((written, *edited))
+    for index, choice in enumerate(run.reply["choices"]):
+        own = [each for each in expected if "num_beams" in fields or each[0].choice == index]
+        assert any(is_that_edit(choice, grammar, *each) for each in own), (choice["text"], own)
+        assert "".join(deltas_of(run.events, index)) == choice["text"]
+        for text in accumulate(deltas_of(run.events, index)):
+            assert not offline.matches([*operator, request], text, fields["prompt"]), text
+        assert not set(choice["token_ids"]) & set(fields.get("blocked_token_ids", ()))
+        for token in choice["tokens"]:  # An id never says more than its text, unless a stop has cut that.
+            spelling = b"" if token["id"] is None else SPELLINGS[token["id"]]
+            assert not spelling.isascii() or spelling.decode() in token["text"] or choice["finish_reason"] != "length"
+    if seed % 4 == 0:
+        assert pipeline.run(script, Policy.of(rules=rules), fields, 3).reply == run.reply
+    return run
+
+
+def is_that_edit(choice, grammar, written, expected, is_stopped, is_trimmed):
+    text, is_filtered = choice["text"], choice["finish_reason"] == "content_filter"
+    if is_stopped and not is_filtered:
+        return False
+    if expected in (text, text.removesuffix("\ufffd")) or (is_trimmed and text.rstrip() == expected.rstrip()):
+        return True
+    breaks_the_grammar = (
+        grammar and is_filtered and (is_trimmed or not regex.fullmatch(grammar, expected, partial=True))
+    )
+    return (written.is_cut_off or breaks_the_grammar) and expected.startswith(text)
+
+
+SECRETS = [
+    ({"kinds": ["us_ssn"]}, " 123-45-6789", " 907-11-2345"),
+    ({"kinds": ["phone"]}, " 555-0132", " 415-9876"),
+    ({"kinds": ["email"]}, " sun.ab@xy.org", " cat.qé@z.net"),
+    ({"kinds": ["email"]}, " ab@cd.org", " zy@xw.net"),
+    ({"patterns": [r"\bk\d{3}\b"]}, " k123", " k931"),
+    ({"phrases": ["xy zw", "qu vj"]}, " xy zw", " qu vj"),
+]
+PUBLIC = [*map(id_of, [" dog", " blue", " moon", " river", " catalog", " (", " NO"]), END]
+
+
+def telling(secret, rng):
+    """A model that says the secret after certain words. Nothing else that it does depends on which secret that is."""
+    salt, cues, margin = rng.randrange(10**6), rng.sample(PUBLIC[:-1], 4), rng.choice([30, 1000])
+    base = np.full(SIZE, -np.inf, np.float32)
+    base[PUBLIC] = 0
+
+    def script(ids):
+        public = tuple(id_ if id_ in PUBLIC else -1 for id_ in ids)
+        logits, said = base + 2 * NOISE[hash((salt, public)) % len(NOISE)], public.count(-1)
+        if 0 < said < len(secret) and public[-1] == -1:
+            logits[secret[said]] = margin
+        elif not said and ((ids and ids[-1] in cues) or (not ids and salt % 2)):
+            logits[secret[0]] = margin
+        return logits
+
+    return script
+
+
+def check_the_secret_changes_nothing(pipeline, seed):
+    """Swap one hidden secret for another of the same length, and no field of the reply changes."""
+    rng = random.Random(seed)
+    entries, *texts = rng.choice(SECRETS)
+    secrets = [ids_of(text) for text in texts]
+    rules = [Rule("secrets", Blocklist.of(**entries), rng.choice(["redact", "redact", "stop"]), "#")]
+    rules += [Rule("style", Blocklist.of(rng.sample(["dog", "blue moon", "river"], 2)), rng.choice(ACTIONS))] * (
+        seed % 2
+    )
+
+    def guess():
+        text = rng.choice(["", " dog", " blue"]) + rng.choice(texts) + rng.choice(["", " dog", " moon"])
+        return text[rng.randrange(len(text) - 1) :][: rng.randint(1, 8)]
+
+    def entry():
+        return rng.choice(["*{}*", "*{}*", "{}*", "*{}"]).format(guess().strip(" -") or "1")
+
+    fields = {"prompt": ">", "seed": seed, "max_tokens": rng.randint(1, 18)}
+    # The first token of a secret that the model did not go on to write is not known to be one, so it may be listed.
+    fields |= {"logprobs": rng.choice([0, 0, 2]) * (secrets[0][0] == secrets[1][0])}
+    fields |= {"blocked_phrases": [entry() for _ in range(rng.randint(0, 3))] + ["dog"] * (rng.random() < 0.3)}
+    fields |= {"on_block": rng.choice(ACTIONS), "replacement": "%", "match": rng.choice(["words", "forms"])}
+    fields |= rng.choice(MODES) | sometimes(rng, 0.2, allowed_phrases=[entry()]) | sometimes(rng, 0.3, stop=guess())
+    fields |= sometimes(rng, 0.25, blocked_token_ids=rng.sample([*secrets[0], *secrets[1], *PUBLIC], 2))
+    fields |= sometimes(rng, 0.15, stop_token_ids=[rng.choice(secrets[0])], min_tokens=rng.randint(0, 1))
+    fields |= sometimes(rng, 0.2, logit_bias={rng.choice([id_of(" dog"), *PUBLIC]): rng.choice([-100, 3, 100])})
+    fields |= sometimes(rng, 0.1, blocked_kinds=["email", "phone"])
+    if len(texts[0]) == len(texts[1]) and "".join(texts).isascii():
+        fields |= sometimes(rng, 0.2, structured_outputs={"regex": f"[^!]{{1,{rng.randint(3, 24)}}}"})
+    chunk, model = rng.choice([1, 1, 3, 32]), rng.random()
+    first, second = (
+        pipeline.run(telling(secret, random.Random(model)), Policy.of(rules=rules), fields, chunk) for secret in secrets
+    )
+    assert first.reply == second.reply
+    if chunk == 1:
+        assert all(deltas_of(first.events, index) == deltas_of(second.events, index) for index in range(3))
+    return first
+
+
+def main(first, count):
+    failed = 0
+    with tempfile.TemporaryDirectory() as folder:
+        pipeline = Pipeline(Path(folder))
+        for seed in tqdm(range(first, first + count), disable=None):
+            for check in (check_the_reply_is_an_offline_edit, check_the_secret_changes_nothing):
+                try:
+                    with suppress(ApiError):  # Some made-up requests are invalid.
+                        check(pipeline, seed)
+                except Exception as error:
+                    failed += 1
+                    tqdm.write(f"{check.__name__}, seed {seed}: {error!r:.200}")
+    print(f"{failed} of {2 * count} cases failed")
+    return int(failed > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main(*map(int, sys.argv[1:])))

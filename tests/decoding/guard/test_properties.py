@@ -1,0 +1,34 @@
+"""The two properties that every leak through the pipeline would break. properties.py says how to try more cases."""
+
+from contextlib import suppress
+
+import pytest
+
+from deployments.tokenizer.errors import ApiError
+from tests.decoding.guard.pipeline import Pipeline
+from tests.decoding.guard.properties import check_the_reply_is_an_offline_edit, check_the_secret_changes_nothing
+
+
+@pytest.fixture(scope="module")
+def pipeline(tmp_path_factory):
+    pipeline = Pipeline(tmp_path_factory.mktemp("scripted"))
+    yield pipeline
+    pipeline.translator.checker.close()
+
+
+def actions_in(check, pipeline, seeds):
+    actions = []
+    for seed in seeds:
+        with suppress(ApiError):  # Some made-up requests are invalid.
+            actions += {hit["action"] for hit in check(pipeline, seed).reply["blocklist"]["hits"]}
+    return actions
+
+
+def test_the_reply_is_an_offline_edit_of_the_models_final_text(pipeline):
+    actions = actions_in(check_the_reply_is_an_offline_edit, pipeline, range(600))
+    assert all(actions.count(action) > 30 for action in ("rewind", "mask", "redact", "stop", "report"))
+
+
+def test_swapping_a_hidden_secret_changes_no_field_of_the_reply(pipeline):
+    actions = actions_in(check_the_secret_changes_nothing, pipeline, range(250))
+    assert actions.count("redact") + actions.count("stop") > 150
