@@ -98,10 +98,11 @@ def test_overwrite_replaces_the_model(copy):
 
 
 def test_guessed_encoding_is_told_and_a_named_one_is_used(tmp_path, capsys):
-    corpus = tmp_path / "russian.txt"
-    corpus.write_bytes(("мир и море\n" * 30).encode("windows-1251"))
+    corpus = tmp_path / "legacy.txt"
+    corpus.write_bytes(("un café au lait\n" * 30).encode("windows-1252"))
     train(tmp_path / "guessed", *TINY, "--steps", "1", corpus=corpus)
     assert "was read as Windows-1252" in capsys.readouterr().err
+    corpus.write_bytes(("мир и море\n" * 30).encode("windows-1251"))
     train(tmp_path / "named", *TINY, "--steps", "1", "--encoding", "windows-1251", corpus=corpus)
     assert "м" in capsys.readouterr().out.partition("Sample:")[2]
 

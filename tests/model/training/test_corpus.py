@@ -48,6 +48,11 @@ def test_named_encoding_is_used(tmp_path):
     assert spell(corpus, corpus.tokens) == "мир и море"
 
 
+def test_another_legacy_encoding_is_refused_until_it_is_named(tmp_path):
+    with pytest.raises(ModelError, match=r"may be in cp1251.*--encoding"):
+        read(tmp_path, ("мир и море\n" * 30).encode("windows-1251"))
+
+
 def test_last_tenth_is_for_validation(tmp_path):
     corpus = read(tmp_path, b"a" * 90 + b"b" * 10)
     assert (spell(corpus, corpus.training), spell(corpus, corpus.validation)) == ("a" * 90, "b" * 10)

@@ -9,6 +9,27 @@ TEXTS = ["Acme Corp\ncafé\n", "привет\nмир\n", "一个\n上海市中�
 WIDE = ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
 TOO_SHORT_TO_TELL = [("a", codec) for codec in WIDE] + [("привет", "utf-16-le"), ("привет", "utf-16-be")]
 UNMARKED = [(text, codec) for text in TEXTS for codec in ["utf-8", *WIDE]]
+WESTERN = [
+    "café\n",
+    "Hermès\nNestlé\n",
+    "„Gruß“ für Jürgen",
+    "Nous avons passé «\xa0un été\xa0» chez ma mère, puis nous sommes rentrés à Noël",
+    "informação\n“está…”\n",
+    "Acme®\n————\nMüller\n£100\n",
+]
+LEGACY = {
+    "cp1251": "привет\nплохое слово\nконкурент\n",
+    "koi8-r": "привет\nплохое слово\nконкурент\n",
+    "cp866": "привет\nплохое слово\nконкурент\n",
+    "gb18030": "上海市中心\n竞争对手\n价格\n",
+    "big5hkscs": "台北市中心\n競爭對手\n價格\n",
+    "cp932": "東京\nありがとう\n競合他社\n",
+    "cp949": "서울\n경쟁사\n안녕하세요\n",
+    "cp1253": "καλημέρα\nανταγωνιστής\n",
+    "cp1255": "שלום\nמתחרים\n",
+    "cp1256": "مرحبا\nالمنافس\n",
+    "cp1254": "değil\nkarşılaştırma\nışık\n",
+}
 
 
 @pytest.mark.parametrize(("text", "codec"), UNMARKED)
@@ -53,12 +74,39 @@ def test_no_bytes_are_no_text():
     assert decode_text(b"") == ("", False)
 
 
-@pytest.mark.parametrize("text", ["café\n", "„Gruß“ für Jürgen", "«\xa0un été\xa0» à Noël"])
+@pytest.mark.parametrize("text", WESTERN)
 def test_other_bytes_are_guessed_to_be_windows_1252(text):
     assert decode_text(text.encode("cp1252")) == (text, True)
 
 
-@pytest.mark.parametrize("unicode_part", ["café", "привет", "上海", "ș ț", "it’s"])
+def test_a_short_western_text_that_is_refused_loads_with_the_name_that_the_message_gives():
+    text = "«\xa0un été\xa0» à Noël"
+    with pytest.raises(EncodingError, match="usually windows-1252"):
+        decode_text(text.encode("cp1252"))
+    assert decode_text(text.encode("cp1252"), "windows-1252") == (text, False)
+
+
+@pytest.mark.parametrize(("codec", "text"), LEGACY.items(), ids=LEGACY)
+def test_another_legacy_encoding_is_refused_with_the_guess_until_it_is_named(codec, text):
+    with pytest.raises(EncodingError, match=f"may be in {codec};.*--encoding"):
+        decode_text(text.encode(codec))
+    assert decode_text(text.encode(codec), codec) == (text, False)
+
+
+@pytest.mark.parametrize(("word", "codec"), [("мир", "cp1251"), ("мир", "koi8-r"), ("上海", "gbk"), ("mały", "cp1250")])
+@pytest.mark.parametrize("lines", [0, 10, 50_000])
+def test_one_foreign_word_in_an_english_list_is_not_read_as_windows_1252(word, codec, lines):
+    with pytest.raises(EncodingError, match=f"line {lines + 1} is not UTF-8.*--encoding"):
+        decode_text(("another plain line\n" * lines + f"{word}\n").encode(codec))
+
+
+@pytest.mark.parametrize("codec", ["cp1251", "cp1252"])
+def test_plain_ascii_that_declares_an_encoding_is_no_guess(codec):
+    text = f"# coding: {codec}\nspam\n"
+    assert decode_text(text.encode()) == (text, False)
+
+
+@pytest.mark.parametrize("unicode_part", ["café", "привет", "上海", "ș ț", "it’s", "Việt", "go🚀"])
 @pytest.mark.parametrize("mark", ["", "\ufeff"])
 def test_utf_8_with_a_stray_byte_is_refused_by_line(unicode_part, mark):
     with pytest.raises(EncodingError, match="line 3 is not"):
