@@ -17,6 +17,7 @@ LONGEST_REPLACEMENT = 1000
 Name = Annotated[str, Field(min_length=1, max_length=100, pattern=r"^\S(?:[^\p{Cc}]*\S)?$")]
 Text = Annotated[str, Field(min_length=1)]
 Shown = Annotated[str, Field(max_length=LONGEST_REPLACEMENT)]
+_ANY_CASE = BeforeValidator(lambda it: it.strip().lower() if isinstance(it, str) else it)
 
 _PROBLEMS = {
     "missing": "is missing",
@@ -48,11 +49,11 @@ class RuleFields(Strict):
     phrases: list[str] = []
     files: list[Annotated[FileFields, BeforeValidator(lambda it: {"path": it} if isinstance(it, str) else it)]] = []
     allow: list[str] = []
-    match: Match = "forms"
-    kinds: list[Kind] = []
+    match: Annotated[Match, _ANY_CASE] = "forms"
+    kinds: list[Annotated[Kind, _ANY_CASE]] = []
     patterns: list[Text] = []
-    protect: Literal["system"] | None = None
-    action: Action | None = None
+    protect: Annotated[Literal["system"], _ANY_CASE] | None = None
+    action: Annotated[Action, _ANY_CASE] | None = None
     replacement: Shown | None = None
     message: Shown | None = None
     tenants: list[Name] = Field([], min_length=1)

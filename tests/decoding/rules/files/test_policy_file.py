@@ -48,6 +48,13 @@ def test_no_value_is_converted(read):
     )
 
 
+def test_a_value_from_a_fixed_set_may_be_in_any_letter_case(read):
+    text = RULE + "    phrases: [Acme]\n    kinds: [{}, {}]\n    match: {}\n    protect: {}\n    action: {}\n"
+    (rule,) = read(text.format("Email", "US_SSN", "WORDS", "System", "Redact")).rules
+    assert (rule,) == read(text.format("email", "us_ssn", "words", "system", "redact")).rules
+    assert (rule.action, rule.blocklist.match, rule.blocklist.phrases) == ("redact", "words", ("Acme",))
+
+
 def test_files_are_found_beside_the_policy_each_with_its_own_column(read, tmp_path):
     (tmp_path / "a.csv").write_text("brand,rival\nAcme,Globex\n")
     (tmp_path / "b.txt").write_text("Initech\n")
