@@ -3,6 +3,7 @@
 import re
 import sys
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any
 
 import yaml
@@ -15,19 +16,32 @@ _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _HARMLESS_TAGS = (None, *(f"tag:yaml.org,2002:{name}" for name in ("str", "int", "seq", "map")))
 _WRAP_COLUMN = 70  # Programs that write YAML wrap long text near column 80.
 _COMMENT = re.compile(r"(?<![^\s,\[{])#+(.?)")
+# YAML reads a space such as U+00A0 as a letter. This finds one in indentation, or beside a dash, a key or a bracket.
+_ODD_SPACE = "[\xa0\u2000-\u200a\u202f\u3000]"
+_MISPLACED_SPACE = re.compile(
+    rf"(?:^ *(?:-|[\w-]+:)?|(?:^ *- +|[{{,] *)[a-z_\d]+:){_ODD_SPACE}|^ *\w+{_ODD_SPACE}+:|: +\[.*\]{_ODD_SPACE}+$"
+)
+# These find an entry that a comma has cut in two, as in [earn $1,000] and [Acme, Inc.].
+_CUT_ENTRY = re.compile(r"(?<![\w.])\d+\n,\n(?!0\.\d)\d|\d\n,\n\d{3}\b|[^.]\n, ?\n(?:Inc|Ltd|Corp|Co|Jr|Sr)\.$")
+_TWO_NUMBERS = re.compile(r"[\d.]+\n,\n(?!0\d\d)[\d.]+")
 _QUOTE_IT = "put quotes around an entry that begins with punctuation such as * & ! @ or holds ': ' or ' #'"
 
 
 def parse_yaml(text: str) -> list[Node]:
     tree, lines = TreeBuilder(), text.split("\n")
     quoted_until: dict[int, int] = {}  # Maps each line to the column at which its last quoted text ends.
-    for event in _events(text):
-        if isinstance(event, yaml.CollectionEndEvent):
-            tree.close()
-        elif isinstance(event, yaml.NodeEvent):
-            tree.add(_node(event, lines))
-            if getattr(event, "style", None):
-                _record_quoted_span(event, quoted_until)
+    try:
+        for before, event in pairwise(_events(text)):
+            if isinstance(event, yaml.CollectionEndEvent):
+                tree.close()
+            elif isinstance(event, yaml.NodeEvent):
+                tree.add(_node(event, lines))
+                if getattr(event, "style", None):
+                    _record_quoted_span(event, quoted_until)
+                elif isinstance(event, yaml.ScalarEvent) and isinstance(before, yaml.ScalarEvent) and not before.style:
+                    _refuse_cut_entry(before, event, lines)
+    finally:  # Such a space often breaks the YAML, and then it is the cause to report.
+        _refuse_odd_spaces(lines, quoted_until)
     _refuse_entries_lost_to_comments(text, quoted_until)
     return tree.documents
 
@@ -66,6 +80,24 @@ def _record_quoted_span(event: Any, quoted_until: dict[int, int]) -> None:
     for line in range(event.start_mark.line, event.end_mark.line):
         quoted_until[line + 1] = sys.maxsize
     quoted_until[event.end_mark.line + 1] = event.end_mark.column
+
+
+def _refuse_cut_entry(left: Any, right: Any, lines: list[str]) -> None:
+    end, start = left.end_mark, right.start_mark
+    if end.line == start.line < len(lines):
+        pair = f"{left.value}\n{lines[end.line][end.column : start.column]}\n{right.value}"
+        if _CUT_ENTRY.search(pair) and not _TWO_NUMBERS.fullmatch(pair):
+            raise EntryError(
+                end.line + 1,
+                'a comma seems to cut an entry in two; put quotes around the entry, as in ["win $5,000", other], '
+                "or around each of the two if they are separate",
+            )
+
+
+def _refuse_odd_spaces(lines: list[str], quoted_until: dict[int, int]) -> None:
+    for number, line in enumerate(lines, 1):
+        if not line.isascii() and _MISPLACED_SPACE.search(line.partition("#")[0], quoted_until.get(number, 0)):
+            raise EntryError(number, "YAML does not take a no-break or wide space for a space; type an ordinary one")
 
 
 def _refuse_entries_lost_to_comments(text: str, quoted_until: dict[int, int]) -> None:

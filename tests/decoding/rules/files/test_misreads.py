@@ -273,3 +273,37 @@ def test_a_column_number_skips_a_header_above_a_missing_score(read):
 
 def test_a_name_above_numbers_shows_that_a_row_is_the_header(read):
     assert read("a.csv", "Id,Team,Text\n1,ops,spam\n2,legal,eggs\n").blocklist.phrases == ("spam", "eggs")
+
+
+@pytest.mark.parametrize(
+    "entry", ["earn $1,000 a month", "$1,500", "1,000", "USD2,500", "1,5 million", "only €9,99", "2,4-D", "Acme, Inc."]
+)
+@pytest.mark.parametrize("layout", ["phrases: [spam, {}]", "[spam,\n {}]", "- spam\n- {{phrase: {}}}"])
+def test_an_entry_that_a_comma_cuts_in_two_is_refused_until_it_is_quoted(read, entry, layout):
+    assert 'as in ["win $5,000", other]' in refusal(read, "a.yaml", layout.format(entry))
+    assert read("a.yaml", layout.format(f'"{entry}"')).blocklist.phrases == ("spam", entry)
+
+
+@pytest.mark.parametrize(
+    ("content", "phrases"),
+    [
+        ("phrases: [spam,eggs]\ntoken_ids: [1,234,5]", ("spam", "eggs")),
+        ("phrases: [88,420,1488]", ("88", "420", "1488")),
+        ("phrases: [route 66, 100 days, web3,4chan]", ("route 66", "100 days", "web3", "4chan")),
+        ("phrases: [Inc., Ltd.]", ("Inc.", "Ltd.")),
+        ("- [route 66,0.5]\n- [spam,100]", ("route 66", "spam")),
+        ("- earn $1,000 a month", ("earn $1,000 a month",)),
+    ],
+)
+def test_a_comma_that_plainly_divides_yaml_entries_is_taken(read, content, phrases):
+    assert read("a.yaml", content).blocklist.phrases == phrases
+
+
+@pytest.mark.parametrize("content", ["\nphrases:\xa0[spam]", "- eggs\n-\xa0spam", "- eggs\n- phrase:\xa0spam"])
+def test_a_no_break_space_that_yaml_takes_for_a_letter_is_named(read, content):
+    assert refusal(read, "a.yaml", content).startswith("2: YAML does not take a no-break")
+
+
+def test_a_no_break_space_inside_an_entry_or_a_note_is_kept(read):
+    content = 'note: |\n  \xa0to:\xa0do\n# a, b:\xa0c\nphrases:\n- Up:\xa0Two\n- "a, b:\xa0c"\n- 10\xa0km\n'
+    assert read("a.yaml", content).blocklist.phrases == ("Up:\xa0Two", "a, b:\xa0c", "10\xa0km")
