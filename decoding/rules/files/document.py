@@ -185,8 +185,9 @@ class DocumentReader:
         chosen = self._phrase_keys[keys]
         if self._name is None and is_often_a_label(chosen) and _is_a_truth_value(fields[chosen]):
             raise EntryError(line, _UNCLEAR_KEY)
+        phrase = str(fields[chosen].value)
         for key, (value, _, _) in fields.items():
-            if key != chosen and isinstance(value, str) and is_marked_as_allowed(squeezed(key), value):
+            if key != chosen and isinstance(value, str) and is_marked_as_allowed(phrase, squeezed(key), value):
                 self._entries.warn(line, STILL_BLOCKED)
         self._read_phrase(fields[chosen])
 

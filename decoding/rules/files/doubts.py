@@ -37,50 +37,32 @@ ACCENTS_IGNORED = (
 )
 _MOST_USUAL_WORDS = 15
 _VIETNAMESE_OR_TURKISH = re.compile("[ăđĩũơư\u1ea0-\u1ef9ğış]|i\u0307")
-_ALLOWING_VERDICTS = frozenset(
-    [
-        "allow",
-        "allowed",
-        "allowlist",
-        "allow list",
-        "whitelist",
-        "white list",
-        "whitelisted",
-        "permit",
-        "permitted",
-        "exempt",
-        "exception",
-        "ignore",
-        "ignored",
-        "skip",
-        "keep",
-        "pass",
-        "safe",
-        "ok",
-        "unblock",
-        "unblocked",
-        "do not block",
-        "don't block",
-        "not blocked",
-        "disabled",
-        "inactive",
-    ]
+_ALLOWING_VERDICT = re.compile(
+    "(?:allow|white) ?list|allow(?:ed)?|whitelisted|permit(?:ted)?|exempt|exception|ignored?|skip|keep|pass|safe|ok"
+    "|unblock(?:ed)?|(?:do not|don't) block|not blocked|disabled|inactive"
+)
+_VERDICT_COLUMN = re.compile(
+    "action|stat[eu]|type|kind|list|policy|verdict|decision|mode|rule|block|ban|allow|enable|active|note|comment|reason"
 )
 _BLOCKING_SWITCH = re.compile("(?:is)?(?:active|enabled?|block(?:ed)?|ban(?:ned)?|deny|status|action)")
 _ALLOWING_SWITCH = re.compile("(?:is)?(?:allow(?:ed)?|(?:allow|white)list(?:ed)?|exempt|ignored?|disabled|inactive)")
 YES = frozenset(("true", "yes", "y", "on", "1", "x"))
 NO = frozenset(("false", "no", "n", "off", "0"))
-VERDICTS = YES | NO | _ALLOWING_VERDICTS
 
 
-def is_marked_as_allowed(name: str, value: str) -> bool:
-    """Tells whether a cell beside an entry asks not to block it. `name` is the squeezed header, or "" for none."""
+def is_marked_as_allowed(phrase: str, name: str, value: str) -> bool:
+    """Tells whether a cell beside a phrase asks not to block it. `name` is the squeezed header, or "" for none."""
     value = value.casefold()
     if value in NO:
         return _BLOCKING_SWITCH.fullmatch(name) is not None if name else value == "false"
     if value in YES:
         return _ALLOWING_SWITCH.fullmatch(name) is not None
-    return value in _ALLOWING_VERDICTS
+    if not _ALLOWING_VERDICT.fullmatch(value):
+        return False
+    # Under `Replacement`, or in the row `whitelist,allowlist`, such a word is only text.
+    if not name or (name == "category" and value != "disabled"):
+        return not _ALLOWING_VERDICT.fullmatch(phrase.casefold())
+    return _VERDICT_COLUMN.search(name) is not None
 
 
 def comes_down_to_punctuation(written: str, parsed: Phrase) -> bool:

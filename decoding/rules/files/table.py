@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import NamedTuple
 
-from decoding.rules.files.doubts import NO, STILL_BLOCKED, VERDICTS, YES, is_marked_as_allowed
+from decoding.rules.files.doubts import NO, STILL_BLOCKED, YES, is_marked_as_allowed
 from decoding.rules.files.entries import Entries, EntryError
 from decoding.rules.files.names import (
     column_number,
@@ -222,8 +222,8 @@ def _read_column(rows: Iterable[Record], header: Record | None, chosen: int, ent
             entries.warn(line, "the row has one cell and is read as one phrase; use the same separator as the header")
         if cells[chosen] in _SUM_LABELS:
             entries.warn(line, "the row looks like a sum, and its label is blocked; remove it unless it is an entry")
-        if not VERDICTS.isdisjoint(map(str.casefold, cells)) and any(
-            at != chosen and is_marked_as_allowed(names[at] if at < len(names) else "", cell)
+        if any(
+            at != chosen and is_marked_as_allowed(cells[chosen], names[at] if at < len(names) else "", cell)
             for at, cell in enumerate(cells)
         ):
             entries.warn(line, STILL_BLOCKED)

@@ -221,6 +221,8 @@ def test_a_key_that_is_nowhere_is_refused_with_that_cause(read):
         ("a.csv", "word,status\nspam,active\npineapple,Disabled\n"),
         ("a.csv", "word,enabled\nspam,1\npineapple,0\n"),
         ("a.csv", "word,type\nspam,blacklist\npineapple,whitelist\n"),
+        ("a.csv", "word,category\nspam,food\npineapple,whitelist\n"),
+        ("a.csv", "word,note\nspam,junk\npineapple,Do not block\n"),
         ("a.csv", "\nspam,true\npineapple,false\n"),
         ("a.json", '[\n{"word": "spam", "active": true},\n{"word": "pineapple", "active": false}]'),
         ("a.yaml", "\n- {word: spam, action: deny}\n- {word: pineapple, action: allow}"),
@@ -232,6 +234,21 @@ def test_an_entry_marked_as_allowed_is_blocked_with_a_warning(read, name, conten
     (warning,) = listed.warnings
     assert "line 3: the entry is marked as allowed" in warning
     assert "pineapple" not in warning
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "column"),
+    [
+        ("a.csv", "term,replacement\nwhitelist,allowlist\nhandicapped,disabled\n", None),
+        ("a.csv", "term,category\nwhitelist,whitelist\nhandicapped,disabled\n", None),
+        ("a.csv", "term,text\nwhitelist,whitelist\nhandicapped,disabled\n", "term"),
+        ("a.csv", "whitelist,allowlist\nhandicapped,with a disability\n", "1"),
+        ("a.yaml", "- {id: whitelist, word: whitelist}\n- {word: handicapped, replacement: disabled}", None),
+    ],
+)
+def test_text_that_only_spells_a_verdict_is_not_warned_of(read, name, content, column):
+    listed = read(name, content, column=column)
+    assert (listed.blocklist.phrases, listed.warnings) == (("whitelist", "handicapped"), ())
 
 
 def test_an_entry_named_allow_or_scored_zero_is_not_marked_as_allowed(read):
