@@ -43,13 +43,16 @@ _JSON_START = re.compile(r"""[\[{]\s*(?:$|["'\[{]|//|/\*)""")
 # Matches a key that a YAML list follows. "Words:" above plain lines is only a heading.
 _YAML_KEY = re.compile(r"(?m)^[\"']?([\w-]+)[\"']?:[ \t]*(?:\[|(?:#.*)?\n(?:[ \t]*(?:#.*)?\n)*+[ \t]*(?:- |\[))")
 _MARKDOWN_FENCE = re.compile(r"(?m)^```\w*[ \t]*$")
+_HTML_COMMENT = re.compile(r"(?<!\S)(?<![-*+] )<!--.*?(?:(-->)|\Z)", flags=re.DOTALL)
 _OTHER_LINE_ENDS = re.compile("[\v\f\x85\u2028\u2029]")
 
 
 def read_entries(text: str, suffix: str, column: str | None, entries: Entries) -> None:
     if "```" in text:
         text = _MARKDOWN_FENCE.sub("", text)
-    number, first_line = next(content_lines(text), (1, ""))
+    if "<!--" in text:
+        text = _without_markdown_comments(text, suffix)
+    number, first_line = _first_line(text)
     if not first_line:
         return
     _refuse_other_formats(text, suffix, number, first_line)
@@ -67,6 +70,20 @@ def read_entries(text: str, suffix: str, column: str | None, entries: Entries) -
     else:
         entries.note("text, one entry a line")
         read_lines(text, entries)
+
+
+def _first_line(text: str) -> tuple[int, str]:
+    return next(content_lines(text), (1, ""))
+
+
+def _without_markdown_comments(text: str, suffix: str) -> str:
+    """Leaves a web page as it is, and also a plain list, in which `<!--` may be an entry."""
+    _, first_line = _first_line(text)
+    is_markdown = suffix in (".md", ".markdown") or (
+        first_line.startswith("<!--") and (first_line != "<!--" or re.search(r"(?m)^[-*+] ", text))
+    )
+    bare = _HTML_COMMENT.sub(lambda comment: "\n" * comment[0].count("\n") if comment[1] else comment[0], text)
+    return bare if is_markdown and not _first_line(bare)[1].startswith("<") else text
 
 
 def _refuse_other_formats(text: str, suffix: str, number: int, first_line: str) -> None:
