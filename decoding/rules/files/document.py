@@ -2,10 +2,11 @@
 
 import re
 
-from decoding.rules.files.doubts import ONE_PHRASE, SEPARATOR, STILL_BLOCKED, is_marked_as_allowed
+from decoding.rules.files.doubts import ONE_PHRASE, SEPARATOR, STILL_BLOCKED, is_a_verdict, is_marked_as_allowed
 from decoding.rules.files.entries import Entries, EntryError
 from decoding.rules.files.names import (
     column_number,
+    is_a_known_name,
     is_number,
     is_often_a_label,
     names_a_detail,
@@ -20,9 +21,14 @@ from decoding.rules.files.table import Record, read_table
 _TOKEN_KEYS = ("tokenids", "blockedtokenids")
 _WRAPPER_KEYS = ("data", "items", "list", "records", "results", "rows", "values")
 _REPLY_KEY = re.compile("success|ok|errors?|errno|(?:error|err|http)?(?:status)?(?:code)?|retry(?:after)?")
+_MESSAGE_KEY = re.compile(f"{_REPLY_KEY.pattern}|message|msg|details?|documentationurl")
 _MOST_REPLY_KEYS = 8
 _FAILED_DOWNLOAD = "this is a web server's reply and not the list; download it again, or list entries under `phrases`"
 _LIST_REMEDY = "write a list, as in `phrases: [one, two]` or with `- ` before each entry"
+_WORD_PAIRS = (
+    "this maps text to text, so it is unclear which side is to be blocked; list the entries under `phrases`, "
+    "or put the map under one key and name that key with --column to block the map's keys"
+)
 _UNCLEAR_KEY = (
     "it is unclear which key of this object holds the phrase; call it `phrase` or choose it with --column. "
     "If the line is one entry that holds ': ', put quotes around it"
@@ -45,6 +51,9 @@ class DocumentReader:
             if isinstance(value, str):
                 raise EntryError(line, f"this is text and not a list; {_LIST_REMEDY}, or name the file .txt")
             if isinstance(value, dict):
+                if len(documents) == 1 and _is_word_pairs(value) and not any(map(_names_entries, value)):
+                    _refuse_reported_failure(value)
+                    raise EntryError(line, _WORD_PAIRS)
                 self._read_sections(value)
             elif value and all(item.is_bare and re.fullmatch(r"0|[1-9]\d*", str(item.value)) for item in value):
                 raise EntryError(line, "the numbers could be either; put them under `token_ids` or `phrases`")
@@ -63,6 +72,8 @@ class DocumentReader:
             is_text = isinstance(node.value, str)
             if squeezed(key) in _TOKEN_KEYS:
                 self._read_token_ids(node)
+            elif key in chosen and isinstance(node.value, dict) and _is_word_pairs(node.value):
+                self._read_keys(node.value)
             elif key in chosen or _is_a_known_section(key, node):
                 if isinstance(node.value, dict) and self._has_sections(key, node.value):
                     self._read_sections(node.value)
@@ -138,16 +149,21 @@ class DocumentReader:
             self._read_items(node.value)
         elif _is_scores(node.value):
             _refuse_doubtful_scores(node.value)
-            self._entries.note("the keys are the phrases")
-            for phrase, score in node.value.items():
-                self._entries.add_phrase(phrase, score.line)
+            self._read_keys(node.value)
         elif node.value.keys() <= {"error", "errors"}:
             raise EntryError(node.line, _FAILED_DOWNLOAD)
+        elif _is_word_pairs(node.value):
+            raise EntryError(node.line, _WORD_PAIRS)
         else:
             for name, group in node.value.items():
                 if names_allowed_words(name) or not isinstance(group.value, list):
                     raise EntryError(group.line, f"it is unclear what is to be blocked here; {_LIST_REMEDY}")
                 self._read_items(group.value)
+
+    def _read_keys(self, fields: dict[str, Node]) -> None:
+        self._entries.note("the keys are the phrases")
+        for phrase, value in fields.items():
+            self._entries.add_phrase(phrase, value.line)
 
     def _read_items(self, items: list[Node]) -> None:
         rows, ends_bare = [], False
@@ -268,6 +284,16 @@ def _is_scores(fields: dict[str, Node]) -> bool:
         all(isinstance(value, str) and is_bare and is_number(value) for value, _, is_bare in fields.values())
         and not any(map(_names_entries, fields))
         and not all(map(names_a_detail, fields))
+    )
+
+
+def _is_word_pairs(fields: dict[str, Node]) -> bool:
+    """Tells whether this is a map such as {"utilize": "use"}, and not a record, a server's reply or switches."""
+    values = [node.value for node in fields.values()]
+    return (
+        all(isinstance(value, str) for value in values)
+        and not all(is_number(str(value)) or is_a_verdict(str(value)) for value in values)
+        and not all(is_a_known_name(key) or _MESSAGE_KEY.fullmatch(squeezed(key)) for key in fields)
     )
 
 

@@ -50,6 +50,11 @@ YES = frozenset(("true", "yes", "y", "on", "1", "x"))
 NO = frozenset(("false", "no", "n", "off", "0"))
 
 
+def is_a_verdict(value: str) -> bool:
+    value = value.casefold()
+    return value in YES | NO or bool(_ALLOWING_VERDICT.fullmatch(value) or _BLOCKING_SWITCH.fullmatch(value))
+
+
 def is_marked_as_allowed(phrase: str, name: str, value: str) -> bool:
     """Tells whether a cell beside a phrase asks not to block it. `name` is the squeezed header, or "" for none."""
     value = value.casefold()

@@ -324,3 +324,33 @@ def test_a_no_break_space_that_yaml_takes_for_a_letter_is_named(read, content):
 def test_a_no_break_space_inside_an_entry_or_a_note_is_kept(read):
     content = 'note: |\n  \xa0to:\xa0do\n# a, b:\xa0c\nphrases:\n- Up:\xa0Two\n- "a, b:\xa0c"\n- 10\xa0km\n'
     assert read("a.yaml", content).blocklist.phrases == ("Up:\xa0Two", "a, b:\xa0c", "10\xa0km")
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.yaml", "swap: {utilize: use, error: mistake, swap: trade}"),
+        ("a.yaml", "extends: substitution\nlevel: error\nswap:\n  utilize: use\n  error: ''\n  swap: trade\n"),
+        ("a.json", '{"style": {"swap": {"utilize": "use", "error": "mistake", "swap": "trade"}}}'),
+    ],
+)
+def test_column_takes_the_keys_of_a_map_of_replacements(read, name, content):
+    assert "--column" in refusal(read, name, content)
+    listed = read(name, content, column="swap")
+    assert (listed.blocklist.phrases, listed.warnings) == (("utilize", "error", "swap"), ())
+
+
+@pytest.mark.parametrize(
+    "content", ['{"leverage": "use"}', '{"leverage": "use", "term": "word"}', '{"phrases": {"leverage": "use"}}']
+)
+def test_a_map_of_replacements_with_no_column_is_refused_with_that_cause(read, content):
+    message = refusal(read, "a.json", content)
+    assert message.startswith("1: this maps text to text")
+    assert "leverage" not in message
+
+
+@pytest.mark.parametrize(
+    "value", ["{message: Not Found, code: E1}", "{word: spam, reason: junk}", "{spam: block, ham: allow}"]
+)
+def test_column_does_not_take_the_keys_of_a_reply_a_record_or_switches(read, value):
+    assert "unclear what is to be blocked" in refusal(read, "a.yaml", f"data: {value}", column="data")
