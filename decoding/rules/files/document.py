@@ -9,6 +9,7 @@ from decoding.rules.files.names import (
     is_a_known_name,
     is_number,
     is_often_a_label,
+    name_test,
     names_a_detail,
     names_allowed_words,
     names_phrases,
@@ -18,10 +19,12 @@ from decoding.rules.files.names import (
 from decoding.rules.files.nodes import Node
 from decoding.rules.files.table import Record, read_table
 
-_TOKEN_KEYS = ("tokenids", "blockedtokenids")
-_WRAPPER_KEYS = ("data", "items", "list", "records", "results", "rows", "values")
-_REPLY_KEY = re.compile("success|ok|errors?|errno|(?:error|err|http)?(?:status)?(?:code)?|retry(?:after)?")
-_MESSAGE_KEY = re.compile(f"{_REPLY_KEY.pattern}|message|msg|details?|documentationurl")
+_REPLY_KEY = "success|ok|errors?|errno|(?:error|err|http)?(?:status)?(?:code)?|retry(?:after)?"
+_names_token_ids = name_test("(?:blocked)?tokenids")
+_names_entries = name_test("phrases|(?:blocked)?tokenids")
+_names_a_wrapper = name_test("data|items|list|records|results|rows|values")
+_names_an_outcome = name_test(f"(?=[a-z])(?:{_REPLY_KEY})")
+_is_a_reply_key = name_test(f"{_REPLY_KEY}|message|msg|details?|documentationurl")
 _MOST_REPLY_KEYS = 8
 _FAILED_DOWNLOAD = "this is a web server's reply and not the list; download it again, or list entries under `phrases`"
 _LIST_REMEDY = "write a list, as in `phrases: [one, two]` or with `- ` before each entry"
@@ -70,7 +73,7 @@ class DocumentReader:
         leading = [] if chosen else self._keys_leading_to_name(sections)
         for key, node in sections.items():
             is_text = isinstance(node.value, str)
-            if squeezed(key) in _TOKEN_KEYS:
+            if _names_token_ids(key):
                 self._read_token_ids(node)
             elif key in chosen and isinstance(node.value, dict) and _is_word_pairs(node.value):
                 self._read_keys(node.value)
@@ -83,7 +86,10 @@ class DocumentReader:
             elif key in leading:
                 if len(leading) > 1:
                     self._entries.warn(node.line, "--column is found under several keys, and all of them are blocked")
-                self._read_nested(node)
+                if isinstance(node.value, dict):
+                    self._read_sections(node.value)
+                else:
+                    self._read_phrases(node)
             elif chosen or ((key == "name" or names_a_detail(key)) and not isinstance(node.value, list)):
                 self._entries.note(f"the key {key!r} is left out")
             elif (
@@ -127,12 +133,6 @@ class DocumentReader:
         if is_groups:
             return not names_phrases(key) and any(map(self._is_named, fields))
         return self._holds_name(Node(fields, 1))
-
-    def _read_nested(self, node: Node) -> None:
-        if isinstance(node.value, dict):
-            self._read_sections(node.value)
-        else:
-            self._read_phrases(node)
 
     def _read_token_ids(self, node: Node) -> None:
         if node.value != "" and not isinstance(node.value, list):
@@ -227,12 +227,8 @@ class DocumentReader:
         return key
 
 
-def _names_entries(key: str) -> bool:
-    return squeezed(key) in ("phrases", *_TOKEN_KEYS)
-
-
 def _is_a_known_section(key: str, node: Node) -> bool:
-    return names_phrases(key) or (squeezed(key) in _WRAPPER_KEYS and not isinstance(node.value, str))
+    return names_phrases(key) or (_names_a_wrapper(key) and not isinstance(node.value, str))
 
 
 def _is_a_truth_value(node: Node) -> bool:
@@ -254,7 +250,7 @@ def _refuse_reported_failure(fields: dict[str, Node]) -> None:
 
 def _refuse_doubtful_scores(scores: dict[str, Node]) -> None:
     """The keys are phrases only if the values are all true or all numbers."""
-    if scores and all(key.isascii() and squeezed(key) and _REPLY_KEY.fullmatch(squeezed(key)) for key in scores):
+    if scores and all(key.isascii() and _names_an_outcome(key) for key in scores):
         raise EntryError(next(iter(scores.values())).line, _FAILED_DOWNLOAD)
     statuses = [node for key, node in scores.items() if squeezed(key) in ("status", "statuscode")]
     if len(scores) <= _MOST_REPLY_KEYS and any(re.fullmatch(r"[45]\d\d", str(node.value)) for node in statuses):
@@ -293,7 +289,7 @@ def _is_word_pairs(fields: dict[str, Node]) -> bool:
     return (
         all(isinstance(value, str) for value in values)
         and not all(is_number(str(value)) or is_a_verdict(str(value)) for value in values)
-        and not all(is_a_known_name(key) or _MESSAGE_KEY.fullmatch(squeezed(key)) for key in fields)
+        and not all(is_a_known_name(key) or _is_a_reply_key(key) for key in fields)
     )
 
 

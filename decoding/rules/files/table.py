@@ -15,7 +15,7 @@ from decoding.rules.files.names import (
     is_often_a_label,
     is_only_a_details_name,
     names_a_detail,
-    names_a_score,
+    names_no_words,
     names_phrases,
     phrase_columns,
     squeezed,
@@ -95,7 +95,7 @@ def _header_for_number(head: Sequence[Record], chosen: int, entries: Entries) ->
     if at is None:
         others = _other_cells(head[0], chosen)
         is_scored = len(head) > 1 and all(map(is_number, _other_cells(head[1], chosen)))
-        is_header = all(map(is_a_known_name, head[0].filled)) or (is_scored and all(map(_names_no_words, others)))
+        is_header = all(map(is_a_known_name, head[0].filled)) or (is_scored and all(map(names_no_words, others)))
         return 0 if others and is_header else None
     header = head[at]
     if chosen >= len(header.cells) or not header.cells[chosen] or is_a_known_name(header.cells[chosen]):
@@ -108,10 +108,6 @@ def _header_for_number(head: Sequence[Record], chosen: int, entries: Entries) ->
 
 def _other_cells(row: Record, chosen: int) -> list[str]:
     return [cell for at, cell in enumerate(row.cells) if cell and at != chosen]
-
-
-def _names_no_words(name: str) -> bool:
-    return names_a_detail(name) or names_a_score(name)
 
 
 def _column(rows: Iterable[Record], at: int) -> list[str]:
@@ -138,11 +134,11 @@ def _may_be_data(head: Sequence[Record], at: int) -> bool:
     is_amid_rows = at > 0 and len(head[at - 1].filled) >= len(header.filled)
     if is_amid_rows and any(header.cells[other] in _column(body, other) for other in worded):
         return True
-    unknown = [other for other in worded if header.cells[other] and not _names_no_words(header.cells[other])]
+    unknown = [other for other in worded if header.cells[other] and not names_no_words(header.cells[other])]
     if is_often_a_label(name) and (unknown or name in cells):
         return True
     numbered = [other for other in range(len(header.cells)) if other not in worded and _column(body, other)]
-    if any(_names_no_words(header.cells[other]) for other in numbered):
+    if any(names_no_words(header.cells[other]) for other in numbered):
         return False  # A name such as `Id` above numbers is not data.
     if not unknown or unknown[0] > chosen:
         return False
@@ -190,7 +186,7 @@ def _report_what_is_left_out(
         entries.note(f"line {title.line} is a title, not an entry: {' '.join(title.filled)!r}")
         if not _is_plainly_a_header(header):
             entries.warn(title.line, "the row is above the header and is not blocked; move it down if it is an entry")
-    unknown = [at + 1 for at, name in enumerate(header.cells) if name and at != chosen and not _names_no_words(name)]
+    unknown = [at + 1 for at, name in enumerate(header.cells) if name and at != chosen and not names_no_words(name)]
     if unknown and not was_asked:
         entries.warn(
             header.line,
@@ -248,7 +244,7 @@ def _read_only_column_of_words(head: list[Record], rest: Iterator[Record], entri
     if any(first.cells[:chosen]) and _repeats_like_categories(_column(head, chosen)):
         raise EntryError(first.line, f"the words repeat like categories, so the numbers may be the entries; {_CHOOSE}")
     others = _other_cells(first, chosen)
-    if others and all(map(_names_no_words, others)):
+    if others and all(map(names_no_words, others)):
         if all(map(names_a_detail, first.filled)):
             raise EntryError(first.line, f"no column of this header seems to hold phrases; {_CHOOSE}")
         entries.note(f"line {first.line} is a header")

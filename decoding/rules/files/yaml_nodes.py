@@ -9,7 +9,6 @@ from typing import Any
 import yaml
 
 from decoding.rules.files.entries import EntryError
-from decoding.rules.files.lines import numbered_lines
 from decoding.rules.files.nodes import Node, TreeBuilder
 
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
@@ -22,6 +21,7 @@ _MISPLACED_SPACE = re.compile(
     rf"(?:^ *(?:-|[\w-]+:)?|(?:^ *- +|[{{,] *)[a-z_\d]+:){_ODD_SPACE}|^ *\w+{_ODD_SPACE}+:|: +\[.*\]{_ODD_SPACE}+$"
 )
 # These find an entry that a comma has cut in two, as in [earn $1,000] and [Acme, Inc.].
+# They search the left half, the comma and the right half, with a line feed between each two.
 _CUT_ENTRY = re.compile(r"(?<![\w.])\d+\n,\n(?!0\.\d)\d|\d\n,\n\d{3}\b|[^.]\n, ?\n(?:Inc|Ltd|Corp|Co|Jr|Sr)\.$")
 _TWO_NUMBERS = re.compile(r"[\d.]+\n,\n(?!0\d\d)[\d.]+")
 _QUOTE_IT = "put quotes around an entry that begins with punctuation such as * & ! @ or holds ': ' or ' #'"
@@ -37,12 +37,12 @@ def parse_yaml(text: str) -> list[Node]:
             elif isinstance(event, yaml.NodeEvent):
                 tree.add(_node(event, lines))
                 if getattr(event, "style", None):
-                    _record_quoted_span(event, quoted_until)
+                    quoted_until |= _quoted_span(event)
                 elif isinstance(event, yaml.ScalarEvent) and isinstance(before, yaml.ScalarEvent) and not before.style:
                     _refuse_cut_entry(before, event, lines)
     finally:  # Such a space often breaks the YAML, and then it is the cause to report.
         _refuse_odd_spaces(lines, quoted_until)
-    _refuse_entries_lost_to_comments(text, quoted_until)
+    _refuse_entries_lost_to_comments(lines, quoted_until)
     return tree.documents
 
 
@@ -76,15 +76,14 @@ def _node(event: Any, lines: list[str]) -> Node:
     return Node(event.value, line, is_bare=not event.style)
 
 
-def _record_quoted_span(event: Any, quoted_until: dict[int, int]) -> None:
-    for line in range(event.start_mark.line, event.end_mark.line):
-        quoted_until[line + 1] = sys.maxsize
-    quoted_until[event.end_mark.line + 1] = event.end_mark.column
+def _quoted_span(event: Any) -> dict[int, int]:
+    first, last = event.start_mark.line + 1, event.end_mark.line + 1
+    return dict.fromkeys(range(first, last), sys.maxsize) | {last: event.end_mark.column}
 
 
 def _refuse_cut_entry(left: Any, right: Any, lines: list[str]) -> None:
     end, start = left.end_mark, right.start_mark
-    if end.line == start.line < len(lines):
+    if end.line == start.line < len(lines) and lines[end.line].startswith(",", end.column):
         pair = f"{left.value}\n{lines[end.line][end.column : start.column]}\n{right.value}"
         if _CUT_ENTRY.search(pair) and not _TWO_NUMBERS.fullmatch(pair):
             raise EntryError(
@@ -100,12 +99,10 @@ def _refuse_odd_spaces(lines: list[str], quoted_until: dict[int, int]) -> None:
             raise EntryError(number, "YAML does not take a no-break or wide space for a space; type an ordinary one")
 
 
-def _refuse_entries_lost_to_comments(text: str, quoted_until: dict[int, int]) -> None:
+def _refuse_entries_lost_to_comments(lines: list[str], quoted_until: dict[int, int]) -> None:
     """Refuses an entry that YAML would cut short: it reads `- #sale` as empty, and `- Room #5` as `Room`."""
-    if "#" not in text:
-        return
-    for number, line in numbered_lines(text):
-        comment = _COMMENT.search(line, quoted_until.get(number, 0))
+    for number, line in enumerate(lines, 1):
+        comment = "#" in line and _COMMENT.search(line, quoted_until.get(number, 0))
         if comment and comment[1].strip():
             before = line[: comment.start()].strip()
             if before and not before.endswith(("'", '"', "]", "}")):
