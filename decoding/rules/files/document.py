@@ -289,7 +289,8 @@ def _is_word_pairs(fields: dict[str, Node]) -> bool:
     return (
         all(isinstance(value, str) for value in values)
         and not all(is_number(str(value)) or is_a_verdict(str(value)) for value in values)
-        and not all(is_a_known_name(key) or _is_a_reply_key(key) for key in fields)
+        and not all(map(is_a_known_name, fields))
+        and 2 * sum(map(_is_a_reply_key, fields)) < len(fields)
     )
 
 

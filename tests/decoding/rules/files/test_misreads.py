@@ -350,7 +350,13 @@ def test_a_map_of_replacements_with_no_column_is_refused_with_that_cause(read, c
 
 
 @pytest.mark.parametrize(
-    "value", ["{message: Not Found, code: E1}", "{word: spam, reason: junk}", "{spam: block, ham: allow}"]
+    "value",
+    [
+        "{message: Not Found, code: E1}",
+        "{error: Not Found, path: /x}",
+        "{word: spam, reason: junk}",
+        "{spam: block, ham: allow}",
+    ],
 )
 def test_column_does_not_take_the_keys_of_a_reply_a_record_or_switches(read, value):
     assert "unclear what is to be blocked" in refusal(read, "a.yaml", f"data: {value}", column="data")
