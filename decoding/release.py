@@ -10,6 +10,7 @@ from decoding.rules.rule import Hit
 from decoding.shown_tokens import cut_at_a_match, cut_at_a_stop, hidden, settled_tokens
 from decoding.spec import Options
 from decoding.state import HIDDEN, Delta, FinishReason, Row, Token, text_of
+from decoding.steering.rewind import is_unsettled
 from decoding.steering.steering import Steering, cut_matches
 
 _SPECIAL = "\ud800"  # In `Outlet.spelling`, a special token's id stands between two of these.
@@ -27,7 +28,9 @@ class _Unsent:
         self._row, self._options, self._steering = row, options, steering
         self._ending = ending = row.ending if is_last else None
         since, tokens = row.sent_length, row.outlet.waiting + (row.held if ending else ())
-        source, end = text_of(tokens), End(ending.characters - since, row.is_complete) if ending else None
+        source, end = text_of(tokens), None
+        if ending:
+            end = End(ending.characters - since, row.is_complete, not is_unsettled(row, ending.characters, steering))
         known = [each.counted_from(since) for each in cut_matches(row, row.text[: since + len(source)], since)]
         self._guard = Guard(steering.operator, steering.request, row.outlet.guard)
         self._draft = self._guard.draft(source, end, known)

@@ -30,7 +30,8 @@ class End(NamedTuple):
     """Where the source ends. Text after `at` is what would have followed: it settles matches and is never shown."""
 
     at: int
-    is_whole: bool = True  # If not, even the text after `at` was cut off, so it may stop inside a match.
+    is_whole: bool = True  # Its writer has ended it, so nothing could follow.
+    is_settled: bool = True  # If not, `at` may lie inside a match that there was no room to write out.
 
 
 class Draft(NamedTuple):
@@ -139,12 +140,12 @@ class Guard:
         checked = self._check(text, has_ended=True)
         # Cutting ` catalog` down to ` cat` makes a match too. That is dropped, but no rule has stopped the text.
         is_stopped = checked.stops and (end.is_whole or self._check(text).stops)
-        hits, text = self._hits(draft, end.at, text), checked.text
+        is_stopped = is_stopped or any(hit.action == "stop" for hit in self._hits(draft, end.at, text))
+        text = checked.text
         while self._check(text, has_ended=True).stops:
             text = text[:-1]
-        hits = tuple(hit._replace(at=min(hit.at, self.state.shown_length + len(text))) for hit in hits)
         self.state = self.state._replace(held="")
-        return Release(text, hits, is_stopped or any(hit.action == "stop" for hit in hits))
+        return Release(text, self._hits(draft, end.at, text), is_stopped)
 
     def _scan(self, scanner: Scanner, pass_: int, text: str) -> list[Finding]:
         if not scanner:
@@ -183,7 +184,11 @@ def _edit(source: str, findings: list[Finding], end: End | None) -> Edited:
         return edit(source, findings)
     matches = settled(findings)
     openings = [] if end.is_whole else [each for each in findings if each.is_opening and each.rule.action != "report"]
-    withheld = (each.span.start for each in openings if each.span.start >= end.at or each.is_telling(source, end.at))
+    withheld = (
+        each.span.start
+        for each in openings
+        if each.span.start >= end.at or (not end.is_settled and each.is_telling(source, end.at))
+    )
     kept = min(withheld, default=len(source))
     for span, rule in sorted(matches, key=lambda each: each.span.start):
         if rule.action != "report" and span.start <= kept < span.end:  # It is hidden anyway, behind a replacement.

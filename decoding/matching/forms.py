@@ -38,6 +38,8 @@ class Forms:
                 self._entries[letters] += (entry,)
                 phrases.append(Phrase(letters, "*" in entry and parse_entry(entry, match_accents).open_start, True))
         self._phrases = PhraseSet(phrases)
+        marked = (entry for each in self._entries.values() for entry in each if not entry[0].isalnum())
+        self._first_marks = {"", *(_parse(entry, match_accents).before for entry in marked)}
         self._begins_anywhere = bool(self._phrases.open_ends[False])
         self._could_end_in = lru_cache(2**13)(self._could_end_in_uncached)
         reach = self._phrases.longest + len("es")
@@ -83,7 +85,9 @@ class Forms:
                         yield from _endings(entry, written, letters, start, end)
                         is_open |= _awaits_its_ending(entry, letters, end)
             if is_open:
-                yield Span(letters.places[start], len(reading.text), Status.OPENING)
+                gap = letters.gaps[start]
+                marks = max(size for size in range(len(gap) + 1) if gap[len(gap) - size :] in self._first_marks)
+                yield Span(max(letters.places[start] - marks, 0), len(reading.text), Status.OPENING)
 
 
 @lru_cache(2**12)

@@ -7,6 +7,7 @@ from decoding.matching.search import ListSearch
 from decoding.matching.spans import Span, Status
 
 _OPEN_STRING = re.compile(r'(?:^|[{\[,:])\s*"(?:[^"\\\n]|\\.)*(?P<escape>\\)?\Z')
+_ESCAPED = re.compile(r'["\\/bfnrt]|u[0-9a-fA-F]{4}')
 _REST_OF_STRING = re.compile(r'(?:[^"\\\n]|\\.)*(?=")')
 
 
@@ -17,7 +18,7 @@ def scan_strings(search: ListSearch, text: str, since: int, lead: str) -> list[S
     kept = []
     for span in sorted((span for span in spans if span.source == "pattern"), key=lambda span: span.start):
         string = _OPEN_STRING.search(text, 0, max(span.start, 0))
-        if string and string["escape"]:
+        if string and string["escape"] and _ESCAPED.match(text, span.start):
             continue
         rest = _REST_OF_STRING.match(text, span.start) if string else None
         if rest and since < rest.end() < span.end:

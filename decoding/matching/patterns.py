@@ -3,6 +3,7 @@
 import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 
 import regex
 
@@ -15,8 +16,11 @@ LOOK_BACK = 200
 """The characters of sent text and of the prompt that a pattern can see."""
 
 _PROBE_LENGTH = 64
-_ESCAPE_SET_OR_END = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]])*\]|\$", re.DOTALL)
-_LOOKS_AT_WHAT_FOLLOWS = (r"\b", r"\B", r"\m", r"\M", r"\Z", r"\z", "$")
+_ESCAPE_END_OR_LAZY = re.compile(r"\\.|\$|(?P<lazy>[*+?}]\?(?![?+]))", re.DOTALL)
+_LOOKS_AT_WHAT_FOLLOWS = (r"\b", r"\B", r"\m", r"\M", r"\Z", r"\z", "$", r"\X", r"\R")
+# A stream would send and forget the text before \K, and the others change where a search of growing text goes on.
+_UNSTREAMABLE = re.compile(r"\\[KG]|\\.|\(\*[A-Z]+\)", re.DOTALL)
+_ONLY_IN_REGEX = re.compile(r"(\\[XR])|\\[pP]\{[^}]*\}|\[:\w+:\]|\\[A-Za-z\\]")
 
 
 class SlowPatternError(Exception):
@@ -60,16 +64,32 @@ class Pattern:
 
 def _reading_ahead(expression: str) -> str:
     """At the end of the text an assertion such as \\b decides without reading on, which would hide a partial match."""
-    return _ESCAPE_SET_OR_END.sub(
-        lambda found: rf"(?:\Z[\s\S]|{found[0]})" if found[0] in _LOOKS_AT_WHAT_FOLLOWS else found[0], expression
-    )
+
+    def rewritten(found: re.Match[str]) -> str:
+        if not (found["lazy"] or found[0] in _LOOKS_AT_WHAT_FOLLOWS) or not _is_syntax(found):
+            return found[0]
+        if found["lazy"]:  # A lazy repeat gives up at the end without reporting a partial match.
+            return rf"{found[0]}(?:(?=\Z[\s\S])|)"
+        # `$` also matches before a line feed that ends the text, and what \X or \R has matched can still grow.
+        last = r"\n?" if found[0] == "$" else f"{found[0]}?" if found[0] in (r"\X", r"\R") else ""
+        return rf"(?:(?={last}\Z[\s\S])|{found[0]})"
+
+    return _ESCAPE_END_OR_LAZY.sub(rewritten, expression)
+
+
+def _is_syntax(found: re.Match[str]) -> bool:
+    """Whether this part of an expression is outside every set and comment: only there does a group count as one."""
+    marked = f"{found.string[: found.start()]}(?P<bridle_here>){found.string[found.start() :]}"
+    with suppress(regex.error):
+        return "bridle_here" in regex.compile(marked).groupindex
+    return False
 
 
 def patterns(compiled: Iterable[Pattern]) -> Finder:
     compiled = list(compiled)
 
     def find(reading: Reading) -> Iterator[Span]:
-        # The gate sends no text that could begin a match, so only the prompt can have begun one before `since`.
+        # The guard sends no text that could begin a match, so only the prompt can have begun one before `since`.
         start = 0 if reading.origin < 0 and reading.place(reading.since) <= 0 else reading.since
         return (span for pattern in compiled for span in pattern.find(reading.text, start))
 
@@ -84,11 +104,17 @@ def check_pattern(expression: str) -> None:
         raise BlocklistError(f"the pattern is not a regular expression: {getattr(error, 'msg', 'too large')}") from None
     if regex.compile(expression).flags & regex.REVERSE:
         raise BlocklistError("the pattern searches backwards, which a stream cannot; remove its (?r)")
+    if re.search(r"\(\?[a-zA-Z01]*w[a-zA-Z01-]*[:)]", expression):
+        raise BlocklistError("a stream cannot use (?w), whose word edges depend on later text; remove it")
     if not expression.isprintable() and "\n" not in expression:
         raise BlocklistError("the pattern holds a control character; in YAML, put single quotes around it, not double")
-    if re.search(r"(?<!\\)(?:\\\\)*\\[KG]", expression) or _looks_behind_any_distance(expression):
-        # The text before \K would be sent and forgotten, and such a look-behind makes partial searches report falsely.
-        raise BlocklistError("a stream cannot use \\K, \\G or a look-behind of varying length; match that text too")
+    parts = _UNSTREAMABLE.finditer(expression)
+    if any(found[0].startswith((r"\K", r"\G", "(*")) and _is_syntax(found) for found in parts):
+        raise BlocklistError(
+            "a stream cannot use \\K, \\G or a verb such as (*SKIP); match that text too, or use `allow`"
+        )
+    if _looks_behind_any_distance(expression):  # Partial searches report falsely on these.
+        raise BlocklistError("a stream cannot use a look-behind of varying length; match that text too")
     samples = [*dict.fromkeys(filter(str.isalnum, expression)), *"a1 .-", "a ", "ab"]
     for text in ("", *(sample * _PROBE_LENGTH + "\0" for sample in samples)):
         try:
@@ -100,9 +126,15 @@ def check_pattern(expression: str) -> None:
 
 
 def _looks_behind_any_distance(expression: str) -> bool:
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            re.compile(expression)
-    except re.error as error:
-        return "fixed-width" in error.msg
+    """`re` refuses such a look-behind. It gets each one alone, with stand-ins for the syntax that only `regex` has."""
+    for opening in filter(_is_syntax, re.finditer(r"\((?=\?<[=!])", expression)):
+        rest = _ONLY_IN_REGEX.sub(lambda found: "(?:a+)" if found[1] else "a", expression[opening.start() :])
+        for closing in re.finditer(r"\)", rest):
+            try:
+                with warnings.catch_warnings(action="ignore"):
+                    re.compile(rest[: closing.end()])
+                break
+            except re.error as error:
+                if "fixed-width" in error.msg:
+                    return True
     return False

@@ -17,6 +17,7 @@ _ESCAPE = rf'{_HIGH_SURROGATE}\\u[dD][c-fC-F][0-9a-fA-F]{{2}}|\\u[0-9a-fA-F]{{4}
 _TAG = "</?(?:b|i|u|s|em|strong|span|mark|code|sub|sup|wbr)>"
 _ESCAPES = re.compile(f"(?P<unfinished>{_UNFINISHED})|{_ESCAPE}")
 _ESCAPES_AND_TAGS = re.compile(rf"(?P<unfinished>{_UNFINISHED}|</?[a-z]{{0,6}}\Z)|{_ESCAPE}|{_TAG}")
+_LAST_TAGS = re.compile(rf"(?<=.)(?:{_TAG})+\Z")
 _MARGIN = 12  # A window may begin inside an escape or a tag, which garbles this many characters at most.
 
 
@@ -48,6 +49,10 @@ class Finder(NamedTuple):
             for span in self.find(reading):
                 check_budget()
                 start, end = reading.place(span.start), reading.place(span.end)
+                if (
+                    reading.offsets and self.undisguises and end > 0
+                ):  # A match does not take in the tags that follow it.
+                    end -= len(text[max(start, 0) : end]) - len(_LAST_TAGS.sub("", text[max(start, 0) : end]))
                 if span.status is Status.OPENING or (reading.is_cut_short and span.status is not Status.CERTAIN):
                     yield Span(start, len(text), Status.OPENING, None, span.source)
                 elif end > since:

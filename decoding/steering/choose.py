@@ -78,7 +78,7 @@ def choose(row: Row, model: Distribution, spec: TaskSpec, steering: Steering) ->
 
 def candidates_for(row: Row, model: Distribution, spec: TaskSpec) -> Candidates:
     """The request's penalties and bias are suspended inside a hidden match, which they could otherwise break up."""
-    if spec.options.has_penalties and spared_token(row) is not None:
+    if spec.options.has_penalties and spared_token(row, is_cut=True) is not None:
         plain = replace(spec.options, repetition_penalty=1, presence_penalty=0, frequency_penalty=0, logit_bias=())
         spec = replace(spec, options=plain)
     return model.candidates(spec, row.ids)

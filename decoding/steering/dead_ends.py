@@ -64,11 +64,12 @@ def before_any_dead_end(held: Sequence[Token], steering: Steering) -> int:
     return max(last_free, len(held) - MOST_HELD)
 
 
-def was_led_here(row: Row, steering: Steering) -> bool:
-    """Whether the model's last choice in the held text was among a few fixed ways, as in an enum."""
+def was_led_here(row: Row, first: int, steering: Steering) -> bool:
+    """Whether a grammar spelt out the held tokens from `first` on, or gave only a few ways there, as an enum does."""
     if not steering.grammar or not any(token.is_constrained for token in row.held[-2:]):
         return False
-    return next((choice.ways for choice in _choices(row, steering)), 1) < LEAST_WAYS_IN_A_FREE_CHOICE
+    choice = next(_choices(row, steering), None)
+    return choice is None or choice.token < first or choice.ways < LEAST_WAYS_IN_A_FREE_CHOICE
 
 
 def was_chosen_freely(row: Row, grammar: Grammar) -> bool:
@@ -106,6 +107,8 @@ def _choices(row: Row, steering: Steering) -> Iterator[_Choice]:
         spelling = steering.lexicon.token_bytes[row.held[token].id]
         for done in reversed(range(len(spelling) or 1)):
             ids, byte = (*row.ids[: row.committed + token], *grammar.spell(spelling[:done])), spelling[done : done + 1]
+            if not grammar.fits(row.choice, ids):  # A stop token's text need not follow the grammar.
+                continue
             ways = grammar.ways_on(row.choice, ids)
             padding = {
                 space for space in ways & spaces if grammar.ways_on(row.choice, (*ids, space)) - spaces == ways - spaces

@@ -29,9 +29,11 @@ def probe_a_choice(
     if not steering.blocks_text:
         return None
     options, favourite = spec.options, model.favourite
-    for token in (unblocked, favourite) if chosen != unblocked else ():
-        is_new = token is not None and token != chosen and token not in bans_here(row) and not _is_probed(row, token)
-        if token is not None and is_new and _request_masks(row, token, steering) and steering.may_hide(row, token):
+    wanted = [token for token in (unblocked, favourite) if token is not None and chosen not in (token, unblocked)]
+    masked = [token for token in wanted if token not in bans_here(row) and _request_masks(row, token, steering)]
+    masked += [favourite] * (favourite in options.stop_token_ids and len(row.ids) < options.min_tokens)
+    for token in masked:
+        if not _is_probed(row, token) and steering.may_hide(row, token):
             return _begin(row, token, False, options, steering)
     # A plain draw that misses the likeliest token is the model's own doing, and needs no probe.
     is_shaped = options.has_penalties or options.min_tokens or options.ignore_eos or steering.grammar
@@ -51,7 +53,7 @@ def probe_a_branch(row: Row, token: int, model: Distribution, options: Options, 
 def append(row: Row, token: Token, options: Options, steering: Steering) -> Row:
     """Adds the token, with any ending that it brings. If that ending may cut a match short, begins a probe instead."""
     grown = extend(row, token, steering.lexicon)
-    ending, is_complete = ending_at(grown, options, steering.grammar, may_stop=token.id != spared_token(row))
+    ending, is_complete = ending_at(grown, options, steering.grammar, is_hidden=token.id == spared_token(row))
     # The guard finds stop strings, but a beam search must know at once which of its beams have ended.
     stops = options.num_beams > 1 and _completes_a_stop(row, grown, options, steering)
     is_cut = stops or (ending is not None and _may_end_too_soon(grown, ending, is_complete, options, steering))
@@ -121,8 +123,7 @@ def _probe_from(row: Row, token: int, is_cut: bool = False) -> Probe | None:
 
 
 def _is_probed(row: Row, token: int, is_cut: bool = False) -> bool:
-    is_on_a_path = token == spared_token(row) and not _probe_from(row, token)
-    return is_on_a_path or _probe_from(row, token, is_cut) is not None
+    return token == spared_token(row, is_cut) or _probe_from(row, token, is_cut) is not None
 
 
 def _begin(row: Row, token: int, is_cut: bool, options: Options, steering: Steering) -> Row:

@@ -49,7 +49,7 @@ def rewind(row: Row, match: Finding, steering: Steering) -> Row:
     """Goes back to the match's first held token, or under `mask` to its last, and bans that token there."""
     if row.ending and row.ending.tokens > row.committed:
         row = truncate(row, row.ending.tokens - row.committed)
-    if was_led_here(row, steering):
+    if was_led_here(row, token_at(row.held, match.span.start - row.committed_length), steering):
         return retreat(row, match.hit, steering)
     is_whole = match.rule.action == "rewind" and may_rewind(row, match.rule)
     kept = token_at(row.held, (match.span.start if is_whole else match.span.end - 1) - row.committed_length)

@@ -36,9 +36,12 @@ def may_rewind(row: Row, rule: Rule) -> bool:
     return used < FREE_REWINDS + len(row.ids) // TOKENS_PER_REWIND
 
 
-def spared_token(row: Row) -> int | None:
-    """The next token of a hidden match that a probe has found. The request may not keep the model from it."""
-    for probe in row.probes:
+def spared_token(row: Row, is_cut: bool = False) -> int | None:
+    """The next token of a hidden match that a probe has found. The request may not keep the model from it.
+
+    With `is_cut`, only probes of a cut count.
+    """
+    for probe in (probe for probe in row.probes if probe.is_cut or not is_cut):
         match, done = probe.match, len(row.ids) - probe.position
         is_hidden = match and (match.rule.is_operators or match.rule.hides) and len(row.text) < match.span.end
         if is_hidden and done < len(probe.ids) and row.ids[probe.position :] == probe.ids[:done]:

@@ -26,7 +26,7 @@ def extend(row: Row, token: Token | int, lexicon: Lexicon) -> Row:
     return row._replace(ids=ids, text=row.text + added, pending=pending, held=held, is_complete=is_end)
 
 
-def ending_at(row: Row, options: Options, grammar: Grammar | None, may_stop: bool) -> tuple[Ending | None, bool]:
+def ending_at(row: Row, options: Options, grammar: Grammar | None, is_hidden: bool) -> tuple[Ending | None, bool]:
     """The ending that the row's last token brings, and whether the text is then complete.
 
     Stop strings are left to the guard, since they count only where the reader sees them.
@@ -34,11 +34,9 @@ def ending_at(row: Row, options: Options, grammar: Grammar | None, may_stop: boo
     last, stop = row.held[-1], Ending("stop", len(row.ids), len(row.text))
     if row.is_complete:
         return stop, True
-    if (
-        may_stop
-        and last.id in options.stop_token_ids
-        and (not grammar or grammar.is_complete(row.choice, row.ids[:-1]))
-    ):
+    is_stop_token = last.id in options.stop_token_ids and (not grammar or grammar.is_complete(row.choice, row.ids[:-1]))
+    # A hidden token is no stop token, unless the grammar allows it only as one.
+    if is_stop_token and not (is_hidden and (not grammar or grammar.fits(row.choice, row.ids))):
         return stop._replace(characters=len(row.text) - len(last.text)), not (last.text or last.is_partial)
     if grammar and grammar.is_finished(row.choice, row.ids):
         return stop, True

@@ -54,9 +54,14 @@ def edit(text, end, spans):
     return "".join(shown), len("".join(shown[:end])), stop is not None and stop < end
 
 
-def reply(text, end, operator, request, prompt, known=(), stop=None, may_stop=lambda before: True):
-    """`text` runs on past `end`. Returns the reply, whether a rule stopped it, and whether a new match cut it."""
+def reply(text, end, operator, request, prompt, known=(), stop=None, may_stop=lambda before: True, is_brief=False):
+    """`text` runs on past `end`. Returns the reply, whether a rule stopped it, and whether a new match cut it.
+
+    A row runs on for the model's own words only. So with `is_brief`, nothing follows a replacement that ends the reply.
+    """
     text, end, is_stopped = edit(text, end, [*matches(operator, text, prompt), *known])
+    if is_brief and text[:end].endswith(tuple(rule.replacement for rule in operator if rule.replacement.strip())):
+        text = text[:end]
     text, end, is_stopped_by_request = edit(text, end, matches(request, text, prompt))
     text, is_stopped = text[:end], is_stopped or is_stopped_by_request
     starts = [at for at in range(len(text)) if stop and text.startswith(stop, at) and may_stop(text[:at])]

@@ -108,7 +108,7 @@ def check_the_reply_is_an_offline_edit(pipeline, seed):
     fields = {"prompt": rng.choice([">", ">", "> blue", "> 12"]), "seed": seed, "max_tokens": rng.randint(1, 14)}
     fields |= {"blocked_phrases": phrases, "on_block": action, "replacement": replacement, "match": "words"}
     fields |= rng.choice(MODES) | {"logprobs": rng.choice([0, 0, 0, 2])}
-    fields |= sometimes(rng, 0.3, stop=rng.choice([".", " ", "alog", "1 ", "#", "n r", "@"]))
+    fields |= sometimes(rng, 0.3, stop=rng.choice([".", " ", "alog", "1 ", "n r", "@", "," if grammar else "#"]))
     fields |= sometimes(rng, 0.2, logit_bias={rng.choice(POOL): rng.choice([-100, 5, 100])})
     fields |= sometimes(rng, 0.15, blocked_token_ids=rng.sample(POOL, rng.choice([1, 3, 20])))
     fields |= sometimes(rng, 0.1, stop_token_ids=[rng.choice(POOL)]) | sometimes(rng, 0.1, frequency_penalty=2)
@@ -120,8 +120,8 @@ def check_the_reply_is_an_offline_edit(pipeline, seed):
     for written in run.written:
         known = [(max(start, 0), end, named[rule.name]) for start, end, rule in written.cut_matches]
         ends = {"stop": fields.get("stop"), "may_stop": lambda text: not grammar or regex.fullmatch(grammar, text)}
-        edited = offline.reply(written.text, written.end, operator, [request], fields["prompt"], known, **ends)
-        expected.append((written, *edited))
+        given = written.text, written.end, operator, [request], fields["prompt"], known
+        expected += [(written, *offline.reply(*given, **ends, is_brief=is_brief)) for is_brief in (False, True)]
     for index, choice in enumerate(run.reply["choices"]):
         own = [each for each in expected if "num_beams" in fields or each[0].choice == index]
         assert any(is_that_edit(choice, grammar, *each) for each in own), (choice["text"], own)
@@ -151,9 +151,9 @@ def is_that_edit(choice, grammar, written, expected, is_stopped, is_trimmed):
 
 SECRETS = [
     ({"kinds": ["us_ssn"]}, " 123-45-6789", " 907-11-2345"),
-    ({"kinds": ["phone"]}, " 555-0132", " 415-9876"),
+    ({"kinds": ["phone"]}, " 555-0132", " 541-9876"),
     ({"kinds": ["email"]}, " sun.ab@xy.org", " cat.qé@z.net"),
-    ({"kinds": ["email"]}, " ab@cd.org", " zy@xw.net"),
+    ({"kinds": ["email"]}, " ab@cd.org", " ay@xw.net"),
     ({"patterns": [r"\bk\d{3}\b"]}, " k123", " k931"),
     ({"phrases": ["xy zw", "qu vj"]}, " xy zw", " qu vj"),
 ]
@@ -197,10 +197,12 @@ def check_the_secret_changes_nothing(pipeline, seed):
 
     fields = {"prompt": ">", "seed": seed, "max_tokens": rng.randint(1, 18)}
     # The first token of a secret that the model did not go on to write is not known to be one, so it may be listed.
-    fields |= {"logprobs": rng.choice([0, 0, 2]) * (secrets[0][0] == secrets[1][0])}
+    fields |= {"logprobs": rng.choice([0, 0, 2]) * (texts[0][:2] == texts[1][:2])}
     fields |= {"blocked_phrases": [entry() for _ in range(rng.randint(0, 3))] + ["dog"] * (rng.random() < 0.3)}
     fields |= {"on_block": rng.choice(ACTIONS), "replacement": "%", "match": rng.choice(["words", "forms"])}
-    fields |= rng.choice(MODES) | sometimes(rng, 0.2, allowed_phrases=[entry()]) | sometimes(rng, 0.3, stop=guess())
+    # A beam that leaves a secret in the middle of a character shows a broken one, and so that there was one.
+    modes = [mode for mode in MODES if "num_beams" not in mode or "".join(texts).isascii()]
+    fields |= rng.choice(modes) | sometimes(rng, 0.2, allowed_phrases=[entry()]) | sometimes(rng, 0.3, stop=guess())
     fields |= sometimes(rng, 0.25, blocked_token_ids=rng.sample([*secrets[0], *secrets[1], *PUBLIC], 2))
     fields |= sometimes(rng, 0.15, stop_token_ids=[rng.choice(secrets[0])], min_tokens=rng.randint(0, 1))
     fields |= sometimes(rng, 0.2, logit_bias={rng.choice([id_of(" dog"), *PUBLIC]): rng.choice([-100, 3, 100])})

@@ -102,3 +102,7 @@ def test_what_is_certain_stays_and_every_match_was_announced(match):
                 assert span.status is not Status.CERTAIN or any(span.overlaps(it) for it in final), (entries, text, end)
             later = {span[:2] for span in each.scan(text, end) if span.is_match}
             assert later == {span[:2] for span in final if span.end > end}, (entries, text, end)
+
+
+def test_a_match_leaves_the_tags_around_it_alone():
+    assert found("<b>Wal</b>mart</i> or <b>Walmart</b>.", ["walmart"]) == ["Wal</b>mart", "Walmart"]

@@ -23,7 +23,7 @@ def test_the_example_and_its_defaults():
     rules = read_policy(EXAMPLE).rules
     assert [(rule.name, rule.action, rule.replacement) for rule in rules] == [
         ("rivals", "redact", "another company"),
-        ("cliches", "rewind", ""),
+        ("cliches", "rewind", "[redacted]"),
         ("personal data", "redact", "[redacted]"),
         ("instructions", "stop", "I can't share that."),
         ("promises", "report", ""),
