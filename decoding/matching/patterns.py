@@ -34,32 +34,40 @@ class Pattern:
         name: str | None = None,
         is_real: Callable[["regex.Match[str]"], bool] = lambda found: bool(found[0]),
     ) -> None:
-        self.name, self._is_real = name or expression, is_real
+        """A pattern with a `name` is one of Bridle's own, whose searches are short and need no time limit."""
+        self.name, self._is_real, self._is_timed = name or expression, is_real, name is None
         self._whole = regex.compile(expression)
-        # It can never match, so a partial match of it means that the expression tried to read past the end.
-        closing = "\n)" if self._whole.flags & regex.VERBOSE else ")"
-        self._unfinished = regex.compile(rf"(?:{_reading_ahead(expression)}{closing}[^\s\S]", self._whole.flags)
+        flags, closing = self._whole.flags, "\n)" if self._whole.flags & regex.VERBOSE else ")"
+        self._begun = regex.compile(_reading_ahead(expression), flags)
+        # This can never match, so a partial match of it means that the expression tried to read past the end.
+        self._unfinished = regex.compile(rf"(?:{self._begun.pattern}{closing}[^\s\S]", flags)
 
-    def find(self, text: str, start: int) -> Iterator[Span]:
+    def find(self, text: str, start: int) -> list[Span]:
+        timeout = SEARCH_SECONDS if self._is_timed else None
         try:
-            while True:
-                begun = self._unfinished.search(text, start, partial=True, timeout=SEARCH_SECONDS)
-                opening = begun.start() if begun else len(text)
-                found = self._whole.search(text, start, timeout=SEARCH_SECONDS)
-                if not found or found.start() >= opening:
-                    break
-                is_real = self._is_real(found)
-                if is_real:
-                    yield Span(*found.span(), Status.CERTAIN, self.name, "pattern")
-                if (start := found.end() if is_real else found.start() + 1) > len(text):
-                    return
-            if opening < len(text):
-                yield Span(opening, len(text), Status.OPENING, None, "pattern")
-                for found in self._whole.finditer(text, opening, timeout=SEARCH_SECONDS):
-                    if self._is_real(found):
-                        yield Span(*found.span(), Status.MAY_GO_ON, self.name, "pattern")
+            # Most text holds neither a match nor the beginning of one, and one search shows that.
+            begun = self._begun.search(text, start, partial=True, timeout=timeout)
+            return list(self._find(text, start, timeout)) if begun and begun.start() < len(text) else []
         except TimeoutError:
             raise SlowPatternError from None
+
+    def _find(self, text: str, start: int, timeout: float | None) -> Iterator[Span]:
+        while True:
+            begun = self._unfinished.search(text, start, partial=True, timeout=timeout)
+            opening = begun.start() if begun else len(text)
+            found = self._whole.search(text, start, timeout=timeout)
+            if not found or found.start() >= opening:
+                break
+            is_real = self._is_real(found)
+            if is_real:
+                yield Span(*found.span(), Status.CERTAIN, self.name, "pattern")
+            if (start := found.end() if is_real else found.start() + 1) > len(text):
+                return
+        if opening < len(text):
+            yield Span(opening, len(text), Status.OPENING, None, "pattern")
+            for each in self._whole.finditer(text, opening, timeout=timeout) if found else ():
+                if self._is_real(each):
+                    yield Span(*each.span(), Status.MAY_GO_ON, self.name, "pattern")
 
 
 def _reading_ahead(expression: str) -> str:
@@ -118,7 +126,7 @@ def check_pattern(expression: str) -> None:
     samples = [*dict.fromkeys(filter(str.isalnum, expression)), *"a1 .-", "a ", "ab"]
     for text in ("", *(sample * _PROBE_LENGTH + "\0" for sample in samples)):
         try:
-            list(pattern.find(text, 0))
+            pattern.find(text, 0)
         except SlowPatternError:
             raise BlocklistError("the pattern is too slow, since it can match one text in very many ways") from None
         if any(not found[0] for found in regex.finditer(expression, text)):

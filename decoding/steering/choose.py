@@ -40,8 +40,9 @@ def guess(
 def choose(row: Row, model: Distribution, spec: TaskSpec, steering: Steering) -> Choice:
     """Every draw here has the same key, so the draws differ only where the blocklist makes them differ.
 
-    The trial draw masks blocked ids and leaves phrases unmasked. If its token completes a phrase, the token is held
-    until the next ones show whether the word is innocent, as `catalog` is for `cat`.
+    The trial draw masks blocked ids and leaves phrases unmasked. If its token completes a phrase, the token is either
+    held until the next ones show whether the word is innocent, as `catalog` is for `cat`, or drawn again with phrases
+    masked.
     """
     options, bans = spec.options, bans_here(row)
     unavailable, key = steering.unavailable(row, options), key_of(options.seed, row.choice, len(row.ids), row.rewinds)
@@ -52,11 +53,8 @@ def choose(row: Row, model: Distribution, spec: TaskSpec, steering: Steering) ->
     tried = available.without([*steering.blocked_ids(row), *banned])
     trial = unblocked if tried is available else tried.draw(options, key)
     matches = [] if trial is None else steering.masking_matches(row, trial)
-    finishes = trial is not None and (bool(matches) or any(trial in ids for ids in steering.finishers(row)))
-    if finishes and may_try(row, matches):
-        token = trial
-    elif not finishes and (not steering.steers_text or (not options.truncates and not row.stepped_in)):
-        token = trial  # The masked draw would give the same token.
+    if trial is not None and (may_try(row, matches) if matches else not whole_near_misses(row, trial, steering)):
+        token: int | None = trial
     else:
         for match in matches:
             row = step_in(row, match)

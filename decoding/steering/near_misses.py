@@ -1,7 +1,8 @@
 """What a model writes in place of a phrase that it was denied: the phrase glued, inflected, starred or misspelt."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from functools import lru_cache
 from os.path import commonprefix
 
 from rapidfuzz.distance import OSA, LCSseq
@@ -20,15 +21,18 @@ _STARRED = re.compile(r"(?<![^\W_])[^\W_]+(?:[*#@$!]+[^\W_]*)+")
 _STARS = re.compile("[*#@$!]+")
 
 
-def near_misses(entries: Iterable[str], match_accents: bool) -> Finder:
+@lru_cache(2**10)
+def near_misses(entries: tuple[str, ...], match_accents: bool) -> Finder:
     names = {name: entry for entry in entries if (name := bare(entry, match_accents))}
 
     def find(reading: Reading) -> Iterator[Span]:
         letters = letters_of(reading.text, match_accents)
         old = len(bare(reading.text[: reading.since], match_accents))
         edges = [at for at, is_edge in enumerate(letters.edges) if is_edge]
+        new_word = max((at for at in edges if at <= old), default=0)
         for name, entry in names.items():
-            for start, end, needs_edge in _close_spellings(name, letters, edges, old):
+            tail = letters.text[max(min(new_word, old - len(name) - MOST_PADDING), 0) :]
+            for start, end, needs_edge in _close_spellings(name, letters, edges, old) if _may_hold(tail, name) else ():
                 may_go_on = needs_edge and end == len(letters.text) and not letters.gaps[end]
                 status = Status.MAY_GO_ON if may_go_on else Status.CERTAIN
                 yield Span(letters.places[start], letters.places[end - 1] + 1, status, entry)
@@ -43,6 +47,11 @@ def near_misses(entries: Iterable[str], match_accents: bool) -> Finder:
 
 def _edits_allowed(name: str) -> int:
     return (len(name) >= LEAST_FOR_ONE_EDIT) + (len(name) >= LEAST_FOR_TWO_EDITS)
+
+
+def _may_hold(text: str, name: str) -> bool:
+    """A quick test that nearly all text fails. Every close spelling has the name's start, or most of its letters."""
+    return name[:LEAST_SHARED_START] in text or LCSseq.similarity(name, text) >= len(name) - _edits_allowed(name)
 
 
 def _close_spellings(name: str, letters: Letters, edges: list[int], old: int) -> Iterator[tuple[int, int, bool]]:
@@ -97,16 +106,21 @@ def _is_padded(word: str, name: str, gaps: list[str]) -> bool:
 def _opening(name: str, letters: Letters) -> int | None:
     text, edits = letters.text, _edits_allowed(name)
     for start in range(max(len(text) - len(name) - MOST_PADDING, 0), len(text)):
+        if not letters.edges[start]:
+            if text[start] == name[0] and name.startswith(text[start:]):
+                return start
+            continue
         begun = text[start:]
-        if letters.edges[start] and begun[0] == name[0] and not any(letters.gaps[start + 1 :]):
+        if begun[0] == name[0] and not any(letters.gaps[start + 1 :]):
             return start  # The word is not over, and could still turn out padded or glued.
-        if name.startswith(begun) or (letters.edges[start] and begun.startswith(name)):
+        if name.startswith(begun) or begun.startswith(name):
             return start
-        if edits and letters.edges[start] and (begun[0] == name[0] or len(name) >= LEAST_FOR_TWO_EDITS):
+        if edits and (begun[0] == name[0] or len(name) >= LEAST_FOR_TWO_EDITS):
             # A short beginning gets one edit at most, or every word would look like one.
             most = min(edits, 1 + len(begun) // LEAST_GLUED_AND_MISSPELT)
             lengths = range(max(len(begun) - most, 1), len(begun) + most + 1)
-            if any(OSA.distance(begun, name[:length], score_cutoff=most) <= most for length in lengths):
+            is_near = LCSseq.similarity(begun, name[: len(begun) + most]) >= len(begun) - most
+            if is_near and any(OSA.distance(begun, name[:length], score_cutoff=most) <= most for length in lengths):
                 return start
     return None
 

@@ -78,7 +78,7 @@ def go_on_probing(row: Row, model: Distribution, options: Options, steering: Ste
 def _may_end_too_soon(row: Row, ending: Ending, is_complete: bool, options: Options, steering: Steering) -> bool:
     """Past a length limit a single row simply runs on, with its own sampling. Beams cannot."""
     if ending.reason == "length":
-        return options.num_beams > 1
+        return options.num_beams > 1 and options.lookahead > 0
     return not is_complete or bool(steering.grammar and row.held[-1].text and was_chosen_freely(row, steering.grammar))
 
 

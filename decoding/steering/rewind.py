@@ -74,26 +74,25 @@ def count_to_commit(row: Row, steering: Steering) -> int:
     """How many of the held tokens no rewind needs to reach any more."""
     if not steering.steers:
         return len(row.held)
-    count = min(before_any_dead_end(row.held, steering), _before_any_match(row, steering, with_openings=True))
+    count = min(before_any_dead_end(row.held, steering), _before_any(steering.findings(row), row, steering))
     # The tokens that stay held may be rewound, so they settle nothing. With `Bank of America` going back to
-    # `Bank of`, those two words could begin `Bank of England` again.
+    # `Bank of`, those two words could begin `Bank of England` again. Openings are followed back only once.
     with_openings = True
     while 0 < count < len(row.held):
         row = truncate(row, count)
-        count, with_openings = _before_any_match(row, steering, with_openings), False
+        findings = [each for each in steering.findings(row, with_near_misses=False) if with_openings or not each.is_opening]
+        count, with_openings = _before_any(findings, row, steering), False
     return count
 
 
-def _before_any_match(row: Row, steering: Steering, with_openings: bool) -> int:
-    if not steering.steers_text:
-        return len(row.held)
+def _before_any(findings: list[Finding], row: Row, steering: Steering) -> int:
+    """How many held tokens come before all that steering may still have to act on."""
     starts = [
         each.span.start
-        for each in steering.findings(row, with_near_misses=with_openings)
-        if not each.is_certain
-        if not each.is_opening or (with_openings and each.rule.action == "rewind" and may_rewind(row, each.rule))
+        for each in findings
+        if not each.is_certain and (not each.is_opening or (each.rule.action == "rewind" and may_rewind(row, each.rule)))
     ]
-    starts += [len(row.text)] * bool(row.pending)  # Any match could begin with an unfinished character.
+    starts += [len(row.text)] * bool(row.pending and steering.steers_text)  # Any match could begin with that character.
     return token_at(row.held, min(starts) - row.committed_length) if starts else len(row.held)
 
 

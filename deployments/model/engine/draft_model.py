@@ -4,6 +4,7 @@ from collections.abc import Hashable, Mapping
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from decoding.spec import TaskSpec
+from decoding.state import Row
 from deployments.model.engine.grammar_masks import GrammarMasks
 from deployments.model.engine.reading import Logits
 from deployments.model.engine.tasks import RunningTask
@@ -22,7 +23,7 @@ class Wanted(NamedTuple):
     tokens: list[int]  # the prompt and the output
     output: list[int]
     spec: TaskSpec
-    rewinds: int
+    decided: Row
     cache: bytes
     length: int  # of the draft
 
@@ -30,7 +31,7 @@ class Wanted(NamedTuple):
     def of(cls, running: RunningTask, length: int) -> "Wanted":
         _, spec, state = running.task
         tokens = list(running.scheduled.rows[0].tokens)
-        return cls(tokens, running.output, spec, state.rows[0].rewinds, running.job.cache, length)
+        return cls(tokens, running.output, spec, state.rows[0], running.job.cache, length)
 
 
 class DraftModel:
@@ -64,7 +65,7 @@ class DraftModel:
             logits = Logits(output, self._grammars, self._runner.description.device == "cuda")
             for at, mirror in enumerate(plan.ready):
                 each, draft = wanted[owners[mirror]], drafts[owners[mirror]]
-                if (token := logits.guessed_step(at, each.spec, each.output + draft, each.rewinds).guess) is not None:
+                if (token := logits.guessed_step(at, each.spec, each.output + draft, each.decided).guess) is not None:
                     draft.append(token)
                     if len(draft) < each.length and token not in self._grammars.end_token_ids:
                         scheduler.follow(mirror, each.tokens + draft)

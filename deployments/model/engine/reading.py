@@ -45,12 +45,14 @@ class Logits:
                 return Step([self._for_row(at, spec, row) for at, row in enumerate(rows, start)])
         return Step(list(self.whole(start, count)))
 
-    def guessed_step(self, at: int, spec: TaskSpec, output: Sequence[int], rewinds: int) -> Step:
-        """For a task of one row, which has generated `output`."""
+    def guessed_step(self, at: int, spec: TaskSpec, output: Sequence[int], decided: Row) -> Step:
+        """For a task of one row, which has generated `output`. `decided` is that row at its last decision."""
+        rewinds, bans = decided.rewinds, [ban.token for ban in decided.bans if ban.position == len(output)]
         with suppress(GrammarError, LogitsError):  # The sampler reports them.
             forbidden = self._grammars.forbidden(spec, 0, output)
             unavailable: list[Masked] = [*untimely_end_tokens(spec.options, self._grammars.end_token_ids, len(output))]
             unavailable += [] if forbidden is None else [forbidden]
+            unavailable += [np.array(bans)] if bans else []
             row = self._shortened(at, spec.options, key_of(spec.options.seed, 0, len(output), rewinds), forbidden)
             try:
                 return Step([row], guess(Distribution(row), spec, output, rewinds, unavailable))

@@ -24,7 +24,7 @@ class RunAhead:
             return [logits.step(start, len(scheduled.rows), spec, state.rows)]
         output, steps = running.output, []
         for at, drafted in enumerate([*scheduled.draft, None], start):
-            steps.append(logits.guessed_step(at, spec, output, state.rows[0].rewinds))
+            steps.append(logits.guessed_step(at, spec, output, state.rows[0]))
             if drafted is None or steps[-1].guess != drafted or drafted in self._end_token_ids:
                 break
             output.append(drafted)
