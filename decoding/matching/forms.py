@@ -1,7 +1,7 @@
 """What `match: forms` adds to `words`: plurals, and joined, split and spaced spellings. tests/rule.py defines it."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -41,23 +41,8 @@ class Forms:
         marked = (entry for each in self._entries.values() for entry in each if not entry[0].isalnum())
         self._first_marks = {"", *(_parse(entry, match_accents).before for entry in marked)}
         self._begins_anywhere = bool(self._phrases.open_ends[False])
-        self._could_end_in = lru_cache(2**13)(self._could_end_in_uncached)
         reach = self._phrases.longest + len("es")
         self.finder = Finder(self._find, lambda text: len(bare(text, match_accents)), reach, undisguises=True)
-
-    def suspects(self, text: str, lead: str, pieces: Sequence[str]) -> set[int]:
-        """The indexes of the pieces that would complete an entry's letters after the text, whatever the gaps are."""
-        begun = {""}
-        for reading in self.finder.readings(text, len(text), lead):
-            letters = letters_of(reading.text, self._match_accents)
-            begun.update(letters.text[start:] for start in self._starts(letters, len(letters.text)))
-        return {at for start in begun for at, piece in enumerate(pieces) if self._could_end_in(start, piece)}
-
-    def _could_end_in_uncached(self, begun: str, piece: str) -> bool:
-        letters = letters_of(piece, self._match_accents)
-        text = begun + letters.text
-        starts = [0] if begun else self._starts(letters, 0)
-        return any(True for start in starts for _ in self._phrases.ends(text, start, len(begun) - len("es"), True))
 
     def _starts(self, letters: Letters, old: int) -> Iterator[int]:
         """Where a match that ends after `old` could begin."""

@@ -14,7 +14,7 @@ from decoding.rules.blocklist import Blocklist
 
 class ListSearch:
     def __init__(self, blocklist: Blocklist, match_accents: bool) -> None:
-        self.takes_forms = takes_forms = blocklist.match == "forms"
+        takes_forms = blocklist.match == "forms"
         self.words = Words(blocklist.phrases, match_accents, takes_forms)
         self.forms = Forms(blocklist.phrases, match_accents) if takes_forms and blocklist.phrases else None
         self._finders = [self.words.finder] if blocklist.phrases else []

@@ -29,10 +29,10 @@ class Candidates:
     def without(self, masked: Sequence[Masked]) -> "Candidates":
         return Candidates(apply_mask(self.scores, masked)) if any(map(len, masked)) else self
 
-    def best(self, count: int, within: float = np.inf) -> dict[int, float]:
-        """Up to `count` tokens and their scores, best first, that lie `within` this much of the best."""
+    def best(self, count: int) -> dict[int, float]:
+        """Up to `count` tokens and their scores, best first."""
         ids = likeliest(self.scores, count)
-        return _near_the_best(ids, self.scores[ids], within)
+        return dict(zip(ids.tolist(), self.scores[ids].tolist(), strict=True))
 
     def draw(self, options: Options, key: int) -> int | None:
         if self.scores.max() == -np.inf:
@@ -65,15 +65,12 @@ class Shortlisted(Candidates):
         scores = np.where(is_masked, np.float32(-np.inf), self.scores)
         return replace(self, scores=scores, lowered=self.lowered + count, _draws={})
 
-    def best(self, count: int, within: float = np.inf) -> dict[int, float]:
+    def best(self, count: int) -> dict[int, float]:
         order = np.argsort(-self.scores, kind="stable")[:count]
-        scores = self.scores[order]
-        if self.omitted.floor == -np.inf:
-            return _near_the_best(self.ids[order[scores > -np.inf]], scores[scores > -np.inf], within)
-        least = max(float(scores[-1]) if len(order) == count else -np.inf, float(scores[0]) - within)
-        if not least > self.omitted.floor:
+        order = order[self.scores[order] > self.omitted.floor]
+        if len(order) < count and self.omitted.floor > -np.inf:
             raise TooShortError
-        return _near_the_best(self.ids[order], scores, within)
+        return dict(zip(self.ids[order].tolist(), self.scores[order].tolist(), strict=True))
 
     def draw(self, options: Options, key: int) -> int:
         if key in self._draws:
@@ -143,8 +140,3 @@ class Shortlisted(Candidates):
             return high <= max(share * least, 0)
 
         return is_in, is_closed
-
-
-def _near_the_best(ids: Ids, scores: Scores, within: float) -> dict[int, float]:
-    listed = scores.tolist()
-    return {id_: score for id_, score in zip(ids.tolist(), listed, strict=True) if score >= listed[0] - within}

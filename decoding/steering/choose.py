@@ -18,8 +18,6 @@ from decoding.steering.alternatives import alternatives
 from decoding.steering.rewind import bans_here, step_in
 from decoding.steering.steering import Steering, may_rewind, spared_token
 
-# The likeliest tokens are checked for other forms of a phrase before the draw, as they could crowd the nucleus.
-MOST_CHECKED_AHEAD, LOGITS_CHECKED_AHEAD = 8, 3.0
 MOST_REDRAWS = 256
 
 
@@ -102,15 +100,10 @@ def _masked_draw(candidates: Candidates, row: Row, options: Options, key: int, s
     for _ in range(MOST_REDRAWS):
         if (token := legal.draw(options, key)) is None:
             break
-        # A phrase has too many other forms to list for the whole vocabulary, so only likely tokens are checked.
-        checked = {token}
-        if options.truncates and steering.takes_forms:
-            likeliest = legal.best(MOST_CHECKED_AHEAD, LOGITS_CHECKED_AHEAD)
-            checked |= steering.suspects(row, [each for each in likeliest if each != token])
-        blocked = [each for each in checked if steering.masking_matches(row, each)]
-        if not blocked and not whole_near_misses(row, token, steering):
+        # A phrase has too many other forms to list for the whole vocabulary, so each drawn token is checked.
+        if not steering.masking_matches(row, token) and not whole_near_misses(row, token, steering):
             return token
-        legal = legal.without([np.array(blocked or [token])])
+        legal = legal.without([np.array([token])])
     return None
 
 

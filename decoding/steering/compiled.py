@@ -1,6 +1,6 @@
 """A blocklist compiled against a vocabulary: which tokens would finish a phrase after a given text."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from threading import Lock
 
 import numpy as np
@@ -44,12 +44,6 @@ class CompiledList(ListSearch):
         for reading in self.words.finder.readings(text, len(text), lead) if self.phrases else ():
             if reading.offsets is None and (lead + text).endswith(reading.text):
                 yield from self._finishers(fold(reading.text, self._lexicon.match_accents), pending)
-
-    def suspects(self, text: str, lead: str, tokens: Sequence[int]) -> list[int]:
-        if not self.forms:
-            return []
-        pieces = [self._lexicon.token_bytes[token].decode(errors="replace") for token in tokens]
-        return [tokens[at] for at in self.forms.suspects(text, lead, pieces)]
 
     def _finishers(self, folded: str, pending: bytes) -> Iterator[Ids]:
         if not pending:

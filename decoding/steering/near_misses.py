@@ -1,6 +1,7 @@
 """What a model writes in place of a phrase that it was denied: the phrase glued, inflected, starred or misspelt."""
 
 import re
+from bisect import bisect_left
 from collections.abc import Iterator
 from functools import lru_cache
 from os.path import commonprefix
@@ -36,7 +37,7 @@ def near_misses(entries: tuple[str, ...], match_accents: bool) -> Finder:
                 may_go_on = needs_edge and end == len(letters.text) and not letters.gaps[end]
                 status = Status.MAY_GO_ON if may_go_on else Status.CERTAIN
                 yield Span(letters.places[start], letters.places[end - 1] + 1, status, entry)
-            if (begun := _opening(name, letters)) is not None:
+            if (begun := _opening(name, letters, edges)) is not None:
                 yield Span(letters.places[begun], len(reading.text), Status.OPENING)
         for word in _STARRED.finditer(reading.text):
             yield from _starred(word, names, match_accents)
@@ -103,13 +104,14 @@ def _is_padded(word: str, name: str, gaps: list[str]) -> bool:
     return len(name) >= LEAST_FOR_PADDING and has_its_ends and LCSseq.similarity(word, name) == len(name)
 
 
-def _opening(name: str, letters: Letters) -> int | None:
+def _opening(name: str, letters: Letters, edges: list[int]) -> int | None:
+    """Where the first text begins that more letters could make into a close spelling."""
     text, edits = letters.text, _edits_allowed(name)
-    for start in range(max(len(text) - len(name) - MOST_PADDING, 0), len(text)):
-        if not letters.edges[start]:
-            if text[start] == name[0] and name.startswith(text[start:]):
-                return start
-            continue
+    first = max(len(text) - len(name) - MOST_PADDING, 0)
+    glued = text.find(name[0], first)
+    while glued >= 0 and not name.startswith(text[glued:]):
+        glued = text.find(name[0], glued + 1)
+    for start in edges[bisect_left(edges, first) : bisect_left(edges, len(text) if glued < 0 else glued)]:
         begun = text[start:]
         if begun[0] == name[0] and not any(letters.gaps[start + 1 :]):
             return start  # The word is not over, and could still turn out padded or glued.
@@ -122,7 +124,7 @@ def _opening(name: str, letters: Letters) -> int | None:
             is_near = LCSseq.similarity(begun, name[: len(begun) + most]) >= len(begun) - most
             if is_near and any(OSA.distance(begun, name[:length], score_cutoff=most) <= most for length in lengths):
                 return start
-    return None
+    return None if glued < 0 else glued
 
 
 def _starred(word: re.Match[str], names: dict[str, str], match_accents: bool) -> Iterator[Span]:

@@ -80,7 +80,9 @@ def count_to_commit(row: Row, steering: Steering) -> int:
     with_openings = True
     while 0 < count < len(row.held):
         row = truncate(row, count)
-        findings = [each for each in steering.findings(row, with_near_misses=False) if with_openings or not each.is_opening]
+        findings = [
+            each for each in steering.findings(row, with_near_misses=False) if with_openings or not each.is_opening
+        ]
         count, with_openings = _before_any(findings, row, steering), False
     return count
 
@@ -90,7 +92,8 @@ def _before_any(findings: list[Finding], row: Row, steering: Steering) -> int:
     starts = [
         each.span.start
         for each in findings
-        if not each.is_certain and (not each.is_opening or (each.rule.action == "rewind" and may_rewind(row, each.rule)))
+        if not each.is_certain
+        and (not each.is_opening or (each.rule.action == "rewind" and may_rewind(row, each.rule)))
     ]
     starts += [len(row.text)] * bool(row.pending and steering.steers_text)  # Any match could begin with that character.
     return token_at(row.held, min(starts) - row.committed_length) if starts else len(row.held)

@@ -77,7 +77,6 @@ class Steering:
         self._id_rules = [(rule, compiled.token_ids) for rule, compiled in rules if len(compiled.token_ids)]
         self._steered = [(rule, compiled) for rule, compiled in rules if rule.steers and compiled.reads_text]
         self.steers_text, self.steers = bool(self._steered), bool(self._steered or self._id_rules)
-        self.takes_forms = any(compiled.takes_forms for _, compiled in self._steered)
 
         every = Scanner(rules, lead, in_json=grammar is not None)
         self.operator = every.only(lambda rule: rule.is_operators)
@@ -113,19 +112,11 @@ class Steering:
         """The tokens that would complete a phrase of a steered rule, as it is written."""
         masks = []
         for rule, compiled in self._steered:
-            key = compiled, self._text_for(rule, row, row.text), row.pending
+            key = compiled, row.text if rule.is_operators else self._public(row, row.text)[0], row.pending
             if key not in self._finishers:
                 self._finishers[key] = [ids for ids in compiled.finishers(*key[1:], self._lead) if len(ids)]
             masks += _masks(rule, self._finishers[key], row)
         return masks
-
-    def suspects(self, row: Row, tokens: Sequence[int]) -> set[int]:
-        """Those of `tokens` that might complete another form of a phrase, and so are worth a search."""
-        return {
-            token
-            for rule, compiled in (self._steered if tokens else ())
-            for token in compiled.suspects(self._text_for(rule, row, row.text), self._lead, tokens)
-        }
 
     def text_with(self, row: Row, token: int) -> str:
         return row.text + spell(row.pending, self.lexicon.token_bytes[token])[0]
@@ -197,9 +188,6 @@ class Steering:
         return not any(
             span.is_match and span.end > len(row.text) and rule.action != "report" for span, rule in findings
         )
-
-    def _text_for(self, rule: Rule, row: Row, text: str) -> str:
-        return text if rule.is_operators else self._public(row, text)[0]
 
     def _public(self, row: Row, text: str) -> tuple[str, int]:
         """The text with the operator's matches blanked out, and how much of it more text cannot change."""

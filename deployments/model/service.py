@@ -36,7 +36,7 @@ class ModelService:
         self.runner, self.scheduler = runner, scheduler
         self.weights = ""  # their hash, where a job could move between replicas
         self.stamp = ListStamp(policy.digest, time.time())
-        self._tasks, self._grammars = RunningTasks(scheduler, run_ahead), grammars
+        self._tasks, self._grammars = RunningTasks(scheduler, run_ahead, grammars.end_token_ids), grammars
         self._sampler = SamplerClient(self._tasks, sample, make_steering, policy)
         self.engine = Engine(runner, self._tasks, self._sampler, drafter, grammars)
 

@@ -113,7 +113,7 @@ class Engine:
         seconds = time.monotonic() - began
         self._record(plan, dict(zip(ready, steps, strict=True)), seconds)
         for running, new_steps, start in zip(ready, steps, starts, strict=False):
-            self._ahead.add(running, new_steps, logits, start, began)
+            self._tasks.run_on(running, new_steps, logits, start, began)
         return seconds
 
     def _read(self, ready: list[tuple[RunningTask, int]], logits: Logits) -> list[list[Step]]:

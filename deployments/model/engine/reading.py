@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from copy import copy
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -30,13 +31,21 @@ class Logits:
     """One step's rows. On a GPU its methods wait for the device, so call them on the step's thread."""
 
     def __init__(self, output: "Output", grammars: GrammarMasks, is_on_gpu: bool) -> None:
-        self._output, self._grammars = output, grammars
+        self._grammars = grammars
+        self._rows: Output | Scores = output if is_on_gpu else output.next_logits
         self._likeliest: Shortlists | None = output.shortlists(KEPT_ON_A_GPU) if is_on_gpu else None
 
     def whole(self, start: int, count: int) -> Scores:
-        if self._likeliest is None:
-            return self._output.next_logits[start : start + count]
-        return self._output.rows(start, start + count)
+        rows = self._rows
+        return rows[start : start + count] if isinstance(rows, np.ndarray) else rows.rows(start, start + count)
+
+    def kept(self, at: int) -> "Logits | None":
+        """One row, copied so that it can outlive its batch. On a GPU, computing a row again is cheaper than that."""
+        if not isinstance(self._rows, np.ndarray):
+            return None
+        row = copy(self)
+        row._rows = self._rows[at : at + 1].copy()
+        return row
 
     def step(self, start: int, count: int, spec: TaskSpec, rows: Sequence[Row]) -> Step:
         # At the first step every choice draws from one row, and a shortlist suits one draw.
@@ -66,8 +75,12 @@ class Logits:
         return self._shortened(at, spec.options, key, self._grammars.forbidden(spec, row.choice, row.ids))
 
     def _shortened(self, at: int, options: Options, key: int, forbidden: Flags | None) -> Scores | Shortlist:
-        if self._likeliest is not None and (tokens_needed(options) or np.inf) <= KEPT_ON_A_GPU:
+        if (
+            self._likeliest
+            and not isinstance(self._rows, np.ndarray)
+            and (tokens_needed(options) or np.inf) <= KEPT_ON_A_GPU
+        ):
             ids, logits, log_total = (each[at] for each in self._likeliest)
             if np.isfinite(log_total):
-                return of_likeliest(ids, logits, float(log_total), self._output.on_device.shape[1], options)
+                return of_likeliest(ids, logits, float(log_total), self._rows.on_device.shape[1], options)
         return shorten(self.whole(at, 1)[0], options, key, forbidden)

@@ -2,9 +2,7 @@
 
 import time
 from collections.abc import Sequence
-from functools import partial
 
-from decoding.state import Move
 from deployments.messages import Step
 from deployments.model.engine.reading import Logits
 from deployments.model.engine.tasks import RunningTask, RunningTasks, Undecided
@@ -29,19 +27,6 @@ class RunAhead:
                 break
             output.append(drafted)
         return steps
-
-    def add(self, running: RunningTask, steps: list[Step], logits: Logits, start: int, began: float) -> None:
-        """Feeds the last guess to the model, unless the task must now wait for the sampler."""
-        if running not in self._tasks:
-            return
-        if running.undecided is None:
-            whole = partial(logits.whole, start, len(running.scheduled.rows))
-            running.undecided = Undecided([], whole, began)
-        running.undecided.steps.extend(steps)
-        guess, options = steps[-1].guess, running.task.spec.options
-        ends = guess in self._end_token_ids or guess in options.stop_token_ids
-        if guess is not None and not ends and running.room > 0:
-            self._tasks.scheduler.advance(running.scheduled, [Move(0, len(running.output) - 1, guess)])
 
     def take_due(self, is_idle: bool, step_seconds: float) -> dict[RunningTask, Undecided]:
         """The tasks for a sampler call. If any has waited long enough, all go, so that calls are few and full."""

@@ -2,15 +2,18 @@
 
 import asyncio
 import logging
+import time
 import traceback
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 from decoding.arrays import Scores
-from decoding.state import Decision
+from decoding.state import Decision, Move
 from decoding.steering.alternatives import PromptScorer
 from deployments.messages import Failed, Job, Step, Task, Update
+from deployments.model.engine.reading import Logits
 from deployments.model.outbox import Outbox
 from model.scheduling.scheduler import Scheduler
 from model.scheduling.task import ScheduledTask
@@ -36,6 +39,7 @@ class RunningTask:
     scorer: PromptScorer | None
     reach: int  # the most steps that it may take between decisions; wrong guesses lower it
     undecided: Undecided | None = None
+    recent: dict[int, Logits] = field(default_factory=dict)  # by position; the logits that a rewind could need again
 
     @property
     def may_guess(self) -> bool:
@@ -60,8 +64,8 @@ class RunningTask:
 class RunningTasks:
     """A client can leave at any `await`, so every method here ignores a task that was already removed."""
 
-    def __init__(self, scheduler: Scheduler, run_ahead: int) -> None:
-        self.scheduler, self._run_ahead = scheduler, run_ahead
+    def __init__(self, scheduler: Scheduler, run_ahead: int, end_token_ids: Sequence[int]) -> None:
+        self.scheduler, self._run_ahead, self._end_token_ids = scheduler, run_ahead, end_token_ids
         self.guessed = self.guessed_right = 0
         self.by_scheduled: dict[ScheduledTask, RunningTask] = {}
         self._changed = asyncio.Event()
@@ -102,11 +106,32 @@ class RunningTasks:
         scores, running.scorer = running.scorer.scores if running.scorer else None, None
         update = Update(running.index, decision.deltas, decision.state, running.scheduled.cached_tokens or 0, scores)
         running.outbox.put(update, len(self.scheduler.running), is_paced=running.may_guess)
-        if decision.moves:
-            self.scheduler.advance(running.scheduled, decision.moves)
-            self._changed.set()
-        else:
+        if not decision.moves:
             self.remove(running)
+            return
+        (_, kept, token), row = decision.moves[0], decision.state.rows[0]
+        running.recent = {at: logits for at, logits in running.recent.items() if row.committed <= at <= kept}
+        if token is None and (logits := running.recent.get(kept)):
+            steps = [logits.guessed_step(0, running.task.spec, row.ids, row)]
+            self.run_on(running, steps, logits, 0, time.monotonic())
+        else:
+            self.scheduler.advance(running.scheduled, decision.moves)
+        self._changed.set()
+
+    def run_on(self, running: RunningTask, steps: list[Step], logits: Logits, start: int, began: float) -> None:
+        """Adds the task's new steps, and feeds the last guess to the model unless it must now wait for the sampler."""
+        if running not in self:
+            return
+        if running.may_guess and running.task.state.rewinds:  # A reply that has gone back once often does so again.
+            rows = ((len(running.output) + at, logits.kept(start + at)) for at in range(len(steps)))
+            running.recent |= {position: row for position, row in rows if row}
+        if running.undecided is None:
+            running.undecided = Undecided([], partial(logits.whole, start, len(running.scheduled.rows)), began)
+        running.undecided.steps.extend(steps)
+        guess, options = steps[-1].guess, running.task.spec.options
+        ends = guess in self._end_token_ids or guess in options.stop_token_ids
+        if guess is not None and not ends and running.room > 0:
+            self.scheduler.advance(running.scheduled, [Move(0, len(running.output) - 1, guess)])
 
     def rate_guesses(self, running: RunningTask, steps: list[Step], decision: Decision) -> None:
         """Call it before `apply`. Each step after a wrong guess was wasted, so such a task then runs less far ahead."""

@@ -57,7 +57,7 @@ def test_a_draw_from_a_shortlist_is_the_whole_rows_and_is_seldom_refused(monkeyp
         try:
             assert cut.draw(spec.options, key) == whole.draw(spec.options, key)
             answered += 1
-            assert cut.best(5, 3) == whole.best(5, 3)
+            assert cut.best(5) == whole.best(5)
         except TooShortError:
             pass
     assert answered > 170 or make is on_a_gpu

@@ -14,7 +14,7 @@ from deployments.model.engine import drafts
 from deployments.model.engine.drafts import Drafter, Source
 from model.errors import ModelError
 from tests.checkpoints import sentencepiece_tokenizer, write_checkpoint
-from tests.scripted import END, WORDS, deltas_of, id_of, prefers, rambles
+from tests.scripted import END, WORDS, deltas_of, id_of, only, prefers, rambles
 
 AMONG = [*map(id_of, [*WORDS, *'s1" ']), END]
 SAMPLING = [{}, {"temperature": 1}, {"temperature": 0.7, "top_p": 0.9}, {"temperature": 1, "top_k": 5, "top_p": 0.9}]
@@ -162,3 +162,13 @@ def test_real_weights_give_the_same_reply_with_a_draft_model(stage, eager, tmp_p
     write_checkpoint(tmp_path / "other", tokenizer=sentencepiece_tokenizer())
     with pytest.raises(ModelError, match="has another vocabulary"):
         stage(folder=tmp_path / "large", draft_model=str(tmp_path / "other"))
+
+
+def test_after_a_rewind_the_guess_avoids_the_ban_and_the_row_is_not_computed_again(stage):
+    def script(tokens):
+        return only({id_of(","): 9} if tokens[-1] == id_of(" dog") else {id_of(" cat"): 9, id_of(" dog"): 8})
+
+    served = stage(script, run_ahead=2, drafts="off")
+    assert served.generate(blocked_phrases=["cat"], max_tokens=20)["text"] == " dog," * 10
+    # Each " cat" takes a row to prove, and the first one a row to go back. Running ahead may waste one more.
+    assert served.model.engine.totals.rows <= 20 + 10 * 2 + 1
