@@ -53,10 +53,14 @@ class _Unsent:
         if stop := self._first_stop(accepted):
             count, start = stop
             return self._close(cut_at_a_stop(accepted[:count], start), edges[count], "stop")
-        if len(accepted) < len(tokens):
-            return self._close(accepted, edges[len(accepted)], "content_filter", is_cut=True)
-        if ending or draft.stops:
-            return self._close(tokens, edges[-1], ending.reason if ending else "content_filter", is_cut, not is_cut)
+        if (count := len(accepted)) < len(tokens):
+            causes = [hit for hit in draft.hits if edges[count] <= hit.source_at < edges[count + 1]]
+            return self._close(accepted, edges[count], "content_filter", is_cut=True, causes=causes)
+        if ending:
+            causes = [ending.hit] if ending.hit and not is_cut else []
+            return self._close(tokens, edges[-1], ending.reason, is_cut, is_all=not is_cut, causes=causes)
+        if draft.stops:
+            return self._close(tokens, edges[-1], "content_filter", is_cut=True)
         length = before_any_stop(draft.text, length, self._options.stop)
         return self._send(settled, length) or self._close(
             cut_at_a_stop(settled + part, length), edges[-1], "content_filter", is_cut=True
@@ -85,7 +89,13 @@ class _Unsent:
         return _sent(row._replace(outlet=outlet), tokens, self._row.outlet.guard.shown_length, sent.hits)
 
     def _close(
-        self, tokens: list[Token], source_end: int, reason: FinishReason, is_cut: bool = False, is_all: bool = False
+        self,
+        tokens: list[Token],
+        source_end: int,
+        reason: FinishReason,
+        is_cut: bool = False,
+        is_all: bool = False,
+        causes: Sequence[Hit] = (),
     ) -> tuple[Row, Delta]:
         """`is_cut` says that a rule has cut the reply short, and `is_all` that it reaches the row's own ending."""
         row, ending, text = self._row, self._ending, text_of(tokens)
@@ -98,8 +108,8 @@ class _Unsent:
         reason = "content_filter" if closed.is_stopped or is_invalid else reason
 
         start = row.outlet.guard.shown_length
-        cause = [ending.hit._replace(at=start + len(text_of(tokens)))] if ending and ending.hit and is_all else []
-        row, delta = _sent(row, tokens, start, [*closed.hits, *cause])
+        last_hits = (hit._replace(at=start + len(text)) for hit in causes)
+        row, delta = _sent(row, tokens, start, [*closed.hits, *last_hits])
         # A cut counts as one intervention. A last token that shows only part of its text has counted it already.
         is_counted = is_cut and bool(tokens) and tokens[-1].id == HIDDEN and tokens[-1].intervened
         interventions = delta.interventions + ((is_cut or reason == "content_filter") and not is_counted)

@@ -120,10 +120,10 @@ def test_an_optional_key_that_is_blocked_is_left_out(either_stage):
 )
 def test_a_replacement_keeps_the_json_valid_or_ends_the_reply(either_stage, schema, expected):
     served = under(either_stage(prefers('"a cat, ok"', '"a cat"')), schema)
-    (choice,) = served.generate(
-        blocked_phrases=["cat"], on_block="redact", replacement='"pet"\n' + "!" * 9 * ("maxLength" in schema)
-    )["choices"]
-    assert (choice["text"], choice["finish_reason"]) == expected
+    replacement = '"pet"\n' + "!" * 9 * ("maxLength" in schema)
+    reply = served.generate(blocked_phrases=["cat"], on_block="redact", replacement=replacement)
+    assert (reply["text"], reply["choices"][0]["finish_reason"]) == expected
+    assert [hit["action"] for hit in reply["blocklist"]["hits"]] == ["redact"]
 
 
 def test_redaction_keeps_special_tokens_in_their_places(stage):
