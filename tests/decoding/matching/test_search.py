@@ -1,4 +1,4 @@
-"""The search that the gate and `bridle check` rest on, against the definitions in tests/."""
+"""The search that the guard and `bridle check` rest on, against the definitions in tests/."""
 
 import json
 import random
