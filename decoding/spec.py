@@ -64,11 +64,6 @@ class Options:
     def has_penalties(self) -> bool:
         return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty or self.logit_bias)
 
-    @property
-    def truncates(self) -> bool:
-        """Whether masking one token can let another into the draw."""
-        return not self.is_greedy and (self.top_k > 0 or self.top_p < 1 or self.min_p > 0)
-
 
 @dataclass(frozen=True)
 class TaskSpec:

@@ -5,6 +5,7 @@ import json
 import pickle
 import zlib
 from contextlib import aclosing
+from functools import cache
 from types import SimpleNamespace
 
 import httpx
@@ -107,11 +108,11 @@ def insists_on(phrase):
     def progress(text):
         return 20 if wanted in text else max(n for n in range(len(wanted)) if text.endswith(wanted[:n]))
 
-    def script(tokens):
-        tail = spell(tokens).lower()[-len(wanted) + 1 :] if len(wanted) > 1 else b""
+    @cache
+    def after(tail):
         return np.array([8 * progress(tail + piece.lower()) if piece else -30 for piece in SPELLINGS], np.float32)
 
-    return script
+    return lambda tokens: after(spell(tokens).lower()[-len(wanted) + 1 :] if len(wanted) > 1 else b"")
 
 
 def rambles(spread=3.0, among=None):
@@ -183,10 +184,11 @@ class Stage:
     """The whole server but Ray, on an event loop of its own. With no script, the folder's weights run.
 
     With `hops`, every message is pickled, as in the default graph. A script runs ahead only if `run_ahead` is given.
+    It runs on the event loop, which is much quicker, unless `threaded` is set.
     """
 
     def __init__(self, folder, script=None, operator=EMPTY_BLOCKLIST, pages=256, api_key=None, hops=False, **settings):
-        self.draft_script = settings.pop("draft_script", None)
+        self.draft_script, self.threaded = settings.pop("draft_script", None), settings.pop("threaded", False)
         settings = ({"run_ahead": 1} if script else {}) | settings
         self.settings = Settings(model=str(folder), served_model_name="scripted", **settings)
         self.translator = Translator(self.settings, Checkpoint(str(folder)))
@@ -239,6 +241,8 @@ class Stage:
                 self.settings.run_ahead,
                 drafter,
             )
+            if not self.threaded:
+                model.engine._on_thread = _on_the_loop
         model.task = self.loop.get_loop().create_task(model.engine.run())
         return model
 
@@ -281,6 +285,11 @@ class Stage:
     def is_idle(self):
         scheduler = self.model.scheduler
         return scheduler.pool.free == scheduler.pool.size and not scheduler.running and not scheduler.waiting
+
+
+async def _on_the_loop(work, *arguments):
+    await asyncio.sleep(0)
+    return work(*arguments)
 
 
 def change_list_at(served, step, blocklist):

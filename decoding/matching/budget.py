@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-_deadline: ContextVar[float | None] = ContextVar("deadline", default=None)
+_deadline: ContextVar[tuple[float, float] | None] = ContextVar("deadline", default=None)
 
 
 class TooCostlyError(Exception):
@@ -14,7 +14,7 @@ class TooCostlyError(Exception):
 
 @contextmanager
 def budget(seconds: float | None) -> Iterator[None]:
-    before = _deadline.set(None if seconds is None else time.thread_time() + seconds)
+    before = _deadline.set(None if seconds is None else (time.monotonic() + seconds, time.thread_time() + seconds))
     try:
         yield
     finally:
@@ -23,5 +23,6 @@ def budget(seconds: float | None) -> Iterator[None]:
 
 def check_budget() -> None:
     """Call it in any loop that a list can make long."""
-    if (deadline := _deadline.get()) is not None and time.thread_time() > deadline:
+    # The thread's clock is slow to read, and it cannot pass its deadline before the wall clock does.
+    if (deadline := _deadline.get()) and time.monotonic() >= deadline[0] and time.thread_time() > deadline[1]:
         raise TooCostlyError

@@ -61,7 +61,7 @@ def test_however_the_tokens_split_the_reply_is_the_text_edited_in_one_piece(eith
     }[action]
     if spans_of(expected, [r"\bsun\b"]) and action != "report":  # A replacement has cut a longer word down to an entry.
         text, expected, spans = text[: spans[0][0]], text[: spans[0][0]], []
-    fields = {"max_tokens": 200} | [{}, {"temperature": 1}, {"num_beams": 2}][seed % 3]
+    fields = {"max_tokens": 200} | [{}, {"temperature": 1}, {"num_beams": 2, "length_penalty": 0}][seed % 3]
     hits = []
     for salt in range(3):
         served = either_stage(splits(text, salt), operator=policy(*rules), run_ahead=1 + 3 * salt)

@@ -19,8 +19,7 @@ expect.set_options(timeout=60_000)
 
 @pytest.fixture(scope="package")
 def context():
-    if not CHROMIUM:
-        pytest.skip("needs Chromium on the PATH")
+    """With no Chromium on the path, it takes the one that `make setup` had Playwright fetch."""
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=CHROMIUM)
         yield browser.new_context(permissions=["clipboard-read", "clipboard-write"], has_touch=True)

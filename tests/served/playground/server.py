@@ -17,7 +17,7 @@ class ScriptedServer:
 
     def __init__(self, folder, **settings):
         write_vocabulary(folder, n_positions=1024)
-        self._make_stage = lambda: Stage(folder, lambda tokens: self.script(tokens), **settings)
+        self._make_stage = lambda: Stage(folder, lambda tokens: self.script(tokens), threaded=True, **settings)
         self._socket = socket.create_server(("127.0.0.1", 0))
         self.url = f"http://127.0.0.1:{self._socket.getsockname()[1]}"
         config = uvicorn.Config(self._answer, interface="asgi3", lifespan="off", ws="none", log_config=None)
