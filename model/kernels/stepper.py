@@ -15,9 +15,7 @@ from model.kernels import layout
 from model.kernels.machine import Machine
 from model.kernels.matrix import PackedMatrix
 from model.kernels.memory import Arena, reserve
-from model.networks.gpt2 import Gpt2
 from model.networks.linear import weight_dtype
-from model.networks.llama import Llama
 from model.networks.weights import read_network
 from model.scheduling.batch import PAGE_SIZE, Batch, pages_for
 
@@ -90,11 +88,11 @@ class NativeStepper:
 
     def _describe(self) -> layout.Network:
         shape, network = self._shape, self._network
-        layers = [self._layer(network.get_submodule(f"blocks.{index}"), index) for index in range(shape.layers)]
+        layers = [self._layer(block, index) for index, block in enumerate(network.blocks)]
         described = layout.Network(
             embedding=_table(network.embedding),
             layers=(layout.Layer * shape.layers)(*layers),
-            norm=self._norm(network.get_submodule("norm")),
+            norm=self._norm(network.norm),
             head=network.head.layout,
             activation=layout.ACTIVATIONS[shape.activation],
             layer_count=shape.layers,
@@ -103,14 +101,11 @@ class NativeStepper:
             kv_heads=shape.kv_heads,
             head_size=shape.head_size,
         )
-        if type(network) is Llama:
-            rotary = network.rotary
+        if rotary := network.rotary:
             described.frequencies, described.rotary_gain = rotary.frequencies.data_ptr(), rotary.gain
             described.dynamic_factor, described.trained_length = rotary.dynamic_factor, rotary.trained_length
-        elif type(network) is Gpt2:
-            described.position_embedding = _table(network.position_embedding)
         else:
-            raise ModelError(f"the native kernels do not implement the network {type(network).__name__}")
+            described.position_embedding = _table(network.position_embedding)
         return described
 
     def _layer(self, block: nn.Module, index: int) -> layout.Layer:

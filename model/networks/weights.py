@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -11,17 +11,55 @@ from torch.overrides import TorchFunctionMode
 
 from model.checkpoint import Checkpoint
 from model.errors import ModelError
-from model.networks.architecture import Architecture, OwnArchitecture
-from model.networks.gpt2 import Gpt2
+from model.networks.architecture import OwnArchitecture
 from model.networks.linear import activation_dtype, build_linear
-from model.networks.llama import Llama
-from model.networks.network import Network, Stored
+from model.networks.network import Network
 
 # Constants that older checkpoints store beside the weights.
 DERIVED_TENSORS = (".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq")
+# What most tensor names begin with, except in a checkpoint of the decoder without its head.
+PREFIXES = {"gpt2": "transformer.", "llama": "model."}
 
 BuildMatrix = Callable[[str, Tensor, Tensor | None], nn.Module]
 """Builds a linear module from its name, its weight as stored, and its bias."""
+
+
+class Stored(NamedTuple):
+    """Where a checkpoint keeps one module's weight and bias."""
+
+    names: tuple[str, ...]  # several are fused into one matrix, in this order
+    rows: tuple[int, ...] = ()  # the number of rows in each part, if there are several
+    transposed: bool = False
+
+
+def stored_modules(shape: OwnArchitecture) -> dict[str, Stored]:
+    """Every module that has parameters, by its name in `Network`."""
+    if shape.family == "gpt2":
+        outer, blocks = {"embedding": "wte", "position_embedding": "wpe", "norm": "ln_f"}, "h"
+        matrices = {"qkv": "attn.c_attn", "output": "attn.c_proj", "up": "mlp.c_fc", "down": "mlp.c_proj"}
+        block = {"attention_norm": Stored(("ln_1",)), "mlp_norm": Stored(("ln_2",))}
+        block |= {own: Stored((name,), transposed=True) for own, name in matrices.items()}
+    else:
+        outer, blocks = {"embedding": "embed_tokens", "norm": "norm"}, "layers"
+        query_rows, kv_rows = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
+        block = {
+            "attention_norm": Stored(("input_layernorm",)),
+            "qkv": Stored(("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"), (query_rows, kv_rows, kv_rows)),
+            "output": Stored(("self_attn.o_proj",)),
+            "mlp_norm": Stored(("post_attention_layernorm",)),
+            "gate_up": Stored(("mlp.gate_proj", "mlp.up_proj"), (shape.mlp_width, shape.mlp_width)),
+            "down": Stored(("mlp.down_proj",)),
+        }
+        if shape.qk_norm:
+            block |= {"query_norm": Stored(("self_attn.q_norm",)), "key_norm": Stored(("self_attn.k_norm",))}
+
+    prefix = PREFIXES[shape.family]
+    modules = {"head": Stored(("lm_head",))} | {own: Stored((prefix + name,)) for own, name in outer.items()}
+    for layer in range(shape.layers):
+        for own, stored in block.items():
+            names = tuple(f"{prefix}{blocks}.{layer}.{name}" for name in stored.names)
+            modules[f"blocks.{layer}.{own}"] = stored._replace(names=names)
+    return modules
 
 
 class StoredTensors:
@@ -76,12 +114,6 @@ class SkipInitialisers(TorchFunctionMode):
         return None if getattr(func, "__module__", None) == nn.init.__name__ else func(*args, **kwargs or {})
 
 
-def build_network(architecture: Architecture) -> Network:
-    if not isinstance(architecture, OwnArchitecture):
-        raise ModelError("Bridle has no network of its own for this model, so only transformers can run it")
-    return Gpt2(architecture) if architecture.family == "gpt2" else Llama(architecture)
-
-
 def load_network(checkpoint: Checkpoint, precision: str, device: torch.device) -> Network:
     """The network on torch's operators, with its matrices fused and packed for inference."""
     dtype = activation_dtype(precision, device)
@@ -92,12 +124,15 @@ def load_network(checkpoint: Checkpoint, precision: str, device: torch.device) -
 
 def read_network(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device, build: BuildMatrix) -> Network:
     """Reads one module at a time, so that only one is ever held unpacked."""
+    shape = checkpoint.architecture
+    if not isinstance(shape, OwnArchitecture):
+        raise ModelError("Bridle has no network of its own for this model, so only transformers can run it")
     with torch.device("meta"), SkipInitialisers():
-        network = build_network(checkpoint.architecture)
-    _check_heads(network.architecture)
-    tensors = StoredTensors(checkpoint.weight_files(), network.checkpoint_prefix)
-    modules = network.stored_modules()
-    if network.architecture.tied_embeddings:  # Either name may hold the shared matrix.
+        network = Network(shape)
+    _check_heads(shape)
+    tensors = StoredTensors(checkpoint.weight_files(), PREFIXES[shape.family])
+    modules = stored_modules(shape)
+    if shape.tied_embeddings:  # Either name may hold the shared matrix.
         if "lm_head.weight" not in tensors:
             modules["head"] = modules["embedding"]
         elif f"{modules['embedding'].names[0]}.weight" not in tensors:
@@ -132,7 +167,7 @@ def _check_heads(shape: OwnArchitecture) -> None:
 def checkpoint_tensors(network: Network) -> dict[str, Tensor]:
     """An unpacked network's weights, under the names that transformers and `load_network` read."""
     tensors = {}
-    for name, stored in network.stored_modules().items():
+    for name, stored in stored_modules(network.architecture).items():
         if name == "head" and network.architecture.tied_embeddings:
             continue
         for kind, parameter in network.get_submodule(name).named_parameters():

@@ -6,9 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from model.networks.architecture import Architecture
+from model.networks.architecture import OwnArchitecture
 from model.networks.network import Network
-from model.networks.weights import build_network
 from model.torch_backend.attention import attend_causally
 from model.training.muon import Muon
 from model.training.recipe import Recipe
@@ -21,15 +20,15 @@ MEASURED_AT_ONCE = 2048  # characters
 class Learner:
     """Trains the layers' weight matrices with Muon, and the embedding, the norms and the head with Adam."""
 
-    def __init__(self, architecture: Architecture, recipe: Recipe, device: torch.device) -> None:
+    def __init__(self, architecture: OwnArchitecture, recipe: Recipe, device: torch.device) -> None:
         self._recipe = recipe
-        self.network = build_network(architecture)
+        self.network = Network(architecture)
         _initialise(self.network, torch.Generator().manual_seed(recipe.seed))
         self.network.to(device)
 
         embedding, head = self.network.embedding.weight, self.network.head.weight
         norms = [weight for weight in self.network.parameters() if weight.ndim == 1]
-        matrices = [weight for weight in self.network.get_submodule("blocks").parameters() if weight.ndim == 2]
+        matrices = [weight for weight in self.network.blocks.parameters() if weight.ndim == 2]
         self._muon = Muon(matrices, recipe.weight_decay)
         self._adam = torch.optim.Adam([{"params": [embedding, *norms]}, {"params": [head]}], betas=(0.9, 0.99))
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from model.errors import ModelError
 from model.networks.architecture import read_architecture
 from model.networks.network import Network
-from model.networks.weights import DERIVED_TENSORS, build_network
+from model.networks.weights import DERIVED_TENSORS, stored_modules
 from model.training.description import CHARACTER_MODEL_SETTINGS
 
 # Added by torch.compile, by DistributedDataParallel and by nanoGPT itself.
@@ -65,7 +65,7 @@ def read_nanogpt(path: Path, heads: int | None, activation: str) -> tuple[dict[s
     if heads is None:
         raise ModelError(f"{path} does not say how many attention heads the model has; pass --heads")
     config = _config(tensors, heads, activation)
-    network = build_network(read_architecture(config))
+    network = Network(read_architecture(config))
     _fill(network, tensors)
     return config, network
 
@@ -116,7 +116,7 @@ def _config(tensors: Mapping[str, Tensor], heads: int, activation: str) -> dict[
 def _fill(network: Network, tensors: Mapping[str, Tensor]) -> None:
     """nanoGPT uses GPT-2's tensor names but, unlike GPT-2, does not store its matrices transposed."""
     unread = {"lm_head.weight": tensors["wte.weight"], **tensors}
-    for module, stored in network.stored_modules().items():
+    for module, stored in stored_modules(network.architecture).items():
         for kind, parameter in network.get_submodule(module).named_parameters():
             name = _bare(f"{stored.names[0]}.{kind}")
             # With bias=False nanoGPT stores none, which is the same as zeros.

@@ -18,7 +18,7 @@ from model.kernels.memory import Arena
 from model.kernels.rounding import BLOCK, round_inputs, round_weights
 from model.kernels.stepper import NativeStepper
 from model.networks.linear import RoundedLinear
-from model.networks.llama import LlamaBlock
+from model.networks.network import Block
 from model.runner import Runner
 from model.scheduling.batch import Batch, Chunk
 from model.torch_backend.stepper import TorchStepper
@@ -178,13 +178,13 @@ def test_every_stored_type_is_read(library, tmp_path, dtype):
 
 @pytest.mark.parametrize(("name", "part"), [("gate", torch.nn.Sigmoid()), ("key_norm", torch.nn.Identity())])
 def test_a_layer_that_the_kernels_do_not_know_is_refused(library, tmp_path, monkeypatch, name, part):
-    class Extended(LlamaBlock):
+    class Extended(Block):
         def __init__(self, shape, layer):
             super().__init__(shape, layer)
             self.add_module(name, part)
 
     write_checkpoint(tmp_path)
-    monkeypatch.setattr("model.networks.llama.LlamaBlock", Extended)
+    monkeypatch.setattr("model.networks.network.Block", Extended)
     with pytest.raises(ModelError, match=f"do not implement the layer {name}"):
         NativeStepper(library, Checkpoint(str(tmp_path)), "auto", threads=1)
 
