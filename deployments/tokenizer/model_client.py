@@ -10,7 +10,7 @@ from ray.serve.handle import DeploymentResponseGenerator
 from deployments.cluster.fingerprint import seal
 from deployments.cluster.process import PLAIN_PICKLE, Handle, cancel
 from deployments.messages import Declined, Failed, Item, Job
-from deployments.tokenizer.relay import QueueFullError
+from deployments.tokenizer.relay import QUEUE_FULL
 
 MISMATCH = Declined("an update is under way, and no model replica has the model and the settings of this request")
 
@@ -28,7 +28,7 @@ class ModelClient:
                 yield MISMATCH if item is None else item
             has_ended = True
         except BackPressureError:
-            raise QueueFullError from None
+            yield QUEUE_FULL
         except DeploymentUnavailableError:
             yield Declined("no model replica can start; `serve status` has the cause")
         except (RayError, RayServeException):

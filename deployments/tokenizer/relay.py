@@ -21,10 +21,7 @@ RETRY_SECONDS = 0.25
 OUTAGE_CHECK_SECONDS = 1.0
 CLOCK_SLACK_SECONDS = 0.01  # An event loop's timer can fire a little early.
 QUEUE_FULL = Declined("the queue was full", is_full=True)
-
-
-class QueueFullError(Exception):
-    """The model's replicas and its queue are full."""
+"""Ray's queue for the whole deployment is full, so unlike one replica's refusal it is not worth another try."""
 
 
 class Observer(Protocol):
@@ -38,18 +35,14 @@ class Observer(Protocol):
 Deltas = list[tuple[int, Delta]]
 
 
-async def _always_up() -> Condition:
-    return Condition()
-
-
 @dataclass(frozen=True)
 class Relay:
-    # Gives a lost replica as a `Failed` item, and raises `QueueFullError`.
+    # Gives a lost replica as a `Failed` item, and a full queue as `QUEUE_FULL`.
     generate: Callable[[Job], AsyncGenerator[Item]]
     observer: Observer
     timeout: float
     audit: AuditLog
-    condition: Callable[[], Awaitable[Condition]] = _always_up
+    condition: Callable[[], Awaitable[Condition]]
     _trials: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     async def follow(self, transcript: Transcript) -> AsyncGenerator[Deltas]:
@@ -99,13 +92,12 @@ class Relay:
                                     yield deltas
                             case Refused():
                                 raise bad_field(item.param, item.message)
-                            case QueueFullError() if is_new:
+                            case Declined() if item is QUEUE_FULL and is_new:
                                 raise queue_full()
-                            case QueueFullError() | Declined():
+                            case Declined():
                                 losses.end_turn()
-                                declined = item if isinstance(item, Declined) else QUEUE_FULL
-                                declines.record(declined, await self.condition(), is_new)
-                                await asyncio.sleep(RETRY_SECONDS / 5 if is_new and declined.is_full else RETRY_SECONDS)
+                                declines.record(item, await self.condition(), is_new)
+                                await asyncio.sleep(RETRY_SECONDS / 5 if is_new and item.is_full else RETRY_SECONDS)
                             case Failed() if transcript.job.tasks:
                                 losses.record_loss(item)
                                 transcript.job = replace(transcript.job, is_suspect=True)
@@ -115,7 +107,7 @@ class Relay:
 
     async def _on_one_replica(
         self, job: Job, deadline: float, losses: Losses, declines: Declines
-    ) -> AsyncGenerator[Item | QueueFullError]:
+    ) -> AsyncGenerator[Item]:
         try:
             async with self._waiting(deadline):
                 await losses.wait_for_turn()
@@ -128,8 +120,6 @@ class Relay:
                         raise TimeoutError
                     async with asyncio.timeout(min(left, LONGEST_SILENCE_SECONDS)):
                         item = await anext(items, None)
-        except QueueFullError as full:
-            yield full
         except TimeoutError:
             if time.monotonic() < deadline - CLOCK_SLACK_SECONDS:
                 yield Failed("the model replica stopped answering", may_resume=True)

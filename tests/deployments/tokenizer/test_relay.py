@@ -11,7 +11,7 @@ from decoding.rules.policy import Policy
 from deployments.cluster.condition import Condition
 from deployments.messages import Declined, Failed, ListStamp, SourceStamp
 from deployments.tokenizer import relay, retries
-from deployments.tokenizer.relay import QueueFullError
+from deployments.tokenizer.relay import QUEUE_FULL
 from tests.scripted import WORDS, deltas_of, id_of, rambles, read_events
 
 SCRIPT = rambles(1.5, [id_of(word) for word in WORDS])
@@ -113,7 +113,8 @@ def test_a_full_queue_refuses_a_new_request_and_not_an_accepted_one(stage):
 
     async def crowded(job):
         if is_full.pop(0):
-            raise QueueFullError
+            yield QUEUE_FULL
+            return
         async with aclosing(route(job)) as items:
             async for item in items:
                 yield item

@@ -7,7 +7,7 @@ from pydantic import ValidationError
 
 from deployments.settings import Settings
 from deployments.tokenizer.http import body, responses
-from deployments.tokenizer.relay import QueueFullError
+from deployments.tokenizer.relay import QUEUE_FULL
 from tests.scripted import START, id_of, only, prefers, rambles, read_events, says
 
 USER = {"role": "user", "content": "hi"}
@@ -113,8 +113,7 @@ def test_a_waiting_stream_gets_comments_and_a_quick_refusal_keeps_its_status(sta
 
     async def full(job):
         await asyncio.sleep(0.05)
-        raise QueueFullError
-        yield
+        yield QUEUE_FULL
 
     served.route = full
     assert served.post(**fields).status_code == 429
