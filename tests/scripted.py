@@ -25,7 +25,6 @@ from deployments.sampler.local import LocalSampler
 from deployments.settings import Settings
 from deployments.tokenizer.audit import AuditLog
 from deployments.tokenizer.http.app import build_app
-from deployments.tokenizer.http.backend import Backend
 from deployments.tokenizer.jobs import Translator
 from deployments.tokenizer.keys import Keys
 from deployments.tokenizer.relay import Relay
@@ -207,9 +206,7 @@ class Stage:
             lambda: asyncio.sleep(0, self.condition),
         )
         app = build_app(
-            Backend(
-                self.translator, self.relay, lambda: asyncio.sleep(0, (None, [])), Keys(api_key, self.settings.policy)
-            )
+            self.translator, self.relay, lambda: asyncio.sleep(0, (None, [])), Keys(api_key, self.settings.policy)
         )
         self.client = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://stage")
         self.model = self.start_model(script, operator, pages)

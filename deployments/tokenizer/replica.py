@@ -16,7 +16,6 @@ from deployments.policy.watch import POLL_SECONDS
 from deployments.settings import Settings
 from deployments.tokenizer.audit import AuditLog
 from deployments.tokenizer.http.app import build_app
-from deployments.tokenizer.http.backend import Backend
 from deployments.tokenizer.jobs import Translator
 from deployments.tokenizer.keys import Keys, Tenants
 from deployments.tokenizer.metrics import RequestMetrics
@@ -41,13 +40,13 @@ class TokenizerReplica:
             AuditLog(settings.audit_log),
             Controller().condition,
         )
-        self._backend = Backend(translator, relay, lambda: asyncio.to_thread(board.read), keys)
+        self._app = build_app(translator, relay, lambda: asyncio.to_thread(board.read), keys)
         self._watching = asyncio.create_task(_watch_keys(keys, store, last_good)) if settings.policy else None
         prepare_replica()
         await hand_over("tokenizer", fingerprint, store)
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
-        return build_app(self._backend)
+        return self._app
 
 
 async def _watch_keys(keys: Keys, store: RolloutStore, saved: Tenants | None) -> None:

@@ -13,28 +13,32 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
+from deployments.cluster.status import BlocklistStatus, ReplicaStatus
 from deployments.messages import Job
 from deployments.tokenizer.errors import ApiError
-from deployments.tokenizer.http.backend import Backend
 from deployments.tokenizer.http.body import Body, F
 from deployments.tokenizer.http.chat import ChatWriter, chat_job
 from deployments.tokenizer.http.completions import CompletionWriter, completion_job
 from deployments.tokenizer.http.fields import Decoding, DetokenizeFields, GenerateFields, TokenizeFields
 from deployments.tokenizer.http.generate import GenerateWriter, generate_job
-from deployments.tokenizer.http.info import health, info, model_card
+from deployments.tokenizer.http.info import info, model_card
 from deployments.tokenizer.http.openai_fields import ChatFields, CompletionFields
 from deployments.tokenizer.http.openai_responses.fields import ResponsesFields
 from deployments.tokenizer.http.openai_responses.request import responses_job
 from deployments.tokenizer.http.openai_responses.writer import ResponsesWriter
 from deployments.tokenizer.http.responses import Writer, as_api_error, error_response, respond
 from deployments.tokenizer.http.schema import openapi
+from deployments.tokenizer.http.shapes import Health
 from deployments.tokenizer.http.tokens import detokenize, tokenize
 from deployments.tokenizer.jobs import Translator
 from deployments.tokenizer.keys import Keys
+from deployments.tokenizer.relay import Relay
+from deployments.tokenizer.retries import unavailable
 from deployments.tokenizer.transcript import Transcript
 
 Endpoint = Callable[[Request], Awaitable[Response]]
 Plan = tuple[Job, Callable[[Transcript], Writer]]
+ReadStatus = Callable[[], Awaitable[tuple[BlocklistStatus | None, list[ReplicaStatus]]]]
 D = TypeVar("D", bound=Decoding)
 
 LONGEST_REQUEST_ID = 200  # Ray's proxy gives each request one, unless its client has.
@@ -48,8 +52,8 @@ PLAYGROUND = {
 PLAYGROUND_HEADERS = {"Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'"}
 
 
-def build_app(backend: Backend) -> Starlette:
-    translator, schema = backend.translator, cache(openapi)
+def build_app(translator: Translator, relay: Relay, read_status: ReadStatus, keys: Keys) -> Starlette:
+    schema = cache(openapi)
 
     def generating(kind: type[D], plan: Callable[[Translator, D], Plan]) -> Endpoint:
         async def endpoint(request: Request) -> Response:
@@ -59,7 +63,7 @@ def build_app(backend: Backend) -> Starlette:
             )
             request_id = request.headers.get("x-request-id", "")[:LONGEST_REQUEST_ID]
             transcript = Transcript(job.of_tenant(request.state.tenant), request_id)
-            return await respond(writer(transcript), backend.relay.follow(transcript))
+            return await respond(writer(transcript), relay.follow(transcript))
 
         return endpoint
 
@@ -71,10 +75,12 @@ def build_app(backend: Backend) -> Starlette:
         return endpoint
 
     async def describe(_: Request) -> Response:
-        return JSONResponse((await info(backend)).model_dump())
+        return JSONResponse(info(translator, *await read_status()).model_dump())
 
     async def is_healthy(_: Request) -> Response:
-        return JSONResponse(await health(backend))
+        if outage := (await relay.condition()).outage:
+            raise unavailable(outage)
+        return JSONResponse(Health(status="ok"))
 
     async def one_model(request: Request) -> Response:
         translator.check_model(request.path_params["name"])
@@ -92,9 +98,7 @@ def build_app(backend: Backend) -> Starlette:
         ("GET", "/info"): describe,
         ("GET", "/openapi.json"): _fixed(lambda: JSONResponse(schema())),
     }
-    routes = [
-        Route(path, _guard(endpoint, backend.keys), methods=[method]) for (method, path), endpoint in guarded.items()
-    ]
+    routes = [Route(path, _guard(endpoint, keys), methods=[method]) for (method, path), endpoint in guarded.items()]
     routes.append(Route("/health", is_healthy))
     routes += [Route(path, _fixed(partial(_playground_file, *file))) for path, file in PLAYGROUND.items()]
     return Starlette(

@@ -1,4 +1,4 @@
-"""`GET /info`, `GET /health` and `GET /v1/models`. None of them wakes a model replica."""
+"""`GET /info` and `GET /v1/models`. Neither wakes a model replica."""
 
 import time
 from importlib.metadata import version
@@ -7,11 +7,9 @@ from pydantic import BaseModel
 
 from deployments.cluster.status import BlocklistStatus, ReplicaStatus
 from deployments.tokenizer.http import fields
-from deployments.tokenizer.http.backend import Backend
 from deployments.tokenizer.http.body import LARGEST_BODY
-from deployments.tokenizer.http.shapes import Health, ModelCard
+from deployments.tokenizer.http.shapes import ModelCard
 from deployments.tokenizer.jobs import Translator
-from deployments.tokenizer.retries import unavailable
 
 STARTED = int(time.time())
 
@@ -43,9 +41,8 @@ class Info(BaseModel):
     replicas: list[ReplicaStatus]
 
 
-async def info(backend: Backend) -> Info:
-    translator, settings = backend.translator, backend.translator.settings
-    blocklist, replicas = await backend.read_status()
+def info(translator: Translator, blocklist: BlocklistStatus | None, replicas: list[ReplicaStatus]) -> Info:
+    settings = translator.settings
     return Info(
         version=version("bridle"),
         model=settings.name,
@@ -59,12 +56,6 @@ async def info(backend: Backend) -> Info:
         blocklist=blocklist,
         replicas=replicas,
     )
-
-
-async def health(backend: Backend) -> Health:
-    if outage := (await backend.relay.condition()).outage:
-        raise unavailable(outage)
-    return {"status": "ok"}
 
 
 def model_card(translator: Translator) -> ModelCard:
