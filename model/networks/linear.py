@@ -21,17 +21,16 @@ class HalfWeightLinear(nn.Module):
         return outputs
 
 
-class PackedFloatLinear(nn.Module):
-    """float32 weights in oneDNN's blocked layout."""
+class OneDnnLinear(nn.Module):
+    """float32 weights, either plain or in oneDNN's blocked layout."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
-        self._packed = torch.ops.mkldnn._reorder_linear_weight(weight, 16)
-        self._bias = bias
+        self.weight, self.bias = weight, bias
         self._product = torch.ops.mkldnn._linear_pointwise.default
 
     def forward(self, inputs: Tensor) -> Tensor:
-        outputs: Tensor = self._product(inputs, self._packed, self._bias, "none", [], "")
+        outputs: Tensor = self._product(inputs, self.weight, self.bias, "none", [], "")
         return outputs
 
 
@@ -73,7 +72,7 @@ def build_linear(weight: Tensor, bias: Tensor | None, precision: str) -> nn.Modu
         if dtype == torch.float16 and torch.backends.quantized.engine in ("x86", "fbgemm"):
             return HalfWeightLinear(weight, bias)
         if torch.backends.mkldnn.is_available():
-            return PackedFloatLinear(weight, bias)
+            return OneDnnLinear(torch.ops.mkldnn._reorder_linear_weight(weight, 16), bias)
     linear = nn.Linear(weight.shape[1], weight.shape[0], bias is not None, device="meta")
     linear.weight = nn.Parameter(weight, requires_grad=False)
     if bias is not None:

@@ -1,7 +1,7 @@
 """Calls one of transformers' networks on packed tokens, with its attention replaced by the caller's."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack
 from contextvars import ContextVar
 from itertools import count
 from typing import Any
@@ -48,7 +48,9 @@ def run_decoder(
     def hook(head: nn.Module, inputs: tuple[Tensor]) -> tuple[Tensor]:
         return (before_head(inputs[0].squeeze(0)).unsqueeze(0),)
 
-    with _attending(attend), network.get_output_embeddings().register_forward_pre_hook(hook):
+    with ExitStack() as hooks:
+        hooks.callback(_step.reset, _step.set((attend, count())))
+        hooks.enter_context(network.get_output_embeddings().register_forward_pre_hook(hook))
         logits: Tensor = network(
             input_ids=tokens.unsqueeze(0), position_ids=positions.unsqueeze(0), use_cache=False
         ).logits
@@ -57,12 +59,3 @@ def run_decoder(
 
 def attend_to_nothing(layer: int, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
     return queries.new_zeros((len(queries), queries.shape[1] * values.shape[2]))
-
-
-@contextmanager
-def _attending(attend: Attend) -> Iterator[None]:
-    token = _step.set((attend, count()))
-    try:
-        yield
-    finally:
-        _step.reset(token)

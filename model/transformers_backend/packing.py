@@ -1,25 +1,14 @@
-"""Moves a network's weights to their device and precision, one module at a time, so that memory holds one copy."""
+"""Packs a network's linear layers, one at a time, so that memory holds one copy of the weights."""
 
-from collections import defaultdict
 from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from model.networks.linear import OneDnnLinear
+
 BuildLinear = Callable[[Tensor, Tensor | None], nn.Module]
-
-
-class TiedHead(nn.Module):
-    """Reads the embedding where it lies, since packing would copy it. oneDNN does that twice as fast as `F.linear`."""
-
-    def __init__(self, linear: nn.Linear) -> None:
-        super().__init__()
-        self.weight, self.bias = linear.weight, linear.bias
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        outputs: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, self.weight, self.bias, "none", [], "")
-        return outputs
 
 
 def drop_unused_parts(network: nn.Module, used: set[str]) -> None:
@@ -38,21 +27,9 @@ def pack_linears(network: nn.Module, used: set[str], build: BuildLinear) -> None
         assert isinstance(linear, nn.Linear)
         if id(linear.weight) not in embedded:
             packed = build(linear.weight.data, None if linear.bias is None else linear.bias.data.float())
-            packed.weight = torch.empty(0)  # Some networks read its dtype.
+            if not hasattr(packed, "weight"):
+                packed.weight = torch.empty(0)  # Some networks read its dtype.
             network.set_submodule(name, packed)
         elif torch.backends.mkldnn.is_available():
-            network.set_submodule(name, TiedHead(linear))
-
-
-def move_weights(network: nn.Module, dtype: torch.dtype, device: torch.device) -> None:
-    """Only widens, because a network loaded in 16 bits keeps some tensors in float32 on purpose."""
-    places = defaultdict(list)  # A tied tensor has several.
-    for module in network.modules():
-        for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
-            places[id(tensor)].append((module, name))
-    for owners in places.values():
-        tensor = getattr(*owners[0])
-        moved = tensor.data.to(device, dtype if dtype == torch.float32 and tensor.is_floating_point() else None)
-        moved = nn.Parameter(moved, requires_grad=False) if isinstance(tensor, nn.Parameter) else moved
-        for module, name in owners:
-            setattr(module, name, moved)
+            # Packing a tied head would copy the embedding. oneDNN reads it in place, twice as fast as `F.linear`.
+            network.set_submodule(name, OneDnnLinear(linear.weight, linear.bias))

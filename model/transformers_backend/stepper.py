@@ -15,7 +15,7 @@ from model.torch_backend.stepper import PagedStepper
 from model.transformers_backend.check import check_network
 from model.transformers_backend.decoder import attend_to_nothing, run_decoder
 from model.transformers_backend.loading import explaining_errors, load_pretrained
-from model.transformers_backend.packing import BuildLinear, drop_unused_parts, move_weights, pack_linears
+from model.transformers_backend.packing import BuildLinear, drop_unused_parts, pack_linears
 from model.transformers_backend.probe import probe
 
 
@@ -41,7 +41,8 @@ class TransformersStepper(PagedStepper):
             if library and not any(weight.ndim == 3 for weight in self._network.parameters()):
                 # Without experts to multiply, torch's threads would mostly spin on the native threads' cores.
                 torch.set_num_threads(max(threads // 2, 1))
-            move_weights(self._network, dtype, device)
+            # Only widens, because a network loaded in 16 bits keeps some tensors in float32 on purpose.
+            self._network.to(device, dtype if dtype == torch.float32 else None)
             is_rounded = dtype != torch.float32 or precision == "int8"
             check_network(self._network, self, context_length, is_rounded)
 
