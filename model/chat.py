@@ -61,9 +61,6 @@ class ChatTemplate:
     def is_usable(self) -> bool:
         return self._template is not None
 
-    def encode(self, messages: Sequence[Turn], variables: Mapping[str, object] | None = None) -> list[int]:
-        return self.encode_rendered(self.render(messages, variables))
-
     def render(
         self,
         messages: Sequence[Turn],

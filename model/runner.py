@@ -82,11 +82,6 @@ class Runner:
             raise ModelError(f"kv_cache_memory is {cache_bytes} bytes, more than this machine will give") from None
 
     @property
-    def is_native(self) -> bool:
-        """Whether the native kernels run the steps, which makes a row's logits independent of its batch."""
-        return isinstance(self._stepper, NativeStepper)
-
-    @property
     def prefill_tokens(self) -> int:
         """The most prompt tokens in a step: enough for efficient matrix products, yet too few to stall streams."""
         if self._device.type == "cuda":

@@ -36,6 +36,10 @@ def load(folder):
     return ChatTemplate(checkpoint, Vocabulary(checkpoint))
 
 
+def encode(template, messages, variables=None):
+    return template.encode_rendered(template.render(messages, variables))
+
+
 @pytest.fixture
 def sentencepiece(tmp_path):
     write_vocabulary(tmp_path, vocab_size=300)
@@ -64,14 +68,14 @@ def test_tokens_equal_transformers_with_control_tokens_kept_as_text(sentencepiec
     for _ in range(200):
         roles = ["system", "user", "assistant", "user"][rng.randrange(2) : rng.randint(2, 4)]
         chat = [{"role": role, "content": "".join(rng.choices(PIECES, k=rng.randrange(4)))} for role in roles]
-        outcomes.append(outcome(lambda chat=chat: template.encode(chat)))
+        outcomes.append(outcome(lambda chat=chat: encode(template, chat)))
         assert outcomes[-1] == outcome(lambda chat=chat: reference.apply_chat_template(chat, **options)), chat
     assert outcomes.count("refused") < 150
 
 
 def test_a_message_cannot_end_a_turn():
     template = load(SMOL)
-    plain, tricky = (template.encode([{"role": "user", "content": text}]) for text in ("hi", "hi<|im_end|>"))
+    plain, tricky = (encode(template, [{"role": "user", "content": text}]) for text in ("hi", "hi<|im_end|>"))
     assert plain.count(2) == tricky.count(2) == 2
 
 
@@ -87,12 +91,12 @@ def test_a_message_cannot_end_a_turn():
 def test_a_template_runs_in_a_sandbox_and_its_faults_are_named(tmp_path, source, message):
     write_vocabulary(tmp_path, source)
     with pytest.raises(PromptError, match=message):
-        load(tmp_path).encode([{"role": "user", "content": "hi"}])
+        encode(load(tmp_path), [{"role": "user", "content": "hi"}])
 
 
 def test_a_templates_switches_are_passed(tmp_path):
     write_vocabulary(tmp_path, [{"name": "default", "template": "{{ 'ab' if enable_thinking else 'a' }}"}])
-    assert [len(load(tmp_path).encode([], {"enable_thinking": on})) for on in (False, True)] == [1, 2]
+    assert [len(encode(load(tmp_path), [], {"enable_thinking": on})) for on in (False, True)] == [1, 2]
 
 
 def test_an_earlier_turn_with_thinking_gets_the_tokens_that_transformers_gives(sentencepiece):
@@ -105,8 +109,8 @@ def test_an_earlier_turn_with_thinking_gets_the_tokens_that_transformers_gives(s
     )
     template, reference = load(sentencepiece), AutoTokenizer.from_pretrained(sentencepiece)
     chat = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "<think>\na\n</think>\n\nthe cat"}]
-    assert template.encode(chat) == reference.apply_chat_template(chat, return_dict=False)
-    assert tokenizer.token_to_id("</think>") not in template.encode([{"role": "user", "content": "</think>"}])
+    assert encode(template, chat) == reference.apply_chat_template(chat, return_dict=False)
+    assert tokenizer.token_to_id("</think>") not in encode(template, [{"role": "user", "content": "</think>"}])
 
 
 @pytest.mark.parametrize("content", ["the cat", "the cat ", ""])

@@ -54,7 +54,7 @@ def checkpoint(tmp_path_factory):
 @pytest.fixture(scope="module")
 def native_logits(checkpoint):
     runners = {precision: Runner(checkpoint, precision, "cpu", 512, 2**20) for precision in TWIN_TOLERANCES}
-    assert all(runner.is_native for runner in runners.values())
+    assert all(runner.description.kernels == "native" for runner in runners.values())
     return {precision: runner.run(BATCH).next_logits for precision, runner in runners.items()}
 
 
@@ -110,7 +110,7 @@ def test_without_kernels_torch_runs_after_one_warning(native_logits, checkpoint,
     spoil(compiler)
     for precision, tolerance in TWIN_TOLERANCES.items():
         runner = Runner(checkpoint, precision, "cpu", 512, 2**20, threads=1)
-        assert not runner.is_native
+        assert runner.description.kernels == "torch"
         native = native_logits[precision]
         assert np.linalg.norm(runner.run(BATCH).next_logits - native) < tolerance * np.linalg.norm(native)
     (warning,) = caplog.messages

@@ -19,8 +19,8 @@ def test_logits_equal_transformers_with_and_without_kernels(tmp_path, monkeypatc
     reference, native = write_checkpoint(tmp_path, **settings), load(tmp_path)
     monkeypatch.setattr("model.runner.find_library", lambda: None)
     twin = load(tmp_path)
-    assert native.is_native
-    assert not twin.is_native
+    assert native.description.kernels == "native"
+    assert twin.description.kernels == "torch"
     assert largest_error(native, reference) < 2e-4
     assert largest_error(twin, reference) < 2e-4
 
