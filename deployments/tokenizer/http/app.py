@@ -58,9 +58,7 @@ def build_app(translator: Translator, relay: Relay, read_status: ReadStatus, key
     def generating(kind: type[D], plan: Callable[[Translator, D], Plan]) -> Endpoint:
         async def endpoint(request: Request) -> Response:
             fields = await (body := await Body.of(request)).parse(kind)
-            job, writer = await (body.run_with_schemas if fields.needs_a_grammar else body.run)(
-                plan, translator, fields
-            )
+            job, writer = await body.run(lambda: plan(translator, fields), has_schemas=fields.needs_a_grammar)
             request_id = request.headers.get("x-request-id", "")[:LONGEST_REQUEST_ID]
             transcript = Transcript(job.of_tenant(request.state.tenant), request_id)
             return await respond(writer(transcript), relay.follow(transcript))

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from difflib import get_close_matches
-from typing import TypeVar, TypeVarTuple
+from typing import TypeVar
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
@@ -24,7 +24,6 @@ LEAST_SIZE_WITH_SCHEMAS = MOST_WAITING_BYTES // 512  # This bounds the number of
 
 F = TypeVar("F", bound=Fields)
 T = TypeVar("T")
-Arguments = TypeVarTuple("Arguments")
 
 
 class Lane:
@@ -64,18 +63,16 @@ class Body:
         return cls(data)
 
     async def parse(self, kind: type[F]) -> F:
-        return await self.run(validate, self._data, kind)
+        return await self.run(lambda: validate(self._data, kind))
 
-    async def run(self, work: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
-        size = len(self._data)
-        if size <= LARGEST_BODY_READ_INLINE:
-            return work(*arguments)
-        return await (_ordinary if size <= LARGEST_ORDINARY_BODY else _large).run(size, lambda: work(*arguments))
-
-    async def run_with_schemas(self, work: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
-        """Even a small schema can be slow to check, so this work is never inline."""
-        size = max(len(self._data), LEAST_SIZE_WITH_SCHEMAS)
-        return await (_schemas if size <= LARGEST_ORDINARY_BODY else _large).run(size, lambda: work(*arguments))
+    async def run(self, work: Callable[[], T], has_schemas: bool = False) -> T:
+        """Even a small schema can be slow to check, so work with schemas is never inline."""
+        size, lane = len(self._data), _ordinary
+        if has_schemas:
+            size, lane = max(size, LEAST_SIZE_WITH_SCHEMAS), _schemas
+        elif size <= LARGEST_BODY_READ_INLINE:
+            return work()
+        return await (lane if size <= LARGEST_ORDINARY_BODY else _large).run(size, work)
 
 
 def validate(body: bytes | bytearray, kind: type[F]) -> F:
