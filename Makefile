@@ -10,16 +10,21 @@ ALL_BUT_TORCH := $(BIN)/python -c 'import tomllib; file = tomllib.load(open("pyp
 	if not each.startswith("torch=")), sep="\n")'
 FETCH := $(BIN)/python -c 'import sys; from model.checkpoint import Checkpoint; Checkpoint(sys.argv[1]).weight_files()'
 
-.PHONY: serve setup test coverage lint
+# Playwright keeps a browser that it fetches in .venv.
+export PLAYWRIGHT_BROWSERS_PATH := 0
+
+.PHONY: serve setup test pytest coverage lint
 
 serve: .venv/.serves
 	$(BIN)/bridle serve $(ARGS)
 
-setup: .venv/.tests
+setup: .venv/.tests .venv/.staged .venv/.browser
+
+test: lint pytest
 
 # The cluster's tests mostly wait, so they run first, with the others beside them. An idle OpenMP thread spins by
 # default, which takes a core from the other test process.
-test: lint
+pytest: setup
 	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 coverage: setup
@@ -31,8 +36,11 @@ lint: setup
 	$(BIN)/lint-imports
 	$(BIN)/mypy
 
-.venv/.serves: pyproject.toml constraints.txt
+.venv/.made:
 	$(PYTHON) -m venv .venv
+	touch $@
+
+.venv/.serves: .venv/.made pyproject.toml constraints.txt
 	@echo "Installing torch and Ray, which takes a few minutes."
 ifeq ($(TORCH),)
 	$(INSTALL) torch==2.13.0
@@ -45,15 +53,26 @@ endif
 	-$(BIN)/python -m model.kernels
 	touch $@
 
-# The tests run offline, so what the install tests need is staged here: the pinned build tools in wheels/, and in
-# newest/ what pip picks with no constraints file.
 .venv/.tests: .venv/.serves
 	$(INSTALL) --editable '.[dev]'
+	$(FETCH) distilbert/distilgpt2
+	touch $@
+
+# The tests run offline, so what the install tests need is staged here: the pinned build tools in wheels/, and in
+# newest/ what pip picks with no constraints file.
+.venv/.staged: .venv/.made pyproject.toml constraints.txt
 	$(STAGE) --constraint constraints.txt --dest .venv/wheels hatchling uv
 	rm -rf .venv/newest
 	$(ALL_BUT_TORCH) > .venv/newest.txt
 	$(STAGE) --dest .venv/newest --requirement .venv/newest.txt
-	$(FETCH) distilbert/distilgpt2
+	touch $@
+
+# The playground's tests need Chromium. Root gets Debian's, and anyone else gets Playwright's.
+.venv/.browser: .venv/.tests
+	command -v chromium || command -v chromium-browser || command -v google-chrome || \
+	if [ "$$(id -u)" = 0 ] && command -v apt-get; then \
+		apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends chromium; \
+	else $(BIN)/playwright install --only-shell chromium; fi
 	touch $@
 
 # The manifest ends with a copy of the Serve config that listens on every address.

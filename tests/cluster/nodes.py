@@ -13,7 +13,7 @@ import httpx
 import psutil
 import yaml
 
-from deployments.cli.private_ray import FAST, FIRM, PRIVATE
+from deployments.cli.private_ray import FAST, FIRM, PRIVATE, TIDY
 from tests.servers import BIN, free_port, kill_all, wait_for
 
 CONFIG = Path(__file__).parents[2] / "serve_config.yaml"
@@ -37,6 +37,7 @@ class Cluster:
             **FAST,
             **FIRM,
             **PRIVATE,
+            **TIDY,
             "HOME": str(folder),
             "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
             "BRIDLE_API_KEY": api_key,

@@ -49,7 +49,10 @@ def deployed(cluster, tmp_path_factory):
 @pytest.fixture
 def undisturbed(deployed):
     replies = deployed.undisturbed()
-    assert not any(rule.is_blocked(choice["text"], PHRASES, PROMPT) for choices in replies for choice in choices)
+    # Where accents count, each is a part of its word, as any letter would be.
+    accents = dict.fromkeys(rule.WITHOUT_ACCENTS, "x") if deployed.args.get("match_accents") else {}
+    texts = [choice["text"].translate(accents) for choices in replies for choice in choices]
+    assert not any(rule.is_blocked(text, PHRASES, PROMPT) for text in texts)
     assert all(len(choices[0]["token_ids"]) > 100 for choices in replies)
     return replies
 
