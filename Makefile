@@ -25,7 +25,7 @@ test: lint pytest
 # The cluster's tests mostly wait, so they run first, with the others beside them. An idle OpenMP thread spins by
 # default, which takes a core from the other test process.
 pytest: setup
-	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 coverage: setup
 	$(BIN)/pytest --cov=decoding tests/decoding tests/deployments $(ARGS)

@@ -1,3 +1,4 @@
+import gc
 from functools import partial
 
 import pytest
@@ -6,6 +7,22 @@ from decoding.sampling import shortlist
 from deployments.model import outbox
 from deployments.model.engine import run_ahead
 from tests.scripted import Stage, write_vocabulary
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A file's tests run in one process. So do all in served/, which share a server. The longest groups go first."""
+    first = ["cluster", "served", "install"]
+
+    def group_of(item):
+        return "served" if item.nodeid.startswith("tests/served") else item.nodeid.partition("::")[0]
+
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(group_of(item)))
+    items.sort(key=lambda item: next((at for at, name in enumerate(first) if f"/{name}/" in item.nodeid), len(first)))
+    # torch, transformers and Ray leave a million objects that each full collection would walk again.
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(params=["inline", "hops"])

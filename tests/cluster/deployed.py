@@ -13,7 +13,8 @@ from tests.servers import wait_for
 
 KEY, PROMPT, ENTRY = "key-7f3a91", "the private prompt", "confidential entry"
 PHRASES = ["*e*", "*a b*", "o*"]
-MODES = [{}, {"temperature": 0}, {"n": 2, "top_p": 0.9}, {"num_beams": 3}]
+# Choices and beams take a sampler call for each token, so they last as long with fewer.
+MODES = [{}, {"temperature": 0}, {"n": 2, "top_p": 0.9, "max_tokens": 160}, {"num_beams": 3, "max_tokens": 160}]
 STREAMS = [
     {"prompt": PROMPT, "seed": seed, "max_tokens": 400, "ignore_eos": True, "blocked_phrases": PHRASES, "stop": "zzz"}
     | MODES[seed % 4]

@@ -13,7 +13,7 @@ from tests.scripted import says
 @pytest.mark.parametrize("seed", range(3))
 def test_each_list_travels_once_to_each_sampler_replica(stage, monkeypatch, seed):
     monkeypatch.setattr(service, "SLOW_DECISION_SECONDS", 1e9)  # A slow list travels with every step.
-    served, rng = stage(says(" dog" * 30), operator=Blocklist.of(["cat"])), random.Random(seed)
+    served, rng = stage(says(" dog" * 30), operator=Blocklist.of(["cat"]), threaded=True), random.Random(seed)
     samplers = {name: LocalSampler(served.translator.vocabulary, False) for name in "abcd"}
     deliveries, travelled, routed_to = Deliveries(), Counter(), "abcd"
 

@@ -219,7 +219,7 @@ def test_unsent_text_is_checked_against_a_new_list(stage):
 def test_a_step_that_never_ends_is_noticed(stage, monkeypatch):
     monkeypatch.setattr(engine, "STEP_TIMEOUT_SECONDS", 0.01)
     release = threading.Event()
-    served = stage(lambda tokens: release.wait(20) and says(" dog")(tokens))
+    served = stage(lambda tokens: release.wait(20) and says(" dog")(tokens), threaded=True)
 
     async def watch():
         client = asyncio.create_task(served.client.post("/generate", json={"prompt": ">", "temperature": 0}))
