@@ -48,6 +48,12 @@ _SSN_MIDDLE = rf"{_DASH}?\d\d{_DASH}?|(?<!\d \d{{3}}){_SPACE}\d\d{_SPACE}|\.\d\d
 _US_SSN = rf"{_BEGINS}\d{{3}}(?:{_SSN_MIDDLE})\d{{4}}{_ENDS}"
 _SSN_LABEL = re.compile(r"(?i)(?:ssn|social security(?: number| no\.?| ?#)?)[\W_]{0,6}(?:is\W{1,4})?\Z")
 _SSN_LABEL_REACH = 40
+_IBAN = r"(?<!\w)[A-Z]{2}\d\d(?: ?[A-Z\d]{4}){2,7}(?: ?[A-Z\d]{1,3})?(?!\w)"
+_SECRET = (
+    r"(?<!\w)(?:(?:sk-|[sr]k_live_|gh[pousr]_|glpat-|xox[bp]-|AIza)[\w-]{20,250}|AKIA[A-Z\d]{16}"
+    r"|eyJ[\w-]{10,999}\.[\w-]{2,8000}\.[\w-]{0,999})"
+    r"|-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----[\w\s+/=]{16,20000}+(?:-----END [A-Z ]{0,20}PRIVATE KEY-----)?"
+)
 
 
 @cache
@@ -61,6 +67,15 @@ def pattern_of(kind: Kind) -> Pattern:
             return Pattern(_CARD, kind, _is_a_card_number)
         case "us_ssn":
             return Pattern(_US_SSN, kind, _is_a_social_security_number)
+        case "iban":
+            return Pattern(_IBAN, kind, _is_an_iban)
+        case "secret":
+            return Pattern(_SECRET, kind)
+
+
+def _is_an_iban(found: "Match[str]") -> bool:
+    text = found[0].replace(" ", "")
+    return int("".join(str(int(each, 36)) for each in text[4:] + text[:4])) % 97 == 1
 
 
 def _is_a_phone_number(found: "Match[str]") -> bool:

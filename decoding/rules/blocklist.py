@@ -12,7 +12,7 @@ LONGEST_PHRASE = 1000
 """In folded characters."""
 
 Match = Literal["words", "forms"]
-Kind = Literal["email", "phone", "card", "us_ssn"]
+Kind = Literal["email", "phone", "card", "us_ssn", "iban", "secret"]
 T = TypeVar("T")
 
 

@@ -103,7 +103,7 @@ def test_files_are_found_beside_the_policy_each_with_its_own_column(read, tmp_pa
         (RULE + "    phrases: [secret]\n  - {name: a, phrases: [b]}", 5, "another rule has this name"),
         (RULE.replace(": a", ": request") + "    phrases: [secret]", 3, "another rule has this name"),
         (RULE + "    kinds: [email]\n    action: mask", 5, "use `redact`"),
-        (RULE + "    kinds: [iban]", 4, "should be 'email', "),
+        (RULE + "    kinds: [passport]", 4, "should be 'email', "),
         (RULE + "    protect: system\n    allow: [secret]", 5, "does not apply to protected text"),
         (RULE + "    files: [missing.txt]", 4, "cannot be read"),
         (RULE + "    patterns: ['(secret']", 4, "not a regular expression"),

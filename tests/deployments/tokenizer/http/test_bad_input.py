@@ -45,7 +45,7 @@ MISTAKES = [
     ({"blocked_phrases": ["**"]}, "blocked_phrases[0]: the entry holds no phrase, only spaces, hyphens, invisible "),
     ({"allowed_phrases": ["ok", "*"]}, "allowed_phrases[1]: the entry holds no phrase"),
     ({"match": "fuzzy"}, "match: input should be 'words' or 'forms'"),
-    ({"blocked_kinds": ["iban"]}, "blocked_kinds[0]: input should be 'email', 'phone', 'card' or 'us_ssn'"),
+    ({"blocked_kinds": ["passport"]}, "blocked_kinds[0]: input should be 'email', 'phone', 'card', 'us_ssn', "),
     ({"protected_text": ["too few words"]}, "protected_text[0]: it has fewer than 8 words"),
     ({"protected_text": "word " * 50_000}, "protected_text: it has more than 200,000 characters"),
     ({"on_block": "redact", "blocked_phrases": ["cat"], "replacement": "a Cat"}, "replacement: it matches one of"),
