@@ -33,7 +33,7 @@ applications:
     deployments:
       - name: tokenizer
         ray_actor_options: {num_cpus: 1}
-        max_ongoing_requests: 4096 # far above the model's queue, so that /health and 429s always get through
+        max_ongoing_requests: 4096 # far above a tenant's queue, so that /health and 429s always get through
         max_queued_requests: 4096
         backpressure_config: {status_code: 429, retry_after_s: 1}
         autoscaling_config: {min_replicas: 1, max_replicas: 8, target_ongoing_requests: 64, downscale_delay_s: 600}
@@ -44,8 +44,7 @@ applications:
 
       - name: model
         ray_actor_options: {num_cpus: 2, num_gpus: 1} # one core launches the GPU's kernels, and one samples
-        max_ongoing_requests: 192 # a batch of 128, plus 64 that wait in the replica for a free row
-        max_queued_requests: 1024 # for each tokenizer replica; the next request gets a 429
+        max_ongoing_requests: 4096 # Bridle limits each tenant itself; a low limit here lets one shut out the rest
         autoscaling_config:
           min_replicas: 1
           initial_replicas: 1

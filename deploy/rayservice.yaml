@@ -75,8 +75,7 @@ spec:
           device: auto # stays on the CPU unless the model's ray_actor_options below have num_gpus: 1
           precision: auto # int8 is the fastest on a CPU
           sampler: deployment # on a GPU use inline, which sends no logits, and delete the sampler's entry below
-          # On a GPU use 128 or more, and raise the model's max_ongoing_requests, max_queued_requests and
-          # target_ongoing_requests below in proportion.
+          # On a GPU use 128 or more, and raise the model's target_ongoing_requests below in proportion.
           max_batch_size: 32
           request_timeout: 600
 
@@ -94,7 +93,7 @@ spec:
           # The tokenizer mostly relays text, so it scales on the number of open requests.
           - name: tokenizer
             ray_actor_options: {num_cpus: 0.1}
-            max_ongoing_requests: 4096 # far above the model's queue, so that /health and 429s always get through
+            max_ongoing_requests: 4096 # far above a tenant's queue, so that /health and 429s always get through
             max_queued_requests: 4096
             backpressure_config: {status_code: 429, retry_after_s: 1}
             autoscaling_config: {min_replicas: 1, max_replicas: 4, target_ongoing_requests: 256, downscale_delay_s: 600}
@@ -108,8 +107,7 @@ spec:
             ray_actor_options: {num_cpus: 0.5} # for a GPU, add num_gpus: 1
             # A replica uses all of its node's cores. Raise this only with `threads` in the args, or with a GPU for each.
             max_replicas_per_node: 1
-            max_ongoing_requests: 48 # a batch of 32, plus 16 that wait in the replica for a free row
-            max_queued_requests: 256 # for each tokenizer replica; the next request gets a 429
+            max_ongoing_requests: 4096 # Bridle limits each tenant itself; a low limit here lets one shut out the rest
             autoscaling_config:
               min_replicas: 1 # 0 scales to zero, and the first request then waits for the model to load
               initial_replicas: 1

@@ -11,10 +11,9 @@ from deployments.sampler.replica import SamplerReplica
 from deployments.settings import Settings
 from deployments.tokenizer.replica import TokenizerReplica
 
-# The tokenizer takes every request and refuses what the model's queue cannot, so /health answers under any load.
-TOKENIZER_REQUESTS = 4096
+# Ray's queues know no tenants, so it passes every request on, and the replicas limit each tenant's.
+OPEN_REQUESTS = 4096
 SAMPLER_CALLS = 64
-QUEUED_BATCHES = 8
 
 
 def build(settings: Settings) -> serve.Application:
@@ -38,13 +37,11 @@ def bind(settings: Settings, model_options: Mapping[str, Any]) -> serve.Applicat
         health_check_timeout_s=10
     )
     model = serve.deployment(ModelReplica, name="model", **common).options(
-        # Some wait in the replica, to take a row at the step that frees it.
-        max_ongoing_requests=settings.max_batch_size + -(-settings.max_batch_size // 2),
-        max_queued_requests=QUEUED_BATCHES * settings.max_batch_size,
+        max_ongoing_requests=OPEN_REQUESTS,
         ray_actor_options={"num_cpus": 0.5, "num_gpus": int(settings.device == "cuda")},
     )
     tokenizer = serve.deployment(
-        serve.ingress()(TokenizerReplica), name="tokenizer", max_ongoing_requests=TOKENIZER_REQUESTS, **common
+        serve.ingress()(TokenizerReplica), name="tokenizer", max_ongoing_requests=OPEN_REQUESTS, **common
     )
     sampler_handle = sampler.bind(settings) if settings.sampler == "deployment" else None
     model_handle = model.options(**model_options).bind(settings, rollout, sampler_handle)

@@ -151,6 +151,10 @@ class Declined(NamedTuple):
     is_full: bool = False  # it has too many rows already
 
 
+BUSY = Declined("the model replicas had no place for it", is_full=True)
+"""The replica has all the jobs that it takes of this tenant, so the job waits in its tenant's queue."""
+
+
 class Failed(NamedTuple):
     message: str
     may_resume: bool = False

@@ -27,6 +27,7 @@ from deployments.tokenizer.audit import AuditLog
 from deployments.tokenizer.http.app import build_app
 from deployments.tokenizer.jobs import Translator
 from deployments.tokenizer.keys import Keys
+from deployments.tokenizer.queues import TenantQueues
 from deployments.tokenizer.relay import Relay
 from model.checkpoint import Checkpoint
 from model.scheduling.batch import PAGE_SIZE
@@ -168,7 +169,7 @@ class Recorder:
     def __init__(self):
         self.resumes, self.outcomes, self.first_tokens, self.gaps = 0, [], [], []
         self.first_token, self.later_tokens = self.first_tokens.append, self.gaps.append
-        self.hits = []
+        self.hits, self.queued = [], []
         self.hit = self.hits.append
 
     def resumed(self):
@@ -199,7 +200,7 @@ class Stage:
         self.audit = AuditLog(self.settings.audit_log)
         self.condition = Condition()
         self.relay = Relay(
-            lambda job: self.route(job),
+            TenantQueues(lambda job: self.route(job), self.settings.max_batch_size, self.recorder.queued.append),
             self.recorder,
             self.settings.request_timeout,
             self.audit,

@@ -1,8 +1,8 @@
-"""Whether a replica takes a job: its rows must fit in the queue, and it must fit in the KV cache when alone."""
+"""Whether a replica takes a job: its tenant must have room for it, and it must fit in the KV cache when alone."""
 
 from bisect import bisect_right
 
-from deployments.messages import Job, Refused
+from deployments.messages import BUSY, Declined, Job, Refused
 from model.scheduling.batch import PAGE_SIZE
 from model.scheduling.scheduler import Scheduler
 from model.scheduling.sharing import has_room
@@ -11,10 +11,15 @@ QUEUED_BATCHES = 10
 LEAST_QUEUED_ROWS = 320
 
 
-def is_full_for(job: Job, scheduler: Scheduler) -> bool:
-    """Ray's queue counts requests, and this counts rows. Wide jobs never fill it for a narrow one."""
-    limit = max(QUEUED_BATCHES * scheduler.max_rows, LEAST_QUEUED_ROWS)
-    return job.rows > 1 and not has_room(job.rows, scheduler.rows_by_job.values(), limit)
+def lack_of_room(job: Job, scheduler: Scheduler) -> Declined | None:
+    """Only the job's own tenant counts. Wide jobs never use up the rows for a narrow one."""
+    others = scheduler.rows_by_job(job.cache).values()
+    # Half a batch waits here, to take a row at the step that frees it. A job that has lost its replica never waits.
+    if len(others) >= 1.5 * scheduler.max_rows and not job.seen_list:
+        return BUSY
+    if job.rows > 1 and not has_room(job.rows, others, max(QUEUED_BATCHES * scheduler.max_rows, LEAST_QUEUED_ROWS)):
+        return Declined("the queue was full", is_full=True)
+    return None
 
 
 def most_new_tokens(job: Job, scheduler: Scheduler) -> int | Refused:

@@ -11,7 +11,7 @@ EXTRA_ROWS = "extra_rows"
 
 def autoscaling_stats(scheduler: Scheduler) -> dict[str, float]:
     """Ray counts each request once. A request stays on one replica, so it never counts for more than one batch."""
-    return {EXTRA_ROWS: sum(min(rows, scheduler.max_rows) - 1 for rows in scheduler.rows_by_job.values())}
+    return {EXTRA_ROWS: sum(min(rows, scheduler.max_rows) - 1 for rows in scheduler.rows_by_job().values())}
 
 
 def by_rows(context: AutoscalingContext) -> tuple[float, dict[str, Any]]:

@@ -5,7 +5,7 @@ import logging
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 from decoding.rules.policy import Policy
 from decoding.rules.rule import Rule
@@ -20,6 +20,7 @@ Sample = Callable[[Call], Awaitable[list[Outcome]]]
 MakeSteering = Callable[[Sequence[Rule], Call], Awaitable[Steering]]
 Ready = dict[RunningTask, Undecided]
 
+CALLS_IN_A_LANE, LARGEST_SMALL_LIST = 2, 1000
 NO_SAMPLER = Failed("no sampler replica answered")
 
 
@@ -29,6 +30,7 @@ class SamplerClient:
         self.seconds_waited = 0.0
         self._tasks, self._sample, self._make_steering = tasks, sample, make_steering
         self._timeouts = 0
+        self._lanes: dict[object, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(CALLS_IN_A_LANE))
         self._background: set[asyncio.Task[None]] = set()
 
     async def decide(self, ready: Ready, resend: Resend | None = None) -> None:
@@ -46,15 +48,16 @@ class SamplerClient:
         except Exception as error:
             self._after_a_failed_call(ready, resend, error)
             return
-        again: dict[Resend, Ready] = defaultdict(dict)
+        again: dict[tuple[str | None, Resend], Ready] = defaultdict(dict)
         for running, outcome in outcomes.items():
             if isinstance(outcome, Resend):
-                again[Resend(outcome.digests + (resend.digests if resend else ()))][running] = ready[running]
+                wanted = Resend(outcome.digests + (resend.digests if resend else ()))
+                again[running.job.tenant, wanted][running] = ready[running]
             else:
                 self._apply(running, outcome, ready[running].steps)
         # In the background, so that only these tasks wait while their lists compile or their whole rows travel.
-        for wanted, waiting in again.items():
-            self._in_background(self.decide(waiting, wanted))
+        for (_, wanted), waiting in again.items():
+            self._in_background(self._decide_again(waiting, wanted))
 
     async def switch_to(self, policy: Policy) -> None:
         """Has the lists compiled before any call names them, so that running requests do not wait for that."""
@@ -65,10 +68,27 @@ class SamplerClient:
             await self._make_steering((), call)
         self.policy = policy
 
+    async def prepare_scoring(self, job: Job) -> None:
+        """Compiles the job's lists in this process, so that the step loop does not wait for them."""
+        async with self._lane_for(job):
+            await self.local_steering(job)
+
     async def local_steering(self, job: Job) -> Steering:
         """The job's rules in this process, for scoring a prompt, whose logits are too many to send."""
         rules = self._rules(job)
         return await self._make_steering(rules, self._call([], [job], {rule.blocklist.digest for rule in rules}))
+
+    async def _decide_again(self, ready: Ready, resend: Resend) -> None:
+        async with self._lane_for(next(iter(ready)).job) if resend.digests else nullcontext():
+            await self.decide(ready, resend)
+
+    def _lane_for(self, job: Job) -> asyncio.Semaphore:
+        """A sampler works on requests' lists in order of arrival, so each tenant may send it only a few at a time.
+
+        Small lists have a lane of their own, so that they pass even their own tenant's large ones.
+        """
+        entries = sum(len(each.phrases) + len(each.allowed) for each in job.rules.lists.values())
+        return self._lanes[job.tenant, entries > LARGEST_SMALL_LIST]
 
     def _end_without_tokens(self, running: RunningTask) -> None:
         state = running.task.state._replace(rows=(), operator_digest=self.policy.digest)

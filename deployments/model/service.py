@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from decoding.rules.policy import Policy
 from deployments.messages import Accepted, Declined, Failed, Item, Job, ListStamp, Progress, Refused, SourceStamp
-from deployments.model.admission import is_full_for, most_new_tokens
+from deployments.model.admission import lack_of_room, most_new_tokens
 from deployments.model.engine.drafts import Drafter
 from deployments.model.engine.grammar_masks import GrammarMasks
 from deployments.model.engine.loop import Engine
@@ -87,9 +87,9 @@ class ModelService:
         most_tokens = most_new_tokens(job, self.scheduler)
         if isinstance(most_tokens, Refused):
             return most_tokens
-        if is_full_for(job, self.scheduler):
-            return Declined("the queue was full", is_full=True)
-        if job.scores_prompts:  # Compiles the lists now, so that the step loop does not wait for them.
-            await self._sampler.local_steering(job)
+        if job.scores_prompts and not lack_of_room(job, self.scheduler):
+            await self._sampler.prepare_scoring(job)
+        if declined := lack_of_room(job, self.scheduler):
+            return declined
         protects_system = any(rule.blocklist is job.system for rule in self.policy.rules_for(job.tenant, job.system))
         return Accepted(most_tokens, self.stamp, self.weights, protects_system)

@@ -29,6 +29,9 @@ SLOW_DECISION_SECONDS = 0.05
 MOST_DECISION_SECONDS = 0.5
 """Of processor time, for one step of a task that has lists of its own."""
 
+MOST_BATCH_SECONDS = 0.2
+"""Of processor time, for all such tasks of one call. Any others come back in calls that the batch does not wait for."""
+
 
 class SamplerService:
     def __init__(self, lexicon: Lexicon) -> None:
@@ -43,7 +46,12 @@ class SamplerService:
     async def __call__(self, call: Call) -> list[Outcome]:
         # Held here, so that the caches cannot drop a list between its compile and its use.
         operators, sent = await self._compile(call)
-        return [await self._answer(task, call.operator_digest, operators, sent) for task in call.tasks]
+        outcomes, spent = [], 0.0
+        for task in call.tasks:
+            outcome, seconds = await self._answer(task, call.operator_digest, operators, sent, spent)
+            outcomes.append(outcome)
+            spent += seconds
+        return outcomes
 
     async def steering(self, rules: Sequence[Rule], call: Call) -> Steering:
         """`call` brings every list that the rules name."""
@@ -54,25 +62,29 @@ class SamplerService:
         operators = await self.lists.add_to_policy(call.operator_digest, call.operator_lists)
         return operators, await self.lists.add_requests(call.request_lists)
 
-    async def _answer(self, task: TaskSteps, operator_digest: str, operators: Compiled, sent: Compiled) -> Outcome:
+    async def _answer(
+        self, task: TaskSteps, operator_digest: str, operators: Compiled, sent: Compiled, spent: float
+    ) -> tuple[Outcome, float]:
+        """Also returns the time that it took from the batch, if the task has lists of its own."""
         digests, source = [rule.blocklist.digest for rule in task.rules], task.spec.options.grammar
         own = [digest for digest in digests if digest not in operators]
         # A slow list is treated as missing, so that its task comes back in a call that the batch does not wait for.
-        kept = {digest: self.lists.of_request(digest) for digest in own if digest not in self._slow_lists}
+        quick = [digest for digest in own if digest not in self._slow_lists and spent <= MOST_BATCH_SECONDS]
+        kept = {digest: self.lists.of_request(digest) for digest in quick}
         found = [operators.get(digest) or sent.get(digest) or kept.get(digest) for digest in digests]
         missing = tuple(digest for digest, compiled in zip(digests, found, strict=True) if compiled is None)
         if (source and not await self._has_compiled(source)) or missing:
-            return Resend(missing)
+            return Resend(missing), 0
         grammar = Grammar(self._grammars, source, task.spec) if source else None
         rules = list(zip(task.rules, filter(None, found), strict=True))
         work = (task, Steering(self.lexicon, rules, task.spec.lead, grammar), operator_digest, bool(own))
-        if any(digest in sent for digest in own):
+        if is_aside := any(digest in sent for digest in own):
             outcome, seconds = await asyncio.get_running_loop().run_in_executor(self._side_thread, _decide, *work)
         else:
             outcome, seconds = _decide(*work)
         if seconds > SLOW_DECISION_SECONDS:
             self._slow_lists.update(dict.fromkeys(own, True))
-        return outcome
+        return outcome, seconds if own and not is_aside else 0
 
     async def _has_compiled(self, source: str) -> bool:
         """The first call only starts the work, so that the task comes back in one that the batch does not wait for."""

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ray.serve.metrics import Counter, Histogram
+from ray.serve.metrics import Counter, Gauge, Histogram
 
 from decoding.rules.rule import Hit
 from deployments.cluster.process import count
@@ -22,6 +22,10 @@ class RequestMetrics:
         self._hits = Counter("bridle_hits", "Matches that a rule acted on or reported.", HIT_TAGS)
         self._rewinds = Counter("bridle_rewinds", "Returns to where a blocked phrase began.")
         self._resumes = Counter("bridle_resumes", "Requests moved to another replica.")
+        self._queued = Gauge("bridle_queued", "Requests that no model replica has taken yet.")
+
+    def queued(self, requests: int) -> None:
+        self._queued.set(requests)
 
     def first_token(self, seconds: float) -> None:
         self._first_token.observe(seconds)

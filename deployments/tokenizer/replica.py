@@ -20,6 +20,7 @@ from deployments.tokenizer.jobs import Translator
 from deployments.tokenizer.keys import Keys, Tenants
 from deployments.tokenizer.metrics import RequestMetrics
 from deployments.tokenizer.model_client import ModelClient
+from deployments.tokenizer.queues import TenantQueues
 from deployments.tokenizer.relay import Relay
 from model.checkpoint import Checkpoint
 
@@ -33,9 +34,10 @@ class TokenizerReplica:
         keys = Keys(os.environ.get("BRIDLE_API_KEY"), settings.policy, last_good=last_good)
         translator = Translator(settings, Checkpoint(settings.model, settings.revision))
         fingerprint = job_fingerprint(translator.vocabulary, settings)
+        metrics = RequestMetrics()
         relay = Relay(
-            ModelClient(model, fingerprint),
-            RequestMetrics(),
+            TenantQueues(ModelClient(model, fingerprint), settings.max_batch_size, metrics.queued),
+            metrics,
             settings.request_timeout,
             AuditLog(settings.audit_log),
             Controller().condition,

@@ -6,9 +6,9 @@ from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
 
-def root_key(cache: bytes) -> bytes:
+def root_key(tenant: bytes) -> bytes:
     """What stands before a row's first page. No page has such a key."""
-    return hashlib.blake2b(cache, digest_size=16, person=b"root").digest()
+    return hashlib.blake2b(tenant, digest_size=16, person=b"root").digest()
 
 
 def page_key(previous_key: bytes, tokens: Sequence[int]) -> bytes:

@@ -1,14 +1,14 @@
 """Decides which tokens each step computes."""
 
-from bisect import insort
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from sys import maxsize
 
 from model.scheduling.batch import PAGE_SIZE, Batch, Chunk, pages_for
+from model.scheduling.occupancy import Occupancy
 from model.scheduling.pages import PagePool, root_key
 from model.scheduling.rows import CachedRow, pages_needed
-from model.scheduling.sharing import choose_turns, least_to_prefill, may_run, rows_by_job
+from model.scheduling.sharing import PrefillBudget, Turns, rows_by_job
 from model.scheduling.task import ScheduledTask
 
 
@@ -23,7 +23,7 @@ class Plan:
 class Scheduler:
     """Running tasks hold pages, and take turns if they have more rows than one step has.
 
-    When pages run out, the task that was admitted last is preempted, and recomputed later.
+    When pages run out, the newest task of the tenant with the most pages is preempted, and recomputed later.
     """
 
     def __init__(
@@ -38,16 +38,22 @@ class Scheduler:
         """`prefill_beside_streams` is the prefill budget of a step for which running replies are waiting."""
         self._prefill_beside_streams = prefill_beside_streams or prefill_tokens
         self.pool = pool
-        self.running: list[ScheduledTask] = []
-        self.waiting: list[ScheduledTask] = []  # in order of arrival
+        self._occupancy, self._turns = Occupancy(pool, max_rows), Turns(max_rows, prefill_tokens)
         self.max_rows, self._prefill_tokens, self._window = max_rows, prefill_tokens, window
         self._costly_depth = costly_depth
         self._step, self._arrivals = 0, 0
 
     @property
-    def rows_by_job(self) -> dict[object, int]:
-        """Running or waiting."""
-        return rows_by_job([*self.running, *self.waiting])
+    def running(self) -> list[ScheduledTask]:
+        return self._occupancy.running
+
+    @property
+    def waiting(self) -> list[ScheduledTask]:
+        return self._occupancy.waiting
+
+    def rows_by_job(self, tenant: bytes | None = None) -> dict[object, int]:
+        """Running or waiting, of one tenant or of all."""
+        return rows_by_job(task for task in (*self.running, *self.waiting) if tenant in (None, task.tenant))
 
     def most_pages(self, prompt_length: int, width: int, new_tokens: int) -> int:
         """The number of pages that a task needs when it reaches its full length."""
@@ -63,25 +69,27 @@ class Scheduler:
         width: int,
         scores_prompt: bool = False,
         outputs: Sequence[Sequence[int]] = ((),),
-        cache: bytes = b"",
+        tenant: bytes = b"",
         job: object = None,
+        max_tokens: int = maxsize,
     ) -> ScheduledTask:
         """For a task resumed from another replica, `outputs` has the tokens that each row has generated.
 
-        Only tasks with the same `cache` share cached prefixes. Tasks with the same `job` count as one when rows are
-        shared out.
+        Only tasks of one tenant share cached prefixes. Tasks with the same `job` count as one when their tenant's rows
+        are shared out.
         """
         prompt = prompt[-self._window :] if self._window else prompt
-        root = root_key(cache)
+        root = root_key(tenant)
         rows = [CachedRow([*prompt, *each], root, self._window_start(len(prompt) + len(each))) for each in outputs]
         self._arrivals += 1
         job = object() if job is None else job
-        task = ScheduledTask(len(prompt), width, rows, job, self._arrivals, scored=0 if scores_prompt else None)
+        scored = 0 if scores_prompt else None
+        task = ScheduledTask(len(prompt), width, rows, job, tenant, max_tokens, self._arrivals, scored=scored)
         self.waiting.append(task)
         return task
 
     def remove(self, task: ScheduledTask) -> None:
-        self._release(task)
+        task.release(self.pool)
         (self.running if task in self.running else self.waiting).remove(task)
 
     def advance(self, task: ScheduledTask, moves: Iterable[tuple[int, int, int | None]]) -> None:
@@ -91,9 +99,9 @@ class Scheduler:
             kept = task.prompt_length + new_kept
             tokens = task.rows[parent].tokens[:kept] + ([] if token is None else [token])
             rows.append(task.rows[parent].fork(tokens, kept, self._window_start(len(tokens)), self.pool))
-        self._release(task)
+        task.release(self.pool)
         task.rows, task.awaits_decision, task.has_begun, task.is_suspect = rows, False, True, False
-        task.draft = []
+        task.draft, task.steps_shut_out, task.turn_tokens = [], 0, max(task.turn_tokens - 1, 0)
 
     def follow(self, task: ScheduledTask, tokens: list[int]) -> None:
         """Gives a task of one row these tokens, and keeps what is cached of their beginning."""
@@ -102,19 +110,19 @@ class Scheduler:
         while row.tokens[:shared] != tokens[:shared]:
             shared -= 1
         followed = row.fork(tokens, shared, self._window_start(len(tokens)), self.pool)
-        self._release(task)
+        task.release(self.pool)
         task.rows, task.awaits_decision = [followed], False
 
     def next_plan(self) -> Plan:
         self._step += 1
-        self._admit()
+        self._occupancy.admit(self._step)
         runnable = [task for task in self.running if not task.awaits_decision]
         suspect = next((task for task in runnable if task.is_suspect), None)
         candidates = [task for task in runnable if task.job is suspect.job] if suspect else self.running
-        plan = self._plan(choose_turns(candidates, self._step, self.max_rows, self._prefill_tokens))
+        plan = self._plan(self._turns.choose(candidates, self._step))
         if plan.batch.chunks:
             return plan
-        # The chosen tasks were out of pages. The oldest task can take pages from any other.
+        # The chosen tasks were out of pages. The first running task can take pages from any other.
         return self._plan([task for task in self.running if not task.awaits_decision][:1])
 
     def undo(self, plan: Plan) -> None:
@@ -127,45 +135,18 @@ class Scheduler:
         for task, chunk in reversed(plan.scoring):
             task.scored = chunk.start
         for task in self.running:
-            self._release(task)
+            task.release(self.pool)
         self.pool.withdraw_all()  # The prefix cache already lists pages that the step never filled.
-
-    def _admit(self) -> None:
-        if not self.waiting:
-            return
-        pages = self.pool.free - sum(task.pages_to_catch_up for task in self.running)
-        passed_over: set[object] = set()
-        for task in list(self.waiting):
-            if task.job in passed_over or not may_run(task, self.running, self.max_rows):
-                passed_over.add(task.job)
-            elif (needed := task.pages_to_catch_up) <= pages or not self.running:
-                pages -= needed
-                task.last_turn = self._step
-                self.waiting.remove(task)
-                self.running.append(task)
-            elif self._waits_for_later_tasks(task, needed - pages):
-                return
-            else:
-                passed_over.add(task.job)
-
-    def _waits_for_later_tasks(self, task: ScheduledTask, missing_pages: int) -> bool:
-        """Tasks that came later hold the pages that it lacks, so no more of them may pass it."""
-        later = [each for each in self.running if each.arrival > task.arrival]
-        held = {page for each in later for row in each.rows for page in row.pages}
-        return len(later) == len(self.running) or len(held) >= missing_pages
 
     def _plan(self, tasks: list[ScheduledTask]) -> Plan:
         has_streams = any(task.has_begun and not task.prefill_left for task in tasks)
-        plan, budget = Plan(), self._prefill_beside_streams if has_streams else self._prefill_tokens
-        # Prompts are read in order, but up to half of the budget is kept for the job that has the least left to read.
-        shortest, left = least_to_prefill(tasks, self._prefill_tokens)
-        kept = min(left, budget // 2)
+        tokens = self._prefill_beside_streams if has_streams else self._prefill_tokens
+        plan, budget = Plan(), PrefillBudget(tasks, tokens, self._prefill_tokens)
         for task in tasks:
             if task not in self.running:  # An earlier task of this step has taken its pages.
                 break
-            kept = 0 if task.job is shortest else kept
             chunks_before = len(plan.batch.chunks)
-            budget -= self._schedule(task, budget - kept, plan)
+            budget.spend(task, self._schedule(task, budget.offer(task), plan))
             task.last_turn = self._step
             if len(plan.batch.chunks) > chunks_before:
                 plan.tasks.append(task)
@@ -196,7 +177,7 @@ class Scheduler:
             plan.ready.append(task)
         elif not spent and self.running == [task] and any(row.pages for row in task.rows):
             # The only task is out of pages because its rows hold copies of the prompt. Prefill again to share one.
-            self._release(task)
+            task.release(self.pool)
             return self._schedule(task, budget, plan)
         return spent
 
@@ -223,8 +204,7 @@ class Scheduler:
         while pages_needed(rows, count, self.pool) > self.pool.free:
             if self.running[-1] is task:
                 return False
-            self._release(self.running[-1])
-            insort(self.waiting, self.running.pop(), key=lambda each: each.arrival)
+            self._occupancy.preempt(self.running[-1])
         for row in rows:
             row.extend(count, self.pool, plan.batch)
         return True
@@ -237,10 +217,6 @@ class Scheduler:
         if task.scored is not None:
             plan.scoring.append((task, chunk))
             task.scored = None if wants_next else max(task.scored, end)
-
-    def _release(self, task: ScheduledTask) -> None:
-        for row in task.rows:
-            row.release(self.pool)
 
     def _window_start(self, length: int) -> int:
         return 0 if self._window is None else max(0, length - self._window)

@@ -50,7 +50,7 @@ class DraftModel:
             if key in self._mirrors:
                 scheduler.follow(self._mirrors[key], each.tokens)
             else:
-                self._mirrors[key] = scheduler.add(each.tokens, 1, cache=each.cache)
+                self._mirrors[key] = scheduler.add(each.tokens, 1, tenant=each.cache)
         drafts: dict[Key, list[int]] = {key: [] for key in wanted}
         owners = {self._mirrors[key]: key for key in fitting}
         for _ in range(max(each.length for each in wanted.values())):

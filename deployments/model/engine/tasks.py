@@ -78,7 +78,9 @@ class RunningTasks:
         options, is_new = task.spec.options, not task.state.operator_digest
         scorer = PromptScorer(task.prompt, options.top_logprobs) if job.scores_prompts and is_new else None
         outputs = [()] if is_new else [row.ids for row in task.state.rows]
-        scheduled = self.scheduler.add(task.prompt, options.rows, scorer is not None, outputs, job.cache, job=outbox)
+        scheduled = self.scheduler.add(
+            task.prompt, options.rows, scorer is not None, outputs, job.cache, outbox, options.max_tokens
+        )
         self.by_scheduled[scheduled] = running = RunningTask(
             index, task, scheduled, job, outbox, scorer, self._run_ahead
         )

@@ -117,7 +117,7 @@ def test_rows_fill_the_queue_for_wide_requests_only(stage, monkeypatch):
 
     async def crowd():
         hogs = [asyncio.create_task(served.client.post("/v1/completions", json=HOG)) for _ in range(2)]
-        while len(served.model.scheduler.rows_by_job) < 2 or totals.steps < 3:
+        while len(served.model.scheduler.rows_by_job()) < 2 or totals.steps < 3:
             await asyncio.sleep(0)
         third = await served.client.post("/v1/completions", json=HOG)
         small = await served.client.post("/generate", json={"prompt": ">", "max_tokens": 4, "n": 2})
