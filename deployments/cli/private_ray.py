@@ -4,12 +4,17 @@ import logging
 import os
 import secrets
 import signal
+import socket
 import tempfile
+import threading
 import time
-from collections.abc import Iterator
-from contextlib import chdir, contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, chdir, contextmanager, nullcontext, suppress
+from functools import partial
+from inspect import signature
 from pathlib import Path
 from typing import Any, NoReturn
+from unittest.mock import patch
 
 import psutil
 
@@ -38,6 +43,17 @@ TIDY = {
     "RAY_worker_niceness": "0",  # Ray would let every other program on the machine go before the replicas.
     "PYTHONWARNINGS": "ignore:This API is deprecated",  # Serve's controller warns of its own calls.
 }
+# On a very busy machine, each of Ray's processes can take minutes to import its modules.
+PATIENT = {
+    "RAY_gcs_server_port_wait_time_s": "300",
+    "RAY_DASHBOARD_STARTUP_TIMEOUT_S": "300",
+    "RAY_agent_register_timeout_ms": "600000",
+    "RAY_worker_register_timeout_seconds": "600",
+    "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "300",
+}
+MOST_STARTS, NOTICE_SECONDS = 5, 15.0
+AGENT_PORTS = ("metrics_agent_port", "metrics_export_port", "runtime_env_agent_port")
+UNUSED_PORT = -1
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 LOGGING = {"enable_access_log": False, "log_level": "WARNING"}
 VITAL_PROCESSES = ("gcs_server", "raylet")
@@ -49,30 +65,17 @@ def private_ray(model_replicas: int, metrics_port: int | None) -> Iterator[None]
     _catch_signals()
     with tempfile.TemporaryDirectory(prefix="bridle-") as folder:
         _move_home(Path(folder))
-        os.environ.update(FAST | FIRM | TIDY | dict(os.environ) | PRIVATE)
+        os.environ.update(FAST | FIRM | TIDY | PATIENT | dict(os.environ) | PRIVATE)
         # Workers get this folder on their path, where a user's `model.py` would shadow ours.
         with chdir(tempfile.mkdtemp(dir=folder)):
-            import ray  # Only now, since it reads the environment as it loads.
-
             try:
-                cpus = max(os.cpu_count() or 1, model_replicas + 1)
-                with _one_line_if_slow():
-                    ray.init(
-                        address="local",
-                        num_cpus=cpus,
-                        include_dashboard=False,
-                        logging_level=logging.ERROR,
-                        runtime_env={"worker_process_setup_hook": f"{__name__}.{hide_rays_info_lines.__name__}"},
-                        _metrics_export_port=metrics_port,
-                    )
+                _patiently(partial(_start_ray, max(os.cpu_count() or 1, model_replicas + 1), metrics_port))
                 _catch_signals()  # Again, since Ray has put its own handler in.
                 yield
             finally:
                 for number in STOP_SIGNALS:  # A second one would cut the clean-up short.
                     signal.signal(number, signal.SIG_IGN)
-                processes = psutil.Process().children(recursive=True)
-                ray.shutdown()
-                _end(processes)
+                _stop_ray()
 
 
 def serve_graph(settings: Settings, host: str, port: int, model_replicas: int) -> None:
@@ -96,8 +99,7 @@ def serve_graph(settings: Settings, host: str, port: int, model_replicas: int) -
             "policy": {"policy_function": "deployments.model.autoscaling:by_rows"},
         }
     hide_rays_info_lines()
-    with _one_line_if_slow():
-        serve.start(http_options={"host": host, "port": port}, logging_config=LOGGING)
+    _patiently(lambda _: serve.start(http_options={"host": host, "port": port}, logging_config=LOGGING))
     try:
         serve.run(bind(settings, options), name="bridle", logging_config=LOGGING)
     except RuntimeError as error:
@@ -127,13 +129,77 @@ def hide_rays_info_lines() -> None:
     )
 
 
+def _start_ray(cpus: int, metrics_port: int | None, is_retry: bool) -> None:
+    import ray  # Only now, since it reads the environment as it loads.
+
+    if is_retry:
+        _stop_ray()
+    with _chosen_agent_ports() if is_retry else nullcontext():
+        ray.init(
+            address="local",
+            num_cpus=cpus,
+            include_dashboard=False,
+            logging_level=logging.ERROR,
+            runtime_env={"worker_process_setup_hook": f"{__name__}.{hide_rays_info_lines.__name__}"},
+            _metrics_export_port=metrics_port,
+        )
+
+
+def _stop_ray() -> None:
+    import ray
+
+    processes = psutil.Process().children(recursive=True)
+    ray.shutdown()
+    _end(processes)
+
+
 @contextmanager
-def _one_line_if_slow() -> Iterator[None]:
-    try:
+def _chosen_agent_ports() -> Iterator[None]:
+    """The raylet gives its agents 15 s to say which ports they took, and no setting changes that.
+
+    It does not wait for ports that are known beforehand, but `ray.init` has no arguments for them.
+    """
+    from ray._private import services
+    from ray._raylet import DASHBOARD_AGENT_LISTEN_PORT_NAME, persist_port
+
+    usual = services.start_raylet
+
+    def start_raylet(*arguments: Any, **options: Any) -> object:
+        given = signature(usual).bind_partial(*arguments).arguments
+        persist_port(given["session_dir"], given["node_id"], DASHBOARD_AGENT_LISTEN_PORT_NAME, UNUSED_PORT)
+        with ExitStack() as sockets:
+            for name in AGENT_PORTS:
+                free = sockets.enter_context(socket.create_server(("127.0.0.1", 0)))
+                options[name] = options[name] or free.getsockname()[1]
+        return usual(*arguments, **options)
+
+    with patch.object(services, "start_raylet", start_raylet):
         yield
-    except Exception as error:  # Ray has no one type for its start-up timeouts.
-        cause = str(error).strip().partition("\n")[0][:200] or type(error).__name__
-        raise CommandError(f"Ray did not start, which can happen on a busy machine; try again ({cause})") from None
+
+
+def _patiently(start: Callable[[bool], object]) -> None:
+    """Tries again whenever one of Ray's fixed time limits has passed. `start` is told whether it is a retry."""
+    has_ended = threading.Event()
+
+    def keep_saying_so() -> None:
+        while not has_ended.wait(NOTICE_SECONDS):
+            print(f"still waiting for Ray; the machine's load is {psutil.getloadavg()[0]:.0f}", flush=True)
+
+    threading.Thread(target=keep_saying_so, daemon=True).start()
+    try:
+        for attempt in range(1, MOST_STARTS + 1):
+            began = time.monotonic()
+            try:
+                start(attempt > 1)
+                return
+            except Exception as error:  # Ray has no one type for its start-up timeouts.
+                cause = str(error).strip().partition("\n")[0][:200] or type(error).__name__
+                was_slow = "timed out" in cause.lower() or time.monotonic() - began > NOTICE_SECONDS
+                if not was_slow or attempt == MOST_STARTS:
+                    raise CommandError(f"Ray did not start; see the logs in /tmp/ray ({cause})") from None
+                print("Ray was too slow to start, as it can be on a busy machine; trying again", flush=True)
+    finally:
+        has_ended.set()
 
 
 def _name_of(process: psutil.Process) -> str | None:

@@ -1,17 +1,20 @@
 """Mistakes that are found before Ray starts, and those of `bridle bench`."""
 
 import os
+from inspect import signature
 from pathlib import Path
 
 import pytest
 import ray
+from ray._private import services
 
 from deployments.cli import private_ray
 from deployments.cli.main import main
 from tests.scripted import write_vocabulary
-from tests.servers import free_port
+from tests.servers import free_port, wait_for
 
 MODEL = Path(__file__).parents[2] / "released/8fe4cd9/character-model"
+TIMED_OUT = Exception("The current node timed out during startup.\nThis could happen because of a busy machine.")
 
 
 def complaint(arguments, capsys):
@@ -49,18 +52,50 @@ def test_a_mistake_in_serve_gets_one_line(tmp_path, monkeypatch, capsys, argumen
     assert cause in complaint(["serve", "--port", str(free_port()), *arguments], capsys)
 
 
-def test_a_ray_that_is_slow_to_start_gets_one_line(monkeypatch, capsys):
-    def time_out(**_):
-        raise Exception("The current node timed out during startup.\nThis could happen because of a busy machine.")
+@pytest.fixture
+def starts(monkeypatch, tmp_path):
+    """`ray.init` raises each of the errors in the list, and then starts. Gives the agent's port at each start."""
 
-    monkeypatch.setattr(ray, "init", time_out)
+    def start_raylet(node_id, session_dir, **options):
+        ports.append(options["runtime_env_agent_port"])
+
+    def init(**_):
+        services.start_raylet("node", str(tmp_path), **dict.fromkeys(private_ray.AGENT_PORTS, 0))
+        if errors:
+            raise errors.pop(0)
+
+    errors, ports = [], []
+    monkeypatch.setattr(ray, "init", init)
+    assert {"node_id", "session_dir", *private_ray.AGENT_PORTS} <= {*signature(services.start_raylet).parameters}
+    monkeypatch.setattr(services, "start_raylet", start_raylet)
     # What `bridle serve` does to its own process must not reach the other tests.
     monkeypatch.setattr(os, "environ", os.environ.copy())
     monkeypatch.setattr(private_ray.signal, "signal", lambda *_: None)
     monkeypatch.setattr(private_ray, "_end", lambda _: None)
+    return errors, ports
+
+
+@pytest.mark.parametrize(("error", "tries"), [(TIMED_OUT, private_ray.MOST_STARTS), (OSError("the disk is full"), 1)])
+def test_a_ray_that_never_starts_gets_one_line(starts, capsys, error, tries):
+    errors, ports = starts
+    errors += [error] * 9
     line = complaint(["serve", str(MODEL), "--port", str(free_port())], capsys)
     assert "Ray did not start" in line
-    assert "timed out during startup" in line
+    assert str(error).splitlines()[0] in line
+    assert len(ports) == tries
+
+
+def test_a_ray_that_is_slow_to_start_is_tried_again_with_its_ports_chosen(starts, capsys):
+    errors, ports = starts
+    errors += [TIMED_OUT] * 2
+    with private_ray.private_ray(1, None):
+        assert [bool(port) for port in ports] == [False, True, True]
+    assert capsys.readouterr().out.count("trying again") == 2
+
+
+def test_a_long_wait_for_ray_is_announced(monkeypatch, capsys):
+    monkeypatch.setattr(private_ray, "NOTICE_SECONDS", 0.01)
+    private_ray._patiently(lambda _: wait_for(lambda: "still waiting for Ray" in capsys.readouterr().out, 20))
 
 
 def test_an_empty_key_is_a_mistake(monkeypatch, capsys):
