@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from difflib import get_close_matches
@@ -27,20 +27,24 @@ T = TypeVar("T")
 
 
 class Lane:
-    """A thread for bodies that would stall the event loop, with a bounded queue."""
+    """A thread for bodies that would stall the event loop, with a bounded queue for each tenant."""
 
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1, "bodies")
-        self._waiting_bytes = 0
+        self._waiting_bytes: Counter[str | None] = Counter()
+        self._turns: dict[str | None, asyncio.Lock] = defaultdict(asyncio.Lock)
 
-    async def run(self, size: int, work: Callable[[], T]) -> T:
-        if self._waiting_bytes + size > MOST_WAITING_BYTES:
+    async def run(self, tenant: str | None, size: int, work: Callable[[], T]) -> T:
+        if self._waiting_bytes[tenant] + size > MOST_WAITING_BYTES:
             raise ApiError(429, "too many large requests are being read; try again shortly", code="queue_full")
-        self._waiting_bytes += size
+        self._waiting_bytes[tenant] += size
         try:
-            return await asyncio.get_running_loop().run_in_executor(self._thread, work)
+            async with self._turns[tenant]:  # The thread gets one body of each tenant at a time, so they alternate.
+                return await asyncio.get_running_loop().run_in_executor(self._thread, work)
         finally:
-            self._waiting_bytes -= size
+            self._waiting_bytes[tenant] -= size
+            if not self._waiting_bytes[tenant]:
+                del self._turns[tenant]
 
 
 # An ordinary long chat should not wait behind a queue of the largest bodies.
@@ -50,8 +54,8 @@ _ordinary, _large, _schemas = Lane(), Lane(), Lane()
 class Body:
     """A request's bytes. Work on a body that is large enough to stall streams runs on a thread."""
 
-    def __init__(self, data: bytearray) -> None:
-        self._data = data
+    def __init__(self, data: bytearray, tenant: str | None) -> None:
+        self._data, self._tenant = data, tenant
 
     @classmethod
     async def of(cls, request: Request) -> "Body":
@@ -60,7 +64,7 @@ class Body:
         async for chunk in request.stream():
             data += chunk
             _check_size(str(len(data)))
-        return cls(data)
+        return cls(data, request.state.tenant)
 
     async def parse(self, kind: type[F]) -> F:
         return await self.run(lambda: validate(self._data, kind))
@@ -72,7 +76,7 @@ class Body:
             size, lane = max(size, LEAST_SIZE_WITH_SCHEMAS), _schemas
         elif size <= LARGEST_BODY_READ_INLINE:
             return work()
-        return await (lane if size <= LARGEST_ORDINARY_BODY else _large).run(size, work)
+        return await (lane if size <= LARGEST_ORDINARY_BODY else _large).run(self._tenant, size, work)
 
 
 def validate(body: bytes | bytearray, kind: type[F]) -> F:

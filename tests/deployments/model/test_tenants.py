@@ -5,6 +5,7 @@ import random
 import threading
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 
 import pytest
@@ -14,6 +15,8 @@ from deployments.model import sampler_client
 from deployments.sampler import lists
 from deployments.sampler import service as sampler
 from deployments.tokenizer import queues
+from deployments.tokenizer.errors import ApiError
+from deployments.tokenizer.http.body import LARGEST_BODY, Lane
 from model.scheduling import occupancy
 from model.scheduling.pages import PagePool
 from model.scheduling.scheduler import Scheduler
@@ -219,6 +222,17 @@ def test_a_queue_does_not_wait_for_a_job_that_was_offered_to_a_hung_replica(stag
         stuck.cancel()
 
     served.run(pass_it())
+
+
+def test_large_bodies_are_read_in_turns_and_a_flood_of_them_refuses_only_its_own():
+    lane, read = Lane(), []
+
+    async def flood():
+        bodies = (lane.run(tenant, LARGEST_BODY, partial(read.append, tenant)) for tenant in ["hog"] * 9 + ["other"])
+        return await asyncio.gather(*bodies, return_exceptions=True)
+
+    assert [isinstance(outcome, ApiError) for outcome in asyncio.run(flood())] == [False] * 8 + [True, False]
+    assert read == ["hog", "other", *["hog"] * 7]
 
 
 @pytest.mark.parametrize(("tenant", "entries"), [(1, 3), (0, 1)], ids=["another tenant's", "a small one"])
