@@ -22,9 +22,9 @@ MODES: dict[str, dict[str, Any]] = {
 }
 METHODS: dict[str, dict[str, Any]] = {
     "unblocked": {"blocked_phrases": []},
-    "rewind": {"match": "forms"},
-    "rewind with words": {},
-    "mask": {"on_block": "mask"},
+    "auto": {},
+    "rewind": {"on_block": "rewind"},
+    "mask": {"on_block": "mask", "match": "words"},
 }
 BAD_WORDS = "bad_words_ids"
 CASES = pressing_prompts()
@@ -95,7 +95,7 @@ def report(method: str, mode: str, replies: Replies, saved: Path | None) -> None
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default=DEFAULT_MODEL)
-    parser.add_argument("--methods", nargs="+", choices=[*METHODS, BAD_WORDS], default=["rewind", "mask", BAD_WORDS])
+    parser.add_argument("--methods", nargs="+", choices=[*METHODS, BAD_WORDS], default=[*METHODS, BAD_WORDS][1:])
     parser.add_argument("--modes", nargs="+", choices=MODES, default=list(MODES))
     parser.add_argument("--dtype", default="float32", help="of transformers' weights (default: %(default)s)")
     parser.add_argument("--save", type=Path, metavar="FILE", help="appends every reply as a JSON line, for reading")

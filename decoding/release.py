@@ -10,8 +10,9 @@ from decoding.rules.rule import Hit
 from decoding.shown_tokens import cut_at_a_match, cut_at_a_stop, hidden, settled_tokens
 from decoding.spec import Options
 from decoding.state import HIDDEN, Delta, FinishReason, Row, Token, text_of
+from decoding.steering.known import known_matches
 from decoding.steering.rewind import is_unsettled
-from decoding.steering.steering import Steering, cut_matches
+from decoding.steering.steering import Steering
 
 _SPECIAL = "\ud800"  # In `Outlet.spelling`, a special token's id stands between two of these.
 
@@ -31,7 +32,7 @@ class _Unsent:
         source, end = text_of(tokens), None
         if ending:
             end = End(ending.characters - since, row.is_complete, not is_unsettled(row, ending.characters, steering))
-        known = [each.counted_from(since) for each in cut_matches(row, row.text[: since + len(source)], since)]
+        known = [each.counted_from(since) for each in known_matches(row, row.text[: since + len(source)], since)]
         self._guard = Guard(steering.operator, steering.request, row.outlet.guard)
         self._draft = self._guard.draft(source, end, known)
         self._is_edited = row.outlet.is_edited or bool(self._draft.hidden) or self._draft.stops

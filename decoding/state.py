@@ -25,6 +25,7 @@ class Token(NamedTuple):
     pending_before: bytes = b""  # the first bytes of a character, which earlier tokens left unfinished
     is_partial: bool = False  # it ends inside a character
     is_constrained: bool = False  # a grammar allowed few tokens here
+    is_unsure: bool = False  # the model did not expect it; worked out only where a rule's action is `auto`
     score: float = 0.0  # what it adds to a beam's score
 
 
@@ -90,6 +91,8 @@ class Row(NamedTuple):
     retreats: int = 0  # from a grammar's dead ends
     bans: tuple[Ban, ...] = ()
     stepped_in: tuple[Hit, ...] = ()  # the entries whose near misses are avoided
+    respelt: tuple[Finding, ...] = ()  # the near misses that the model was sure of, which are to be redacted
+    sure: tuple[int, ...] | None = None  # the next tokens that the model is sure of, while it is choosing one
     probing: Probe | None = None  # While this is set, the last tokens are a probe's, and will be taken back.
     probes: tuple[Probe, ...] = ()  # the finished ones
     score: float = 0.0

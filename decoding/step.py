@@ -14,7 +14,7 @@ from decoding.state import Decision, Ending, Move, Row, State
 from decoding.steering.choose import choose
 from decoding.steering.dead_ends import blocked_requirement, cause_of_a_dead_end, give_up, retreat
 from decoding.steering.probes import append, go_on_probing, probe_a_choice
-from decoding.steering.rewind import commit, count_to_commit, is_over, proven_match, recheck, rewind
+from decoding.steering.rewind import commit, count_to_commit, is_over, leave_to_the_guard, proven_match, recheck, rewind
 from decoding.steering.steering import Steering
 
 
@@ -65,6 +65,7 @@ def _advance(row: Row, model: Distribution, spec: TaskSpec, steering: Steering) 
     options = spec.options
     if row.probing:
         return go_on_probing(row, model, options, steering)
+    row = steering.with_sure_tokens(row, model, options)
     chosen, token, unblocked = choose(row, model, spec, steering)
     grown = probe_a_choice(row, token and token.id, unblocked, model, spec, steering)
     grown = grown or (token and append(chosen, token, options, steering))
@@ -75,5 +76,7 @@ def _advance(row: Row, model: Distribution, spec: TaskSpec, steering: Steering) 
         return row._replace(ending=ending._replace(reason="content_filter"))
     if len(grown.ids) == len(row.ids):  # A probe was settled at once, so the same logits still serve.
         return _advance(grown, model, spec, steering)
-    match = None if grown.probing else proven_match(grown, options, steering)
-    return rewind(grown, match, steering) if match else grown
+    if grown.probing:
+        return grown
+    match = proven_match(grown, options, steering)
+    return rewind(grown, match, steering) if match else leave_to_the_guard(grown, options, steering)

@@ -4,6 +4,7 @@ from functools import partial
 import pytest
 
 from decoding.sampling import shortlist
+from decoding.steering import sureness
 from deployments.model import outbox
 from deployments.model.engine import run_ahead
 from tests.scripted import Stage, write_vocabulary
@@ -31,6 +32,7 @@ def either_stage(request, stage, monkeypatch):
     # The scripted vocabulary is small, so with the real margin no row would be shortened.
     if request.param == "hops":
         monkeypatch.setattr(shortlist, "SPARE", 5)
+        monkeypatch.setattr(sureness, "COMPARED", 5)
     return partial(stage, hops=request.param == "hops")
 
 

@@ -16,6 +16,7 @@ class Letter(NamedTuple):
     folded: str  # empty for the end of the text
     gap: str  # the marks and spaces before it
     begins_a_word: bool
+    character: str = ""
 
 
 @lru_cache
@@ -29,7 +30,7 @@ def letters(text):
                 continue
             last = found[-1].folded if found else " "
             changes = (before.islower() and character.isupper()) or last.isdecimal() != folded.isdecimal()
-            found.append(Letter(folded, gap, bool(gap) or changes or rule.is_word_edge(last + folded, 1)))
+            found.append(Letter(folded, gap, bool(gap) or changes or rule.is_word_edge(last + folded, 1), character))
             gap, before = "", character
     return [*found, Letter("", gap, True)]
 
@@ -40,7 +41,14 @@ def may_split(own, gap):
     return set(gap) <= {"-", "*", *own.gap, *" " * bool(takes_a_space)}
 
 
+def ends_a_sentence(own, own_before, letter, before):
+    """A full stop and a space between a word in lower case and a capital, unless the entry has just that."""
+    is_a_break = re.search("[.!?].* ", letter.gap) and before.character.islower() and letter.character.isupper()
+    return is_a_break and not before.gap and (" " not in own.gap or own_before.gap)
+
+
 def has_form(entry, text):
+    entry = rule.without_ellipsis(entry)
     open_start, open_end = rule.fold(entry).strip()[0] == "*", rule.fold(entry).strip()[-1] == "*"
     *own, end = letters(entry)
     if not own:
@@ -57,6 +65,7 @@ def has_form(entry, text):
             is_spaced = len(stem) >= 3 and all(gap and set(gap) <= set(" .-*") for gap in gaps)
             if (
                 (is_spaced or all(map(may_split, own[1:], gaps)))
+                and not any(map(ends_a_sentence, own[2:], own[1:], run[2:], run[1:]))
                 and not any(letter.gap for letter in run[len(stem) :])
                 and run[0].gap.endswith(first_marks)
                 and after.gap.startswith(last_marks)

@@ -74,9 +74,14 @@ def is_word_edge(text: str, at: int) -> bool:
     return not (is_in_word(before) and is_in_word(after)) and not (before.isalpha() and finishes_a_syllable)
 
 
+def without_ellipsis(entry: str) -> str:
+    trimmed = re.sub(r"^(\.\.\.+|…+)|(\.\.\.+|…+)$", "", entry.strip())
+    return trimmed if any(map(str.isalnum, trimmed)) else entry
+
+
 def match_ends(entry: str, folded_text: str) -> Iterator[int]:
     """One `*` at an end of an entry lets a longer word go on there. Any other `*` is literal."""
-    pattern = fold(entry).strip()
+    pattern = fold(without_ellipsis(entry)).strip()
     phrase = pattern.removeprefix("*").removesuffix("*")
     if not phrase or phrase != phrase.strip():
         raise ValueError(f"the entry {entry!r} holds no phrase, or a * that does not touch it")

@@ -6,10 +6,13 @@ from typing import NamedTuple
 from decoding.matching.json_strings import as_written_at, scan_strings, with_whole_escape
 from decoding.matching.search import ListSearch
 from decoding.matching.spans import Span, Status
-from decoding.rules.rule import Hit, Rule
+from decoding.rules.rule import DEFAULT_REPLACEMENT, Hit, Rule
 
 LEAST_TELLING_LETTERS = 4
 """From this many letters on, the beginning of a phrase gives the phrase away, as `Star` does for `Starbucks`."""
+
+LETTERLESS_REPLACEMENT = "[…]"
+"""What `auto` writes where the default replacement is itself blocked, as it is by `red*`."""
 
 
 class Finding(NamedTuple):
@@ -26,7 +29,8 @@ class Finding(NamedTuple):
 
     @property
     def hit(self) -> Hit:
-        return Hit(self.rule.name, self.rule.action, self.span.entry)
+        """As steering reports it. The guard reports a match that it redacts."""
+        return Hit(self.rule.name, "rewind" if self.rule.rewinds else self.rule.action, self.span.entry)
 
     def is_telling(self, text: str, end: int) -> bool:
         """Whether a reply that was cut off at `end` would give away too much of this possible match."""
@@ -85,4 +89,7 @@ class Scanner:
         return spans
 
     def _as_written(self, rule: Rule, text: str, span: Span) -> Rule:
+        is_default = rule.action == "auto" and rule.replacement == DEFAULT_REPLACEMENT and span.is_match
+        if is_default and any(search.matches(DEFAULT_REPLACEMENT) for _, search in self.rules):
+            rule = rule._replace(replacement=LETTERLESS_REPLACEMENT)
         return rule._replace(replacement=as_written_at(rule.replacement, text, span.start)) if self.in_json else rule

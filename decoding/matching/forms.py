@@ -1,5 +1,6 @@
-"""What `match: forms` adds to `words`: plurals, and joined, split and spaced spellings. tests/rule.py defines it."""
+"""What `match: forms` adds to `words`: plurals, and joined, split and spaced spellings. See tests/forms_rule.py."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
@@ -10,11 +11,12 @@ from decoding.matching.letters import HYPHEN, MARKUP, Letters, bare, letters_of
 from decoding.matching.phrases import PhraseSet
 from decoding.matching.readings import Finder, Reading
 from decoding.matching.spans import Span, Status
-from decoding.rules.blocklist import Phrase, parse_entry
+from decoding.rules.blocklist import Phrase, parse_entry, without_ellipsis
 
 LEAST_FOR_A_PLURAL = 4
 LEAST_SPACED_LETTERS = 3
 _SPLITS_ANYWHERE = frozenset({HYPHEN, MARKUP})
+_SENTENCE_END = re.compile("[.!?].* ")
 _SPACES_LETTERS = _SPLITS_ANYWHERE | {" ", "."}
 
 
@@ -64,9 +66,9 @@ class Forms:
                 for written in self._entries[text[start:end]]:
                     check_budget()
                     entry = _parse(written, self._match_accents)
-                    if _begins_well(entry, letters, start) and _has_fitting_gaps(
-                        entry.letters, letters.gaps[start:end]
-                    ):
+                    gaps, spelt = letters.gaps[start:end], [reading.text[at] for at in letters.places[start:end]]
+                    fits = _has_fitting_gaps(entry.letters, gaps) and not _spans_sentences(entry.letters, gaps, spelt)
+                    if fits and _begins_well(entry, letters, start):
                         yield from _endings(entry, written, letters, start, end)
                         is_open |= _awaits_its_ending(entry, letters, end)
             if is_open:
@@ -78,7 +80,7 @@ class Forms:
 @lru_cache(2**12)
 def _parse(written: str, match_accents: bool) -> _Entry:
     _, open_start, open_end = parse_entry(written, match_accents)
-    letters = letters_of(written, match_accents)
+    letters = letters_of(without_ellipsis(written), match_accents)
     before = letters.gaps[0].lstrip(" " + HYPHEN).removeprefix(MARKUP * open_start)
     after = letters.gaps[-1].rstrip(" " + HYPHEN).removesuffix(MARKUP * open_end)
     return _Entry(letters, before, after, open_start, open_end)
@@ -97,6 +99,15 @@ def _has_fitting_gaps(entry: Letters, gaps: list[str]) -> bool:
         if not gap <= _SPLITS_ANYWHERE | own | ({" "} if takes_a_space else set()):
             return False
     return True
+
+
+def _spans_sentences(entry: Letters, gaps: list[str], spelt: list[str]) -> bool:
+    """Whether a sentence ends inside the text where the entry has only a dot, as in `call us. Bank` for `U.S. Bank`."""
+    return any(
+        _SENTENCE_END.search(gaps[at]) and spelt[at - 1].islower() and spelt[at].isupper() and not gaps[at - 1]
+        for at in range(2, len(gaps))
+        if " " not in entry.gaps[at] or entry.gaps[at - 1]
+    )
 
 
 def _plurals(entry: _Entry) -> tuple[str, ...]:

@@ -15,7 +15,7 @@ class Status(Enum):
     CERTAIN = auto()
 
 
-Source = Literal["phrase", "pattern", "protected", "cut"]
+Source = Literal["phrase", "pattern", "protected", "cut", "near miss"]
 """`cut` is the beginning of a match that the model would have completed if it had been let."""
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeVar
@@ -14,6 +15,7 @@ LONGEST_PHRASE = 1000
 Match = Literal["words", "forms"]
 Kind = Literal["email", "phone", "card", "us_ssn", "iban", "secret"]
 T = TypeVar("T")
+_ELLIPSIS = re.compile(r"^(?:\.{3,9}|…{1,3})|(?:\.{3,9}|…{1,3})$")
 
 
 class BlocklistError(ValueError):
@@ -26,8 +28,14 @@ class Phrase(NamedTuple):
     open_end: bool
 
 
+def without_ellipsis(entry: str) -> str:
+    """In `It goes without saying…`, the dots stand for the rest of a sentence."""
+    trimmed = _ELLIPSIS.sub("", entry.strip()) if ".." in entry or "…" in entry else entry
+    return trimmed if trimmed is entry or any(map(str.isalnum, trimmed)) else entry
+
+
 def parse_entry(entry: str, match_accents: bool = False) -> Phrase:
-    folded = fold(entry, match_accents).strip()
+    folded = fold(without_ellipsis(entry), match_accents).strip()
     phrase = folded.removeprefix("*").removesuffix("*")
     if not phrase:
         raise BlocklistError(

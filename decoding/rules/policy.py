@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from decoding.rules.blocklist import EMPTY_BLOCKLIST, Blocklist, version_of
-from decoding.rules.rule import OPERATOR, Rule
+from decoding.rules.rule import OPERATOR, Action, Rule
 
 
 @dataclass(frozen=True)
@@ -18,15 +18,19 @@ class Policy:
 
     @classmethod
     def of(
-        cls, listed: Blocklist = EMPTY_BLOCKLIST, rules: Iterable[Rule] = (), tenants: Iterable[str] = ()
+        cls,
+        listed: Blocklist = EMPTY_BLOCKLIST,
+        rules: Iterable[Rule] = (),
+        tenants: Iterable[str] = (),
+        action: Action = "auto",
     ) -> "Policy":
-        """The operator's policy. The entries of the list files, `listed`, form its first rule."""
-        return cls((Rule(OPERATOR, listed), *rules), frozenset(tenants))
+        """The operator's policy. The entries of the list files, `listed`, form its first rule, with `action`."""
+        return cls((Rule(OPERATOR, listed, action), *rules), frozenset(tenants))
 
     @cached_property
     def digest(self) -> str:
-        """A policy that is only a list has that list's digest, which `bridle check` shows."""
-        if [rule.name for rule in self.rules] == [OPERATOR] and not self.tenants:
+        """A lone list with the default action has that list's digest, which `bridle check` shows."""
+        if [(rule.name, rule.action) for rule in self.rules] == [(OPERATOR, "auto")] and not self.tenants:
             return self.rules[0].blocklist.digest
         facts = [sorted(self.tenants), *([rule.name, rule.blocklist.digest, *rule[2:]] for rule in self.rules)]
         return hashlib.sha256(json.dumps(facts).encode()).hexdigest()

@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 from decoding.rules.blocklist import Blocklist
 
-Action = Literal["stop", "rewind", "mask", "redact", "report"]
+Action = Literal["auto", "stop", "rewind", "mask", "redact", "report"]
 
 DEFAULT_REPLACEMENT = "[redacted]"
 OPERATOR, REQUEST = "operator", "request"
@@ -26,7 +26,11 @@ class Rule(NamedTuple):
     @property
     def steers(self) -> bool:
         """Steering tries to keep the model from writing a match. The guard redacts one that it writes anyway."""
-        return self.action in ("rewind", "mask")
+        return self.action in ("auto", "rewind", "mask")
+
+    @property
+    def rewinds(self) -> bool:
+        return self.action in ("auto", "rewind")
 
     @property
     def hides(self) -> bool:

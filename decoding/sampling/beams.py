@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -17,8 +18,9 @@ from decoding.steering.alternatives import Alternatives, alternatives
 from decoding.steering.choose import candidates_for, may_try
 from decoding.steering.dead_ends import cause_of_a_dead_end, retreat
 from decoding.steering.probes import append, go_on_probing, probe_a_branch, probe_a_choice
-from decoding.steering.rewind import bans_here, proven_match, recheck, rewind, step_in
+from decoding.steering.rewind import bans_here, leave_to_the_guard, proven_match, recheck, rewind, step_in, sure_matches
 from decoding.steering.steering import Steering, may_rewind
+from decoding.steering.sureness import first_doubt
 from decoding.steering.tokens import truncate
 
 
@@ -98,9 +100,13 @@ def _advance(
     elif restart:
         live, moves, finished = [restart], [Move(parent, len(restart.ids), None)], list(state.finished_beams)
         state = state._replace(rewinds=state.rewinds + 1)
-    for _, _, match in grown.dropped:
-        live, finished = ([step_in(row, match) for row in rows] for rows in (live, finished))
-    if grown.dropped:
+    met = [match for _, _, match in grown.dropped]
+    met += [match for row in (*live, *grown.finished) for match in sure_matches(row, options, steering)]
+    if met:  # An entry that one beam has met steps in for all of them.
+        live, finished = (
+            [leave_to_the_guard(reduce(step_in, met, row), options, steering) for row in rows]
+            for rows in (live, finished)
+        )
         finished = [row for row in finished if not proven_match(row, options, steering)]
     finished = sorted(finished, key=lambda row: -rank_of(row, options))[: options.num_beams]
 
@@ -113,7 +119,8 @@ def _advance(
 
 
 def _continuations(row: Row, model: Distribution, spec: TaskSpec, steering: Steering) -> Continuations:
-    options, bans, before = spec.options, bans_here(row), row
+    options, bans = spec.options, bans_here(row)
+    row = before = steering.with_sure_tokens(row, model, options)
     unavailable = steering.unavailable(row, options)
     banned: list[Masked] = [np.array(list(bans))] if bans else []
     wanted = options.beam_candidates + len(steering.lexicon.end_token_ids)
@@ -174,7 +181,9 @@ def _extend(beams: dict[int, Continuations], options: Options, steering: Steerin
                 hits[parent] = hit or match.hit
                 # The beam was on its way to the match. Its other continuations would only be misspellings.
                 is_begun = match.span.start < len(beam.row.text)
-                if is_begun and match.rule.action == "rewind" and may_rewind(row, match.rule):
+                if match.rule.action == "auto":
+                    is_begun = first_doubt(row, match) != len(beam.row.held)
+                if is_begun and match.rule.rewinds and may_rewind(row, match.rule):
                     doomed.add(parent)
             continue
         continued.add(parent)

@@ -15,8 +15,9 @@ from decoding.sampling.nucleus import key_of
 from decoding.spec import Options, TaskSpec
 from decoding.state import Row, Token
 from decoding.steering.alternatives import alternatives
+from decoding.steering.known import spared_token
 from decoding.steering.rewind import bans_here, step_in
-from decoding.steering.steering import Steering, may_rewind, spared_token
+from decoding.steering.steering import Steering, may_rewind
 
 MOST_REDRAWS = 256
 
@@ -60,6 +61,8 @@ def choose(row: Row, model: Distribution, spec: TaskSpec, steering: Steering) ->
     if token is None and bans:  # A rewind's ban is only a preference, so it is lifted if nothing else is left.
         final = np.array([token for token, ban in bans.items() if ban.is_final], np.int64)
         token = _masked_draw(available.without([*steering.blocked_ids(row), final]), row, options, key, steering)
+    if token is None and row.sure is not None:  # `auto` can still redact what it cannot steer from.
+        return choose(row._replace(sure=None), model, spec, steering)
     if token is None:
         return Choice(row, None, unblocked)
 
@@ -87,8 +90,9 @@ def may_try(row: Row, matches: list[Finding]) -> bool:
         if match.span.status in (Status.MAY_BE_EXCUSED, Status.EXCUSED_SO_FAR):
             return True
         # If the match is certain and lies in this one token, a rewind would only come back to this position.
-        gains = not match.is_certain or max(match.span.start, row.committed_length) < len(row.text) or bool(row.pending)
-        return match.rule.action == "rewind" and may_rewind(row, match.rule) and gains
+        is_begun = max(match.span.start, row.committed_length) < len(row.text) or bool(row.pending)
+        gains = not match.is_certain or (is_begun and match.rule.action == "rewind")
+        return match.rule.rewinds and may_rewind(row, match.rule) and gains
 
     is_a_second_try = any(not ban.is_final for ban in bans_here(row).values())
     return not matches or (not is_a_second_try and all(map(can_wait, matches)))
@@ -111,4 +115,4 @@ def whole_near_misses(row: Row, token: int, steering: Steering) -> list[Finding]
     """Those that lie wholly in this token, so that masking the token does what a rewind would."""
     if not row.stepped_in or steering.is_constrained(row):
         return []
-    return [each for each in steering.near_misses_with(row, token) if each.is_certain and each.span[0] >= len(row.text)]
+    return [each for each in steering.near_misses_with(row, token) if each.span.start >= len(row.text)]

@@ -14,8 +14,10 @@ from decoding.spec import MOST_LOOKAHEAD, Options, TaskSpec
 from decoding.state import Ending, Probe, Row, Token
 from decoding.steering.choose import candidates_for, whole_near_misses
 from decoding.steering.dead_ends import was_chosen_freely
+from decoding.steering.known import blanked, known_matches, spared_token
 from decoding.steering.rewind import bans_here, is_unsettled, matters
-from decoding.steering.steering import Steering, blanked, cut_matches, may_rewind, spared_token
+from decoding.steering.steering import Steering, may_rewind
+from decoding.steering.sureness import is_sure
 from decoding.steering.tokens import ending_at, extend, token_at, truncate
 
 MOST_PROBED = 2 * MOST_LOOKAHEAD
@@ -89,8 +91,9 @@ def _completes_a_stop(row: Row, grown: Row, options: Options, steering: Steering
     text = row.text + grown.held[len(row.held)].text
     if find_stop(text, len(row.text), options.stop) is None:
         return False
-    hidden = steering.hidden(grown) + cut_matches(grown, grown.text, 0)
-    text = blanked(text, (span[:2] for span, rule in hidden if span.is_match and rule.hides))
+    findings = steering.hidden(grown) + steering.findings(grown) + known_matches(grown, grown.text, 0)
+    hidden = (each.span for each in findings if each.span.is_match and (each.rule.hides or is_sure(grown, each)))
+    text = blanked(text, (span[:2] for span in hidden))
     if (start := find_stop(text, len(row.text), options.stop)) is None or not steering.grammar:
         return start is not None
     # Under a grammar, a stop string counts only where the text before it is complete.
@@ -156,6 +159,6 @@ def _findings(row: Row, steering: Steering) -> list[Finding]:
     kept = (
         Finding(span, rule)
         for span, rule in findings
-        if span.source != "cut" and (rule.hides or (rule.action == "rewind" and may_rewind(row, rule)))
+        if span.source != "cut" and (rule.hides or (rule.rewinds and may_rewind(row, rule)))
     )
     return sorted(kept, key=lambda each: (not each.rule.is_operators, each.is_opening, each.span.start))

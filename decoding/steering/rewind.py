@@ -1,11 +1,12 @@
 """Holds tokens that may become a match, goes back over them once they have, and commits the others."""
 
 from decoding.guard.findings import Finding
-from decoding.rules.rule import REQUEST
+from decoding.rules.rule import REQUEST, Hit
 from decoding.spec import Options
 from decoding.state import Ban, Row, Token
 from decoding.steering.dead_ends import before_any_dead_end, retreat, was_led_here
 from decoding.steering.steering import Steering, is_maskable, may_rewind
+from decoding.steering.sureness import first_doubt, is_one_token, is_sure
 from decoding.steering.tokens import token_at, truncate
 
 
@@ -40,19 +41,25 @@ def proven_match(row: Row, options: Options, steering: Steering) -> Finding | No
         each
         for each in steering.findings(row, is_over(row, options, steering))
         if each.is_certain and each.span.start < end and each.span.end > committed
-        if is_maskable(each) or may_rewind(row, each.rule)
+        if may_rewind(row, each.rule) or (is_maskable(each) and each.rule.action != "auto")
+        if not is_sure(row, each)
     )
     return min(proven, key=lambda each: each.span.start, default=None)
 
 
 def rewind(row: Row, match: Finding, steering: Steering) -> Row:
-    """Goes back to the match's first held token, or under `mask` to its last, and bans that token there."""
-    if row.ending and row.ending.tokens > row.committed:
+    """Goes back to one of the match's tokens, and bans that token there.
+
+    Under `rewind` it is the first, under `auto` the first that the model doubted, and under `mask` the last.
+    """
+    doubt = first_doubt(row, match) if match.rule.action == "auto" else None
+    if row.ending and row.ending.tokens > row.committed + (doubt or 0):
         row = truncate(row, row.ending.tokens - row.committed)
-    if was_led_here(row, token_at(row.held, match.span.start - row.committed_length), steering):
+    first = token_at(row.held, match.span.start - row.committed_length) if doubt is None else doubt
+    if was_led_here(row, first, steering):
         return retreat(row, match.hit, steering)
-    is_whole = match.rule.action == "rewind" and may_rewind(row, match.rule)
-    kept = token_at(row.held, (match.span.start if is_whole else match.span.end - 1) - row.committed_length)
+    is_whole = doubt is not None or (match.rule.rewinds and may_rewind(row, match.rule))
+    kept = first if is_whole else token_at(row.held, match.span.end - 1 - row.committed_length)
     kept = min(kept, len(row.held) - 1)  # The match may end in tokens that ran on past the reply's end.
     ban = Ban(row.committed + kept, row.held[kept].id, match.hit)
     row, requested = step_in(truncate(row, kept), match), row.request_rewinds + (not match.rule.is_operators)
@@ -61,9 +68,24 @@ def rewind(row: Row, match: Finding, steering: Steering) -> Row:
 
 def step_in(row: Row, match: Finding) -> Row:
     """From here on, the entry's near misses are avoided too."""
-    if match.rule.action != "rewind" or match.span.source != "phrase" or match.hit in row.stepped_in:
+    entry = Hit(match.rule.name, match.rule.action, match.span.entry)
+    if not match.rule.rewinds or match.span.source != "phrase" or entry in row.stepped_in:
         return row
-    return row._replace(stepped_in=(*row.stepped_in, match.hit))
+    return row._replace(stepped_in=(*row.stepped_in, entry))
+
+
+def sure_matches(row: Row, options: Options, steering: Steering) -> list[Finding]:
+    findings = steering.findings(row, is_over(row, options, steering)) if steering.has_auto else []
+    return [each for each in findings if each.is_certain and is_sure(row, each)]
+
+
+def leave_to_the_guard(row: Row, options: Options, steering: Steering) -> Row:
+    """Notes what `auto` does not steer. The guard finds a match itself, but must be told of a near miss."""
+    for match in sure_matches(row, options, steering):
+        row = step_in(row, match)
+        if match.span.source == "near miss" and not is_one_token(row, match):
+            row = row._replace(respelt=(*row.respelt, match))
+    return row
 
 
 def bans_here(row: Row) -> dict[int, Ban]:
@@ -92,8 +114,7 @@ def _before_any(findings: list[Finding], row: Row, steering: Steering) -> int:
     starts = [
         each.span.start
         for each in findings
-        if not each.is_certain
-        and (not each.is_opening or (each.rule.action == "rewind" and may_rewind(row, each.rule)))
+        if not each.is_certain and (not each.is_opening or (each.rule.rewinds and may_rewind(row, each.rule)))
     ]
     starts += [len(row.text)] * bool(row.pending and steering.steers_text)  # Any match could begin with that character.
     return token_at(row.held, min(starts) - row.committed_length) if starts else len(row.held)
@@ -105,7 +126,8 @@ def commit(row: Row, count: int) -> Row:
         return row
     outlet = row.outlet._replace(waiting=row.outlet.waiting + row.held[:count])
     probes = tuple(probe for probe in row.probes if probe.offset + len(probe.text) >= row.sent_length)
-    return row._replace(held=row.held[count:], outlet=outlet, probes=probes)
+    respelt = tuple(each for each in row.respelt if each.span.end > row.sent_length)
+    return row._replace(held=row.held[count:], outlet=outlet, probes=probes, respelt=respelt)
 
 
 def recheck(row: Row, steering: Steering) -> Row:

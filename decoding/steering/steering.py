@@ -4,28 +4,27 @@ The operator's rules read the model's text. The request's rules read it with the
 that nothing which they do depends on hidden text.
 """
 
-from collections.abc import Iterable, Sequence
-from os.path import commonprefix
+from collections.abc import Sequence
 
 from decoding.arrays import Ids, Masked
 from decoding.guard.findings import Finding, Scanner, settled
 from decoding.matching.budget import check_budget
 from decoding.matching.spans import Span, Status
 from decoding.rules.rule import Hit, Rule
+from decoding.sampling.logprobs import Distribution
 from decoding.sampling.penalties import untimely_end_tokens
 from decoding.spec import Options
 from decoding.state import Row
 from decoding.steering.compiled import CompiledList
 from decoding.steering.grammar import Grammar
+from decoding.steering.known import blanked, known_matches, spared_token
 from decoding.steering.lexicon import Lexicon
 from decoding.steering.near_misses import near_misses
-from decoding.steering.tokens import spell
+from decoding.steering.sureness import first_doubt, sure_tokens
+from decoding.steering.tokens import extend, spell
 
 FREE_REWINDS = 16
 TOKENS_PER_REWIND = 4
-
-BLANK = "\ud800"
-"""Stands for hidden text. It is half of a surrogate pair, so no request can hold it."""
 
 _INVISIBLE = "\u2060"  # Pads a blank to the length of the text that it hides. Matching skips it.
 
@@ -34,33 +33,6 @@ def may_rewind(row: Row, rule: Rule) -> bool:
     """The operator and the request each have a budget, so that a request cannot use up the operator's."""
     used = row.rewinds - row.request_rewinds if rule.is_operators else row.request_rewinds
     return used < FREE_REWINDS + len(row.ids) // TOKENS_PER_REWIND
-
-
-def spared_token(row: Row, is_cut: bool = False) -> int | None:
-    """The next token of a hidden match that a probe has found. The request may not keep the model from it.
-
-    With `is_cut`, only probes of a cut count.
-    """
-    for probe in (probe for probe in row.probes if probe.is_cut or not is_cut):
-        match, done = probe.match, len(row.ids) - probe.position
-        is_hidden = match and (match.rule.is_operators or match.rule.hides) and len(row.text) < match.span.end
-        if is_hidden and done < len(probe.ids) and row.ids[probe.position :] == probe.ids[:done]:
-            return probe.ids[done]
-    return None
-
-
-def cut_matches(row: Row, text: str, since: int) -> list[Finding]:
-    """As much of each match that a probe has found as `text` holds. It counts even if the row never completes it."""
-    findings = []
-    for probe in row.probes:
-        is_taken = probe.is_cut or row.ids[probe.position : probe.position + 1] == probe.ids[:1]
-        if probe.match and is_taken and len(text) >= probe.offset:
-            span, rule = probe.match
-            reached = probe.offset + len(commonprefix((text[probe.offset :], probe.text)))  # noqa: RUF071
-            status = Status.MAY_GO_ON if reached == len(text) <= span.end else Status.CERTAIN
-            if (end := min(reached, span.end)) > max(span.start, since):
-                findings.append(Finding(Span(span.start, end, status, span.entry, "cut"), rule))
-    return findings
 
 
 class Steering:
@@ -77,6 +49,7 @@ class Steering:
         self._id_rules = [(rule, compiled.token_ids) for rule, compiled in rules if len(compiled.token_ids)]
         self._steered = [(rule, compiled) for rule, compiled in rules if rule.steers and compiled.reads_text]
         self.steers_text, self.steers = bool(self._steered), bool(self._steered or self._id_rules)
+        self.has_auto = any(rule.action == "auto" for rule, _ in self._steered)
 
         every = Scanner(rules, lead, in_json=grammar is not None)
         self.operator = every.only(lambda rule: rule.is_operators)
@@ -96,6 +69,14 @@ class Steering:
             masked.append(self.grammar.forbidden(row.choice, row.ids))
         return masked
 
+    def with_sure_tokens(self, row: Row, model: Distribution, options: Options) -> Row:
+        if not self.has_auto:
+            return row
+        spellings = self.lexicon.token_bytes
+        return row._replace(
+            sure=sure_tokens(model, self.unavailable(row, options), spellings, self.is_constrained(row))
+        )
+
     def is_constrained(self, row: Row) -> bool:
         return self.grammar is not None and self.grammar.is_constrained(row.choice, row.ids)
 
@@ -109,13 +90,18 @@ class Steering:
         return next((Hit(rule.name, "mask", None) for rule in rules), None)
 
     def finishers(self, row: Row) -> list[Ids]:
-        """The tokens that would complete a phrase of a steered rule, as it is written."""
+        """The tokens that would complete a phrase of a steered rule, as it is written. `auto` spares sure ones."""
         masks = []
         for rule, compiled in self._steered:
+            if rule.action == "auto" and row.sure is None:
+                continue
             key = compiled, row.text if rule.is_operators else self._public(row, row.text)[0], row.pending
             if key not in self._finishers:
                 self._finishers[key] = [ids for ids in compiled.finishers(*key[1:], self._lead) if len(ids)]
-            masks += _masks(rule, self._finishers[key], row)
+            own = self._finishers[key]
+            for token in (row.sure or ()) if rule.action == "auto" else ():
+                own = [ids[ids != token] for ids in own]
+            masks += _masks(rule, own, row)
         return masks
 
     def text_with(self, row: Row, token: int) -> str:
@@ -132,16 +118,15 @@ class Steering:
         findings = self._yield_to_hidden(self._operator_steered.scan(text, since), row, text)
         if self._request_steered and token != spared_token(row):
             findings += self._request_steered.scan(self._public(row, text)[0], since)
-        return [
-            each for each in findings if not each.is_opening and each.span.end > len(row.text) and is_maskable(each)
-        ]
+        matches = [each for each in findings if not each.is_opening and each.span.end > len(row.text)]
+        return self._doubted_at(row, token, list(filter(is_maskable, matches)))
 
     def near_misses_with(self, row: Row, token: int) -> list[Finding]:
         text = self.text_with(row, token)
         findings = self._yield_to_hidden(self._near(self._operator_steered, row, text), row, text)
         if self._request_steered and token != spared_token(row):
             findings += self._near(self._request_steered, row, self._public(row, text)[0])
-        return findings
+        return self._doubted_at(row, token, [each for each in findings if each.is_certain])
 
     def findings(self, row: Row, has_ended: bool = False, with_near_misses: bool = True) -> list[Finding]:
         """What the steered rules find in the held text. The request's wait until the operator's have settled it."""
@@ -152,7 +137,7 @@ class Steering:
         with_near_misses = with_near_misses and bool(row.stepped_in) and not (row.held and row.held[-1].is_constrained)
         findings = self._operator_steered.scan(text, since)
         findings += self._near(self._operator_steered, row, text) if with_near_misses else []
-        findings += [each for each in cut_matches(row, text, since) if each.rule.steers]
+        findings += [each for each in known_matches(row, text, since) if each.rule.steers and each not in row.respelt]
         findings = self._yield_to_hidden(settled(findings) if has_ended else findings, row, text, has_ended)
         if self._request_steered:
             public, waiting = self._settled_public(row, self._request_steered)
@@ -189,13 +174,20 @@ class Steering:
             span.is_match and span.end > len(row.text) and rule.action != "report" for span, rule in findings
         )
 
+    def _doubted_at(self, row: Row, token: int, matches: list[Finding]) -> list[Finding]:
+        """`auto` masks a token only where a rewind would go back to that token."""
+        if not (matches and self.has_auto):
+            return matches
+        grown = extend(row, token, self.lexicon)
+        return [each for each in matches if each.rule.action != "auto" or first_doubt(grown, each) == len(row.held)]
+
     def _public(self, row: Row, text: str) -> tuple[str, int]:
         """The text with the operator's matches blanked out, and how much of it more text cannot change."""
         if not self._operator_blocking:
             return text, len(text)
         since = min(row.sent_length, len(text))
         findings = self._operator_blocking.scan(text, since)
-        findings += [each for each in cut_matches(row, text, since) if each.rule.is_operators]
+        findings += [each for each in known_matches(row, text, since) if each.rule.is_operators]
         hidden = [*row.outlet.hidden, *(span[:2] for span, _ in findings if span.is_match)]
         unsettled = (each.span.start for each in findings if not each.is_certain)
         return blanked(text, hidden, _INVISIBLE), max(min(unsettled, default=len(text)), 0)
@@ -211,20 +203,29 @@ class Steering:
         """The near misses of the entries that have stepped in, for the rules that may still rewind."""
         findings, since = [], min(row.committed_length, len(text))
         for rule, search in scanner.rules:
-            entries = tuple(hit.entry for hit in row.stepped_in if hit.rule == rule.name and hit.entry)
+            entries = tuple(hit.entry for hit in row.stepped_in if hit[:2] == (rule.name, rule.action) and hit.entry)
             if entries and may_rewind(row, rule):
                 if (key := (rule.name, entries, text, since)) not in self._near_misses:
                     spans = list(near_misses(entries, self.lexicon.match_accents).scan(text, since, self._lead))
                     self._near_misses[key] = search.without_allowed(spans, text, since, self._lead)
-                findings += [Finding(span, rule) for span in self._near_misses[key]]
-        return findings
+                findings += [Finding(span._replace(source="near miss"), rule) for span in self._near_misses[key]]
+        if not self.has_auto or all(each.is_opening for each in findings):
+            return findings
+        # A match that `auto` redacts stays in the text, where `Starbucks is` would pass for a misspelling of it.
+        taken = [each.span for each in (*scanner.scan(text, since), *row.respelt) if each.is_certain]
+        taken.append(Span(0, since, Status.CERTAIN))
+        return [
+            each
+            for each in findings
+            if each.rule.action != "auto" or each.is_opening or not any(map(each.span.overlaps, taken))
+        ]
 
     def _yield_to_hidden(self, findings: list[Finding], row: Row, text: str, has_ended: bool = False) -> list[Finding]:
         """A match that overlaps a hidden one is not steered, since a rewind could cut that one short and let it out."""
         if not self._operator_hiding or not any(each.span.is_match for each in findings):
             return findings
         hidden = self._operator_hiding.scan(text, row.sent_length)
-        hidden += [each for each in cut_matches(row, text, 0) if each.rule.hides and each.rule.is_operators]
+        hidden += [each for each in known_matches(row, text, 0) if each.rule.hides and each.rule.is_operators]
         hidden, kept = settled(hidden) if has_ended else hidden, []
         for span, rule in findings:
             check_budget()
@@ -235,17 +236,7 @@ class Steering:
 
 
 def is_maskable(finding: Finding) -> bool:
-    return finding.span.source in ("phrase", "protected")
-
-
-def blanked(text: str, spans: Iterable[tuple[int, int]], padding: str = BLANK) -> str:
-    """The text keeps its length, so places in it keep their meaning."""
-    done = 0
-    for start, end in sorted(spans):
-        if (end := min(end, len(text))) > max(start, done):
-            first, start = padding if 0 <= start < done else BLANK, max(start, done)
-            text, done = text[:start] + first + padding * (end - start - 1) + text[end:], end
-    return text
+    return finding.span.source in ("phrase", "near miss", "protected")
 
 
 def _by_action(scanner: Scanner) -> tuple[Scanner, Scanner]:

@@ -21,9 +21,10 @@ def extend(row: Row, token: Token | int, lexicon: Lexicon) -> Row:
     token = Token(token, 0.0, False, ()) if isinstance(token, int) else token
     is_end = token.id in lexicon.end_token_ids
     added, pending = spell(row.pending, b"" if is_end else lexicon.token_bytes[token.id])
-    token = token._replace(text=added, pending_before=row.pending, is_partial=bool(pending))
+    is_unsure = row.sure is not None and token.id not in row.sure
+    token = token._replace(text=added, pending_before=row.pending, is_partial=bool(pending), is_unsure=is_unsure)
     ids, held = (*row.ids, token.id), (*row.held, token)
-    return row._replace(ids=ids, text=row.text + added, pending=pending, held=held, is_complete=is_end)
+    return row._replace(ids=ids, text=row.text + added, pending=pending, held=held, sure=None, is_complete=is_end)
 
 
 def ending_at(row: Row, options: Options, grammar: Grammar | None, is_hidden: bool) -> tuple[Ending | None, bool]:
@@ -47,12 +48,15 @@ def truncate(row: Row, kept: int) -> Row:
     """Goes back to the first `kept` held tokens."""
     committed, dropped = row.committed, row.held[kept:]
     position = committed + kept
+    text = row.text[: len(row.text) - len(text_of(dropped))]
     return row._replace(
         ids=row.ids[:position],
-        text=row.text[: len(row.text) - len(text_of(dropped))],
+        text=text,
         pending=dropped[0].pending_before if dropped else row.pending,
         held=row.held[:kept],
         bans=tuple(ban for ban in row.bans if committed <= ban.position <= position),
+        respelt=tuple(each for each in row.respelt if each.span.end <= len(text)),
+        sure=None,
         probing=None,
         probes=tuple(probe for probe in row.probes if probe.position <= position),
         score=row.score - sum(token.score for token in dropped),

@@ -7,7 +7,7 @@ from decoding.matching.folding import fold
 from decoding.matching.letters import bare
 from decoding.matching.protected import WORDS_IN_A_ROW, words_of
 from decoding.matching.search import ListSearch
-from decoding.rules.blocklist import Blocklist, BlocklistError, parse_entry
+from decoding.rules.blocklist import Blocklist, BlocklistError, Match, parse_entry
 from decoding.rules.policy import Policy
 from decoding.rules.rule import DEFAULT_REPLACEMENT, REQUEST, Action, Rule
 from deployments.tokenizer.errors import bad_field
@@ -19,7 +19,10 @@ from deployments.tokenizer.http.fields import (
     Decoding,
 )
 
-PHRASE_FIELDS = ("blocked_phrases", "bad_words", "banned_strings")
+BORROWED_FIELDS = ("bad_words", "banned_strings")
+"""Other servers' fields. They keep their meaning there, which is `rewind` and `words`, unless a request sets those."""
+
+PHRASE_FIELDS = ("blocked_phrases", *BORROWED_FIELDS)
 
 
 def request_rules(fields: Decoding, match_accents: bool) -> Policy:
@@ -29,15 +32,23 @@ def request_rules(fields: Decoding, match_accents: bool) -> Policy:
         raise bad_field("blocked_phrases", f"with its other names it has more than {MOST_PHRASES:,} entries")
     _check_size(entries, MOST_PHRASE_CHARACTERS, match_accents)
     _check_size({"protected_text": texts}, MOST_PROTECTED_CHARACTERS, match_accents)
-    phrases = _phrases(fields, PHRASE_FIELDS, match_accents)
+    phrases = _phrases(fields, ("blocked_phrases",), match_accents)
+    borrowed = _phrases(fields, BORROWED_FIELDS, match_accents)
     allowed = _phrases(fields, ("allowed_phrases",), match_accents)
+    match: Match = fields.match if "match" in fields.model_fields_set else "words"
+    action: Action = fields.on_block if "on_block" in fields.model_fields_set else "rewind"
+    if (match, action) == (fields.match, fields.on_block):
+        phrases, borrowed = phrases + borrowed, []
     listed = Blocklist.of(
         phrases, fields.blocked_token_ids, match=fields.match, allowed=allowed, protected=_protected(texts)
     )
     kinds = Blocklist.of(match=fields.match, allowed=allowed, kinds=fields.blocked_kinds)
     kinds_action: Action = fields.on_block if fields.on_block in ("stop", "report") else "redact"
-    own = [(each, action) for each, action in ((listed, fields.on_block), (kinds, kinds_action)) if each]
-    if any(action == "redact" for _, action in own):
+    own = [(listed, fields.on_block), (Blocklist.of(borrowed, match=match, allowed=allowed), action)]
+    own = [(each, action) for each, action in (*own, (kinds, kinds_action)) if each]
+    # `auto` writes another replacement where its default is blocked.
+    writers = ("redact",) if fields.replacement == DEFAULT_REPLACEMENT else ("redact", "auto")
+    if any(action in writers for _, action in own):
         _check_replacement(fields.replacement, [each for each, _ in own], match_accents)
     return Policy(tuple(Rule(REQUEST, each, action, fields.replacement * (action != "stop")) for each, action in own))
 

@@ -11,8 +11,9 @@ from decoding.sampling import finalists
 from decoding.sampling.logprobs import Distribution
 from decoding.steering.compiled import CompiledList
 from decoding.steering.grammar import Grammar, Grammars
+from decoding.steering.known import known_matches
 from decoding.steering.lexicon import Lexicon
-from decoding.steering.steering import Steering, cut_matches
+from decoding.steering.steering import Steering
 from deployments.messages import Update
 from deployments.settings import Settings
 from deployments.tokenizer.http.body import validate
@@ -32,7 +33,7 @@ class Written(NamedTuple):
     choice: int
     text: str
     end: int  # The rest only ran on past the ending.
-    cut_matches: list  # (start, end, rule)
+    known_matches: list  # (start, end, rule)
     is_cut_off: bool  # It had no room to settle what it was in the middle of.
 
 
@@ -89,7 +90,7 @@ class Pipeline:
 
 
 def _cuts(row, text):
-    return [(span.start, span.end, rule) for span, rule in cut_matches(row, text, row.sent_length)]
+    return [(span.start, span.end, rule) for span, rule in known_matches(row, text, row.sent_length)]
 
 
 def _written(row, options, is_last, sent_cuts):

@@ -32,7 +32,7 @@ MODES = [
     {"num_beams": 2},
     {"num_beams": 3, "n": 3},
 ]
-ACTIONS = ["rewind", "rewind", "mask", "redact", "stop", "report"]
+ACTIONS = ["auto", "auto", "rewind", "mask", "redact", "stop", "report"]
 
 PHRASES = [
     "cat",
@@ -96,7 +96,7 @@ def check_the_reply_is_an_offline_edit(pipeline, seed):
     script, rules, operator = with_habits(rng), [], []
     for number in range(rng.randint(0, 3)):
         action, phrases = rng.choice(ACTIONS), tuple(rng.sample(PHRASES, rng.randint(0, 2)))
-        patterns = tuple(rng.sample(PATTERNS, rng.randint(not phrases, 1))) if action != "mask" else ()
+        patterns = tuple(rng.sample(PATTERNS, rng.randint(not phrases, 1))) if action not in ("auto", "mask") else ()
         allowed = ("cat dog", "blue moon river") * (not patterns and rng.random() < 0.2)
         operator.append(offline.Rule(action, rng.choice(["#", "#", "", " moon"]), phrases, patterns, allowed))
         listed = Blocklist.of(phrases, patterns=patterns, allowed=allowed)
@@ -118,7 +118,7 @@ def check_the_reply_is_an_offline_edit(pipeline, seed):
     named = {rule.name: twin for rule, twin in zip(rules, operator, strict=True)} | {REQUEST: request}
     expected = []
     for written in run.written:
-        known = [(max(start, 0), end, named[rule.name]) for start, end, rule in written.cut_matches]
+        known = [(max(start, 0), end, named[rule.name]) for start, end, rule in written.known_matches]
         ends = {"stop": fields.get("stop"), "may_stop": lambda text: not grammar or regex.fullmatch(grammar, text)}
         given = written.text, written.end, operator, [request], fields["prompt"], known
         expected += [(written, *offline.reply(*given, **ends, is_brief=is_brief)) for is_brief in (False, True)]

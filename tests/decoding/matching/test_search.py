@@ -106,3 +106,26 @@ def test_what_is_certain_stays_and_every_match_was_announced(match):
 
 def test_a_match_leaves_the_tags_around_it_alone():
     assert found("<b>Wal</b>mart</i> or <b>Walmart</b>.", ["walmart"]) == ["Wal</b>mart", "Walmart"]
+
+
+@pytest.mark.parametrize("entry", ["It goes without saying…", "It goes without saying ...", "…goes without saying…"])
+@pytest.mark.parametrize("match", ["words", "forms"])
+def test_an_ellipsis_at_an_end_of_an_entry_stands_for_the_rest_of_a_sentence(entry, match):
+    assert found("It goes without saying that", [entry], match)
+    assert found("Wait... and wait", ["...", "wait...*"], match) == ["Wait...", "..."]
+
+
+@pytest.mark.parametrize(
+    ("entry", "text", "is_blocked"),
+    [
+        ("U.S. Bank", "Please call us. Bank holidays are excluded", False),
+        ("Be.Live", "Let it be. Live music follows", False),
+        ("U.S. Bank", "at US. Bank", True),
+        ("U.S. Bank", "at us bank", True),
+        ("J.K. Rowling", "by j. k. Rowling", True),
+        ("St. Louis", "in St. Louis", True),
+        ("Amazon.com", "on Amazon. com", True),
+    ],
+)
+def test_a_form_does_not_run_across_the_end_of_a_sentence(entry, text, is_blocked):
+    assert bool(found(text, [entry])) == forms_rule.is_blocked(text, [entry]) == is_blocked

@@ -1,0 +1,48 @@
+"""The matches that only steering knows of, since the text does not spell them out. The guard is told of them."""
+
+from collections.abc import Iterable
+from os.path import commonprefix
+
+from decoding.guard.findings import Finding
+from decoding.matching.spans import Span, Status
+from decoding.state import Row
+
+BLANK = "\ud800"
+"""Stands for hidden text. It is half of a surrogate pair, so no request can hold it."""
+
+
+def spared_token(row: Row, is_cut: bool = False) -> int | None:
+    """The next token of a hidden match that a probe has found. The request may not keep the model from it.
+
+    With `is_cut`, only probes of a cut count.
+    """
+    for probe in (probe for probe in row.probes if probe.is_cut or not is_cut):
+        match, done = probe.match, len(row.ids) - probe.position
+        is_hidden = match and (match.rule.is_operators or match.rule.hides) and len(row.text) < match.span.end
+        if is_hidden and done < len(probe.ids) and row.ids[probe.position :] == probe.ids[:done]:
+            return probe.ids[done]
+    return None
+
+
+def known_matches(row: Row, text: str, since: int) -> list[Finding]:
+    """The near misses that are to be redacted, and as much of each match that a probe has found as `text` holds."""
+    findings = [each for each in row.respelt if since < each.span.end and each.span.start < len(text)]
+    for probe in row.probes:
+        is_taken = probe.is_cut or row.ids[probe.position : probe.position + 1] == probe.ids[:1]
+        if probe.match and is_taken and len(text) >= probe.offset:
+            span, rule = probe.match
+            reached = probe.offset + len(commonprefix((text[probe.offset :], probe.text)))  # noqa: RUF071
+            status = Status.MAY_GO_ON if reached == len(text) <= span.end else Status.CERTAIN
+            if (end := min(reached, span.end)) > max(span.start, since):
+                findings.append(Finding(Span(span.start, end, status, span.entry, "cut"), rule))
+    return findings
+
+
+def blanked(text: str, spans: Iterable[tuple[int, int]], padding: str = BLANK) -> str:
+    """The text keeps its length, so places in it keep their meaning."""
+    done = 0
+    for start, end in sorted(spans):
+        if (end := min(end, len(text))) > max(start, done):
+            first, start = padding if 0 <= start < done else BLANK, max(start, done)
+            text, done = text[:start] + first + padding * (end - start - 1) + text[end:], end
+    return text
