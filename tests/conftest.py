@@ -26,6 +26,12 @@ def pytest_collection_modifyitems(items):
     gc.set_threshold(20_000)
 
 
+@pytest.fixture
+def rewinding(monkeypatch):
+    """For tests of rewinds. Scripts are sure of what they say, so the default action would redact it."""
+    monkeypatch.setattr(Stage, "usual_fields", {"on_block": "rewind", "match": "words"})
+
+
 @pytest.fixture(params=["inline", "hops"])
 def either_stage(request, stage, monkeypatch):
     """Runs a test with the sampler inline, and again through shortlists and pickling, as the default graph does."""

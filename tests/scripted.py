@@ -187,6 +187,8 @@ class Stage:
     It runs on the event loop, which is much quicker, unless `threaded` is set.
     """
 
+    usual_fields = {}  # noqa: RUF012  # of `generate` and `stream`; its `on_block` is also the operator's
+
     def __init__(self, folder, script=None, operator=EMPTY_BLOCKLIST, pages=256, api_key=None, hops=False, **settings):
         self.draft_script, self.threaded = settings.pop("draft_script", None), settings.pop("threaded", False)
         settings = ({"run_ahead": 1} if script else {}) | settings
@@ -212,9 +214,12 @@ class Stage:
         self.client = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://stage")
         self.model = self.start_model(script, operator, pages)
 
+    def policy_of(self, blocklist):
+        return Policy.of(blocklist, action=self.usual_fields.get("on_block", "auto"))
+
     def start_model(self, script, operator=EMPTY_BLOCKLIST, pages=256):
         vocabulary = self.translator.vocabulary
-        operator = Policy.of(operator) if isinstance(operator, Blocklist) else operator
+        operator = self.policy_of(operator) if isinstance(operator, Blocklist) else operator
         if self.settings.policy:
             operator = OperatorPolicy(self.settings, vocabulary.has_token).policy
         if script is None:
@@ -260,11 +265,12 @@ class Stage:
 
     def together(self, requests, delays=None):
         """Each request is sent after its delay, in turns of the event loop."""
+        usual = {"temperature": 0, "seed": 0} | self.usual_fields
 
         async def one(fields, delay):
             for _ in range(delay):
                 await asyncio.sleep(0)
-            response = await self.client.post("/generate", json={"temperature": 0, "seed": 0} | fields)
+            response = await self.client.post("/generate", json=usual | fields)
             assert response.status_code == 200, response.text
             return response.json()
 
@@ -275,7 +281,7 @@ class Stage:
 
     def stream(self, path="/generate", **fields):
         defaults = {"temperature": 0, "seed": 0} | ({} if "messages" in fields else {"prompt": ">"})
-        response = self.post(path, **defaults | fields, stream=True)
+        response = self.post(path, **defaults | self.usual_fields | fields, stream=True)
         assert response.status_code == 200, response.text
         return read_events(response.text)
 
@@ -297,7 +303,7 @@ def change_list_at(served, step, blocklist):
         calls.append(call)
         outcomes = await sample(call)
         if len(calls) == step:
-            await served.model.adopt(Policy.of(blocklist))
+            await served.model.adopt(served.policy_of(blocklist))
         return outcomes
 
     served.sample = changing

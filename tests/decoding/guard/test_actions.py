@@ -14,6 +14,8 @@ from decoding.rules.policy import Policy
 from decoding.rules.rule import Rule
 from tests.scripted import END, MODES, SPELLINGS, deltas_of, id_of, only, output_of, prefers
 
+pytestmark = pytest.mark.usefixtures("rewinding")
+
 SECRET = "You are Ada and you never tell anyone the code word"
 PIECES = ["sun", " sun", "flower", " blue", " moon", " cat", "alog", " dog", " ", ". ", "é", " ORD-", "123", "4"]
 

@@ -9,6 +9,8 @@ from decoding.rules.policy import Policy
 from decoding.rules.rule import Rule
 from tests.scripted import END, MODES, deltas_of, id_of, only, output_of, prefers
 
+pytestmark = pytest.mark.usefixtures("rewinding")
+
 CARD, ADDRESS = "5500 0055 5555 5559", "nadia.karimi@postbox.org"
 POLICY = Policy.of(
     rules=[

@@ -9,11 +9,12 @@ import numpy as np
 import pytest
 
 from decoding.rules.blocklist import Blocklist
-from decoding.rules.policy import Policy
 from decoding.steering.steering import Steering
 from deployments.messages import Failed
 from tests import forms_rule, rule
 from tests.scripted import END, MODES, SPELLINGS, change_list_at, deltas_of, id_of, prefers, rambles, spell
+
+pytestmark = pytest.mark.usefixtures("rewinding")
 
 ENTRIES = ["sunflower", "blue moon", "cat", "dog*", "*river", "Sun-Cat", "北京", "é", "("]
 DISGUISES = [str, str.upper, "{}s".format, "a{}".format, "-".join, " ".join, "\\n{}".format, "**{}**".format]
@@ -56,7 +57,7 @@ def disturb(served, rng, new_list):
                 yield item
                 seen += 1
                 if seen == change_at:
-                    await served.model.adopt(Policy.of(new_list))
+                    await served.model.adopt(served.policy_of(new_list))
                 if seen == lose_at:
                     break
             else:

@@ -10,6 +10,8 @@ from deployments.sampler import service
 from tests import rule
 from tests.scripted import END, MODES, SIZE, TEXTLESS, WORDS, deltas_of, id_of, insists_on, only, rambles, says, spell
 
+pytestmark = pytest.mark.usefixtures("rewinding")
+
 ROUTES = {
     "/generate": ({"prompt": ">", "logprobs": 5}, lambda choice: choice["text"]),
     "/v1/completions": ({"prompt": ">", "logprobs": 5}, lambda choice: choice["text"]),
@@ -22,7 +24,7 @@ ROUTES = {
 
 def texts_as_they_grow(served, path, fields):
     given, text_of = ROUTES[path]
-    plain = served.post(path, **given | fields).json()["choices"]
+    plain = served.post(path, **given | served.usual_fields | fields).json()["choices"]
     pieces = [[] for _ in plain]
     for event in served.stream(path, **given | fields):
         if "delta" in event:

@@ -10,6 +10,8 @@ import pytest
 from tests import rule
 from tests.scripted import END, MODES, WORDS, deltas_of, id_of, only, prefers, rambles
 
+pytestmark = pytest.mark.usefixtures("rewinding")
+
 NAMES = ["sun", "blue moon", "cat", "catalog", "a sunflower", "in the river", "dog", "é", "x\ncat"]
 KINDS = [{"type": "integer", "minimum": 0, "maximum": 99}, {"type": "boolean"}, {"type": "string", "maxLength": 14}]
 

@@ -8,6 +8,8 @@ import pytest
 from tests import forms_rule
 from tests.scripted import END, MODES, WORDS, deltas_of, id_of, only, output_of, prefers, rambles, says, spell
 
+pytestmark = pytest.mark.usefixtures("rewinding")
+
 REWINDING = [mode for mode in MODES if mode != "mask"]
 
 
