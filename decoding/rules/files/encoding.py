@@ -21,11 +21,18 @@ _OTHER_FORMATS = {
 _LINE_END = re.compile("\r\n?|\n")
 _CONTROL = re.compile("[\x00-\x08\x0e-\x19\x1c-\x1f]")  # Leaves out ESC and DOS's end mark, which do occur in text.
 # chardet judges a file as a whole, so it calls an English list with a few foreign entries cp1252. Read as cp1252,
-# UTF-8 shows as "Ã©" or "â€™", Polish as "ma³y", and a Russian or Chinese word as "ïðèâåò".
+# UTF-8 shows as "Ã©" or "â€™", and a Russian or Chinese word as "ïðèâåò".
 _NOT_CP1252 = re.compile(
-    rb"(?:[\xc2-\xc8]|[\xe2\xef\xf0][\x80-\xbf]|\xe1[\xba\xbb])[\x80-\xbf]|[A-Za-z][\xb3\xb9\xbf][a-z]"
+    rb"(?:[\xc2-\xc8]|[\xe2\xef\xf0][\x80-\xbf]|\xe1[\xba\xbb])[\x80-\xbf]"
     rb"|(?<![A-Za-z])(?=[\x80-\xff]?[\xc0-\xff])[\x80-\x9f\xa1-\xff]{3}"
 )
+# Spellings that Western languages lack. As cp1252, Polish shows as "ma³y" or "byæ", and Czech as "èas" or "mìsto".
+_CENTRAL_EUROPEAN = re.compile(
+    r"(?im)[a-zóê][¹³¿¾º][a-zóêæ¹¿]|[a-zóê]{3}[¹³¿¾¥]|[³£¯¥¾][a-zóê¹]{2}|¿[a-zóê]+$|(?-i:Ÿ[a-z]|[a-z]Ÿ)|[aeioy]æ"
+    r"|œ(?:[mprwæ]|ci|\b)|è(?:[aeouyáíìk]|i(?!x)|n[aouáéíýì])|\bèl|ì[a-z]|[bmnptv]ì|ø[aiáéí]|[pt]øe"
+)
+# Turkish shows as "ýþýk". Icelandic has those letters too, but also vowels that Turkish lacks.
+_TURKISH = re.compile(r"(?is)\A(?!.*[áíóú]).*[ðýþ]")
 _REMEDY = "save the file as UTF-8, or name its encoding with --encoding"
 _NOT_TEXT = f"this is not a text file, or it is UTF-16 or UTF-32 with no byte-order mark; {_REMEDY}, such as utf-16-le"
 
@@ -67,10 +74,16 @@ def decode_text(data: bytes, encoding: str | None = None) -> DecodedText:
 
 def _as_windows_1252(data: bytes, detected: str) -> str:
     """Code pages share many letters, such as the é of "café". The guess matters only if it gives another text."""
-    if data.decode(detected, "replace") != data.decode("cp1252", "replace"):
+    text = data.decode("cp1252", "replace")
+    accented = "\n".join(line for line in text.splitlines() if not line.isascii())
+    if data.decode(detected, "replace") != text:
         problem = f"the file may be in {detected}"
     elif _NOT_CP1252.search(data):
         problem = "other parts of the file are not Windows-1252"
+    elif _CENTRAL_EUROPEAN.search(accented):
+        problem = "the file may be in cp1250"
+    elif _TURKISH.search(accented):
+        problem = "the file may be in cp1254"
     else:
         return _strictly(data, "cp1252")
     remedy = f"{_REMEDY} (Western European text is usually windows-1252)"

@@ -15,6 +15,10 @@ WESTERN = [
     "„Gruß“ für Jürgen",
     "Nous avons passé «\xa0un été\xa0» chez ma mère, puis nous sommes rentrés à Noël",
     "informação\n“está…”\n",
+    "Nestlé\ncrème brûlée\nsœur\nscène\n",
+    "perché\ncosì\ncaffè\nlunedì\npuò\n",
+    "smørrebrød\nMærsk\ntræ\nkøen\nhøy\n",
+    "¿Qué tal estás?\nseñor\npiso nº 5\n10 m³ de agua\n",
     "Acme®\n————\nMüller\n£100\n",
 ]
 LEGACY = {
@@ -91,6 +95,22 @@ def test_another_legacy_encoding_is_refused_with_the_guess_until_it_is_named(cod
     with pytest.raises(EncodingError, match=f"may be in {codec};.*--encoding"):
         decode_text(text.encode(codec))
     assert decode_text(text.encode(codec), codec) == (text, False)
+
+
+@pytest.mark.parametrize(
+    ("codec", "word"),
+    [
+        *(("cp1250", word) for word in ("głupi", "być", "świnia", "żaba", "Łódź", "łapówka", "mąż", "źle", "ktoś")),
+        *(("cp1250", word) for word in ("čas", "město", "příklad", "kočka", "článek", "před", "ľudia", "maşina")),
+        *(("cp1254", word) for word in ("ışık", "değil", "şey", "İzmir")),
+    ],
+)
+@pytest.mark.parametrize("others", ["", "Acme Corp\nfree money\nclick here\n" * 10], ids=["alone", "among English"])
+def test_a_central_european_or_turkish_word_is_refused_until_its_encoding_is_named(codec, word, others):
+    text = f"{others}{word}\r\n"
+    with pytest.raises(EncodingError, match="--encoding"):
+        decode_text(text.encode(codec))
+    assert decode_text(text.encode(codec), codec).text == f"{others}{word}\n"
 
 
 @pytest.mark.parametrize(("word", "codec"), [("мир", "cp1251"), ("мир", "koi8-r"), ("上海", "gbk"), ("mały", "cp1250")])
