@@ -59,7 +59,7 @@ def longest_pause(url: str, new_list: int | None) -> float:
 def main(path: Path) -> None:
     compile_times()
     path.write_text("phrases: []")
-    with bridle("--precision=int8", "--kv-cache-memory=180MiB", "--blocklist", path) as running:
+    with bridle("--precision=int8", "--kv-cache-memory=180MiB", "--removal-delay=0", "--blocklist", path) as running:
         url = running.url
         touch_the_cache(url)
         show("longest pause beside a request with no list", [longest_pause(url, None) for _ in range(5)], " ms")

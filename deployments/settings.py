@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ByteSize, Confi
 
 from decoding.rules.blocklist import Match
 from decoding.rules.files.options import ReadOptions
+from decoding.rules.rule import Action
 from model.errors import ModelError
 from model.networks.architecture import Architecture
 
@@ -40,8 +41,10 @@ class Settings(BaseModel):
     revision: str | None = Field(None, description="a branch, tag or commit of the model on the hub")
     served_model_name: str | None = Field(None, min_length=1, description="the model's name in the API")
     blocklist: Paths = Field((), description="a list file that is watched for changes; may be repeated")
-    match: Match = Field("words", description="how the list files and user_config match; forms also takes variants")
+    match: Match = Field("forms", description="how the list files and user_config match; words takes no variants")
+    on_block: Action = Field("auto", description="what happens at a match of the list files or user_config")
     policy: Path | None = Field(None, description="a policy file of rules and tenants, watched for changes")
+    removal_delay: float = Field(15, ge=0, description="the seconds a file must be unchanged before it lifts a block")
     audit_log: Path | None = Field(None, description="a file that gets a JSON line for each hit")
     column: str | None = Field(None, description="the column or key of the phrases: its name, or its number from 1")
     encoding: str | None = Field(None, description="the lists' encoding, if not UTF-8, UTF-16 or Windows-1252")

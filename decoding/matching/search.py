@@ -1,6 +1,8 @@
 """Searches text for everything on one list. It needs no vocabulary, so `bridle check` runs it as the server does."""
 
+from copy import copy
 from dataclasses import replace
+from typing import Self
 
 from decoding.matching.forms import Forms
 from decoding.matching.kinds import pattern_of
@@ -33,6 +35,12 @@ class ListSearch:
         letters = bare(text, match_accents)
         phrases = tuple(phrase for phrase in blocklist.phrases if bare(phrase, match_accents) in letters)
         return cls(replace(blocklist, phrases=phrases), match_accents)
+
+    def with_allowed_of(self, other: "ListSearch") -> Self:
+        """A search that shares this one's phrases. It is not for kinds, which build in what is allowed."""
+        changed = copy(self)
+        changed._allowed = other._allowed
+        return changed
 
     @property
     def reads_text(self) -> bool:

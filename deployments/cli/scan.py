@@ -49,12 +49,10 @@ def pieces_of(name: str, encoding: str | None) -> Iterator[Iterable[str]]:
                 raise CommandError(f"{name}: {problem}") from None
 
 
-def scan(pieces: Iterable[str], rules: Sequence[Rule], match_accents: bool) -> Iterator[Found]:
+def scan(pieces: Iterable[str], searches: Sequence[tuple[Rule, ListSearch]]) -> Iterator[Found]:
     """Every rule only reports here, so that a `stop` rule does not end the scan and the guard's text is the file's."""
-    by_name = {rule.name: rule for rule in rules}
-    guard = Guard(
-        Scanner([(rule._replace(action="report"), ListSearch(rule.blocklist, match_accents)) for rule in rules])
-    )
+    by_name = {rule.name: rule for rule, _ in searches}
+    guard = Guard(Scanner([(rule._replace(action="report"), search) for rule, search in searches]))
 
     def releases() -> Iterator[Release]:
         yield from map(guard.feed, pieces)

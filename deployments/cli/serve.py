@@ -23,6 +23,7 @@ METAVARS = dict.fromkeys(("blocklist", "policy", "audit_log"), "FILE") | {
     "cors_origin": "ORIGIN",
     "draft_model": "MODEL",
     "kv_cache_memory": "SIZE",
+    "removal_delay": "SECONDS",
     "request_timeout": "SECONDS",
 }
 

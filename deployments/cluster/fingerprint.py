@@ -12,7 +12,7 @@ from deployments.settings import Settings
 from model.checkpoint import Checkpoint
 from model.vocabulary import Vocabulary
 
-PROTOCOL = 1
+PROTOCOL = 2
 """Raise it when a message changes its meaning and keeps its fields. A change of fields is noticed without it."""
 
 LEAST_UNCOPIED_BYTES = 2**14

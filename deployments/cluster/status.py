@@ -11,6 +11,7 @@ class BlocklistStatus(BaseModel):
     token_ids: int
     error: str | None
     warning: str | None = None  # a reload has dropped most of a source's entries
+    waiting: str | None = None  # what a file has dropped is still in force
 
 
 class ReplicaStatus(BaseModel):
@@ -46,10 +47,13 @@ class Report(BaseModel):
 
 
 def weakest_list(reports: Sequence[Report]) -> BlocklistStatus | None:
-    """If the replicas differ, gives the list that has been in force longest, with all their errors and warnings."""
+    """If the replicas differ, gives the list that has been in force longest, with the messages of them all."""
     if not reports:
         return None
-    errors = dict.fromkeys(filter(None, (report.status.blocklist.error for report in reports)))
-    warnings = dict.fromkeys(filter(None, (report.status.blocklist.warning for report in reports)))
+
+    def of_all(key: str) -> str | None:
+        messages = (getattr(report.status.blocklist, key) for report in reports)
+        return "\n".join(dict.fromkeys(filter(None, messages))) or None
+
     oldest = min(reports, key=lambda report: report.list_since).status.blocklist
-    return oldest.model_copy(update={"error": "\n".join(errors) or None, "warning": "\n".join(warnings) or None})
+    return oldest.model_copy(update={key: of_all(key) for key in ("error", "warning", "waiting")})

@@ -24,7 +24,7 @@ from deployments.cluster.process import Handle, prepare_replica
 from deployments.cluster.rollout import RolloutStore
 from deployments.cluster.status import BlocklistStatus, ReplicaStatus, Report, Rollout
 from deployments.cluster.status_board import POST_SECONDS, StatusBoard
-from deployments.messages import Item, SourceStamp
+from deployments.messages import Item
 from deployments.model.autoscaling import autoscaling_stats
 from deployments.model.loading import load_model
 from deployments.model.metrics import ReplicaMetrics
@@ -46,7 +46,7 @@ class ModelReplica:
         self._id, self._rollout = serve.get_replica_context().replica_id.unique_id, rollout
         self._board, self._store, self._metrics = StatusBoard(), RolloutStore(rollout), ReplicaMetrics()
         self._posted: Report | None = None
-        self._saved: dict[str, SourceStamp] = {}
+        self._saved: dict[str, LastGood[Any]] = {}
         self._has_started = False
 
         checkpoint = Checkpoint(settings.model, settings.revision)
@@ -127,16 +127,17 @@ class ModelReplica:
                 self._model.stamp = self._model.stamp._replace(sources=sources)
 
     def _recall(self, name: str) -> LastGood[Any] | None:
-        good: LastGood[Any] | None = self._store.recall(name)
+        """Only at the start, so that no later reload waits for Ray's head."""
+        good: LastGood[Any] | None = None if self._has_started else self._store.recall(name)
         if good:
-            self._saved[name] = good.stamp
+            self._saved[name] = good
         return good
 
     async def _save_last_good(self) -> None:
         for good in self._operator.last_good:
             name = good.stamp.name
-            if self._saved.get(name) != good.stamp and await asyncio.to_thread(self._store.save, name, good):
-                self._saved[name] = good.stamp
+            if self._saved.get(name) is not good and await asyncio.to_thread(self._store.save, name, good):
+                self._saved[name] = good
 
     async def _report(self) -> None:
         while True:
@@ -173,6 +174,7 @@ class ModelReplica:
                 token_ids=sum(len(rule.blocklist.token_ids) for rule in policy.rules),
                 error=self._operator.error,
                 warning=self._operator.warning,
+                waiting=self._operator.waiting,
             ),
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),

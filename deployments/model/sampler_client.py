@@ -31,6 +31,7 @@ class SamplerClient:
         self._tasks, self._sample, self._make_steering = tasks, sample, make_steering
         self._timeouts = 0
         self._lanes: dict[object, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(CALLS_IN_A_LANE))
+        self._announced: Collection[str] = ()
         self._background: set[asyncio.Task[None]] = set()
 
     async def decide(self, ready: Ready, resend: Resend | None = None) -> None:
@@ -61,11 +62,12 @@ class SamplerClient:
 
     async def switch_to(self, policy: Policy) -> None:
         """Has the lists compiled before any call names them, so that running requests do not wait for that."""
-        call = Call([], policy.digest, tuple(policy.lists.values()))
+        lists = tuple(each.reference if each.digest in self._announced else each for each in policy.lists.values())
         with suppress(Exception):  # If no sampler answers, the first task that needs a list sends it again.
-            await self._sample(call)
+            await self._sample(Call([], policy.digest, lists))
+            self._announced = set(policy.lists)
         if any(running.scorer for running in self._tasks.by_scheduled.values()):
-            await self._make_steering((), call)
+            await self._make_steering((), Call([], policy.digest, tuple(policy.lists.values())))
         self.policy = policy
 
     async def prepare_scoring(self, job: Job) -> None:

@@ -1,42 +1,26 @@
-"""The policy in force: the last good policy file, beside the operator's list."""
+"""The policy in force: that of the list files, `user_config` and the policy file together."""
 
-import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from decoding.rules.blocklist import Blocklist, BlocklistError
+from decoding.rules.blocklist import BlocklistError
+from decoding.rules.files.inline import INLINE_SOURCE, read_inline
+from decoding.rules.files.joining import whole_policy
 from decoding.rules.files.options import ReadOptions
-from decoding.rules.files.policy_file import read_policy
-from decoding.rules.files.reader import ListFile, UnreadableFileError, read_blocklist
-from decoding.rules.policy import EMPTY_POLICY, Policy
-from deployments.messages import SourceStamp
-from deployments.policy.operator_list import OperatorList
-from deployments.policy.sources import LastGood, Recall, entries_of, recall_nothing, shrink_warning
-from deployments.policy.watch import FileWatch
+from decoding.rules.files.policy_file import read_named_list
+from decoding.rules.files.reader import read_blocklist, read_bytes
+from decoding.rules.policy import Policy
+from deployments.policy.policy_source import PolicySource
+from deployments.policy.sources import LastGood, ListFileSource, ListSource, Recall, Source, recall_nothing
+from deployments.policy.watch import WatchedFile, attempt
 from deployments.settings import Settings
-
-logger = logging.getLogger("ray.serve")
-
-POLICY_SOURCE = "policy file"
-NO_FILE = Policy()
-
-
-class _Read(NamedTuple):
-    file: Policy
-    lists: dict[Path, Blocklist]  # of the files that it names
-
-    def parts(self, name: str) -> dict[str, set[str | int]]:
-        """The entries of each file and of each rule, and all of them together."""
-        rules = {f"{name}, rule `{rule.name}`": entries_of(rule.blocklist) for rule in self.file.rules}
-        files = {str(path): entries_of(blocklist) for path, blocklist in self.lists.items()}
-        return files | rules | {name: set().union(*rules.values())}
 
 
 class OperatorPolicy:
-    """`policy` and `error` are replaced whole, so reading them never waits for a load."""
+    """`policy` is replaced whole, so reading it never waits for a load."""
 
     def __init__(
         self,
@@ -46,116 +30,75 @@ class OperatorPolicy:
         recall: Recall = recall_nothing,
     ) -> None:
         """Raises if a source is broken and no replica has had good rules from it."""
-        self._settings, self._has_token, self._clock = settings, has_token, clock
-        self._list = OperatorList(settings.blocklist, settings.read_options, has_token, clock, recall)
-        self._good: LastGood[_Read] | None = recall(POLICY_SOURCE) if settings.policy else None
-        self._file_error: str | None = None
-        self._watches: dict[Path, FileWatch] = {}
-        self._combined: tuple[object, object, Policy] = (None, None, EMPTY_POLICY)
-        self._combining = threading.Lock()
-        if settings.policy:
-            outcome = self._try_reading(settings.policy)
-            if isinstance(outcome, BlocklistError) and not self._good:
-                raise outcome
-            self._record(settings.policy, outcome)
-        self._combine()
 
-    @property
-    def policy(self) -> Policy:
-        return self._combined[2]
+        def open_list(path: Path, options: ReadOptions, in_policy: bool = True) -> ListFileSource:
+            read = read_named_list if in_policy else read_blocklist
+            file = WatchedFile(path, clock, lambda path: read(path, options, has_token))
+            return ListFileSource(f"{path} {options} {in_policy}", recall, file, settings.removal_delay)
+
+        self._settings, self._has_token = settings, has_token
+        self._files = [open_list(path, settings.read_options, False) for path in dict.fromkeys(settings.blocklist)]
+        self._inline = ListSource(INLINE_SOURCE, recall)
+        self._rules: PolicySource | None = None
+        if settings.policy:
+            self._rules = PolicySource(recall, WatchedFile(settings.policy, clock, read_bytes), settings, open_list)
+        if errors := _lines(source.error for source in self._sources if not source.good):
+            raise BlocklistError(errors)
+        self._joined: object = None
+        self._joining = threading.Lock()  # `poll` and `set_inline` run on different threads.
+        self._join()
 
     @property
     def last_good(self) -> list[LastGood[Any]]:
-        return [*self._list.last_good, *([self._good] if self._good else [])]
+        return [source.good for source in self._sources if source.good]
 
     @property
     def has_inline(self) -> bool:
-        return self._list.has_inline
+        return self._inline.good is not None
 
     @property
     def error(self) -> str | None:
-        return "\n".join(filter(None, (self._list.error, self._file_error))) or None
+        return _lines(source.error for source in self._sources)
 
     @property
     def warning(self) -> str | None:
-        return "\n".join(good.warning for good in self.last_good if good.warning) or None
+        return _lines(good.warning for good in self.last_good)
+
+    @property
+    def waiting(self) -> str | None:
+        return _lines(source.waiting for source in self._sources)
 
     def set_inline(self, config: object) -> None:
-        try:
-            self._list.set_inline(config)
-        finally:
-            self._combine()
+        """A config may have no `user_config`, but leaving it out never lifts entries that are in force."""
+        if config is None and not self._inline.in_force:
+            config = {"phrases": []}
+        outcome = attempt(INLINE_SOURCE, lambda: read_inline(config, self._settings.match_accents, self._has_token))
+        self._inline.take(outcome, INLINE_SOURCE, time.time())
+        if isinstance(outcome, BlocklistError):
+            raise outcome
+        self._join()
 
     def poll(self) -> None:
-        """Reloads what has changed and come to rest. Never raises."""
-        self._list.poll()
-        due = [watch.is_due() for watch in self._watches.values()]
-        if self._settings.policy and any(due) and all(watch.is_still for watch in self._watches.values()):
-            outcome = self._try_reading(self._settings.policy)
-            if all([watch.confirm_read() for watch in self._watches.values()]):  # noqa: C419  # Each must be asked.
-                self._record(self._settings.policy, outcome)
-        self._combine()
+        """Reloads what has changed. Never raises."""
+        for source in self._files:
+            source.poll()
+        if self._rules:
+            self._rules.poll()
+        self._join()
 
-    def _try_reading(self, path: Path) -> _Read | BlocklistError:
-        try:
-            return self._read(path)
-        except BlocklistError as error:
-            return error
-        except Exception as error:  # No file may end the watching. The error's own text could quote an entry.
-            return BlocklistError(f"{path}: reading failed ({type(error).__name__}); try `bridle check` on it")
+    @property
+    def _sources(self) -> list[Source[Any]]:
+        listed: list[Source[Any]] = [*self._files, self._inline]
+        return [*listed, self._rules, *self._rules.lists] if self._rules else listed
 
-    def _read(self, path: Path) -> _Read:
-        """Afterwards the policy is watched, with every file that this reading came to."""
-        known, self._watches = self._watches, {}
-        lists = {}
-
-        def watch(file: Path) -> None:
-            self._watches[file] = known.get(file) or FileWatch(file, self._clock)
-            if self._watches[file].is_special:
-                raise BlocklistError(f"{file}: this is a folder, pipe or device; give the path of a file")
-
-        def read_list(file: Path, options: ReadOptions) -> ListFile:
-            watch(file)
-            listed = read_blocklist(file, options, self._has_token)
-            lists[file] = listed.blocklist
-            return listed
-
-        watch(path)
-        return _Read(read_policy(path, self._settings.match_accents, read_list), lists)
-
-    def _record(self, path: Path, outcome: _Read | BlocklistError) -> None:
-        if isinstance(outcome, _Read):
-            self._accept(path, outcome)
-            return
-        if isinstance(outcome, UnreadableFileError):
-            self._watches[path].read_again_later()
-        if str(outcome) != self._file_error:
-            logger.error("The last good policy stays in force. %s", outcome)
-        self._file_error = str(outcome)
-
-    def _accept(self, path: Path, read: _Read) -> None:
-        before, file = self._good, read.file
-        digest = Policy.of(rules=file.rules, tenants=file.tenants).digest
-        if before and before.stamp.digest == digest:
-            shrunk = before.warning
-        elif shrunk := before and _shrink_warning(str(path), before.content, read):
-            logger.warning("Policy: %s", shrunk)
-        for warning in file.warnings:
-            if not before or warning not in before.content.file.warnings:
-                logger.warning("Policy: %s", warning)
-        stamp = SourceStamp(POLICY_SOURCE, digest, max(watch.written for watch in self._watches.values()))
-        self._good, self._file_error = LastGood(read, stamp, shrunk), None
-
-    def _combine(self) -> None:
-        with self._combining:  # `poll` and `set_inline` run on different threads.
-            listed, file = self._list.blocklist, self._good.content.file if self._good else NO_FILE
-            if listed is not self._combined[0] or file is not self._combined[1]:
-                match = self._settings.match
-                matched = listed if match == "words" else Blocklist.of(listed.phrases, listed.token_ids, match=match)
-                self._combined = listed, file, Policy.of(matched, file.rules, file.tenants)
+    def _join(self) -> None:
+        with self._joining:
+            lists = [source.in_force for source in (*self._files, self._inline)]
+            file = self._rules.in_force if self._rules else Policy()
+            if (lists, file) != self._joined:
+                self.policy = whole_policy(lists, self._settings.match, self._settings.on_block, file)
+            self._joined = lists, file
 
 
-def _shrink_warning(name: str, before: _Read, after: _Read) -> str | None:
-    """Names the smallest part that has shrunk. An entry that has only moved to another rule is not dropped."""
-    remaining = after.parts(name)[name]
-    return next(filter(None, (shrink_warning(*part, remaining) for part in before.parts(name).items())), None)
+def _lines(messages: Iterable[str | None]) -> str | None:
+    return "\n".join(dict.fromkeys(filter(None, messages))) or None

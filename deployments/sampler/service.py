@@ -59,7 +59,8 @@ class SamplerService:
         return Steering(self.lexicon, [(rule, (sent | operators)[rule.blocklist.digest]) for rule in rules])
 
     async def _compile(self, call: Call) -> tuple[Compiled, Compiled]:
-        operators = await self.lists.add_to_policy(call.operator_digest, call.operator_lists)
+        named = (rule.blocklist.reference for task in call.tasks for rule in task.rules)
+        operators = await self.lists.add_to_policy(call.operator_digest, (*call.operator_lists, *named))
         return operators, await self.lists.add_requests(call.request_lists)
 
     async def _answer(

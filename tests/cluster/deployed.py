@@ -31,7 +31,7 @@ rules:
 class Deployed:
     def __init__(self, cluster, model, list_file):
         self.cluster, self.list_file = cluster, list_file
-        self.args = {"model": str(model), "blocklist": [str(list_file)], "threads": 1}
+        self.args = {"model": str(model), "blocklist": [str(list_file)], "threads": 1, "removal_delay": 2}
         self.answered, self._undisturbed = [], {}
         self.client = httpx.Client(
             base_url=cluster.url, headers=cluster.headers, timeout=200, limits=httpx.Limits(max_connections=None)

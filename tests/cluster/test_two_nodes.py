@@ -29,6 +29,10 @@ pytestmark = pytest.mark.timeout(420)
 RELEASED = Path(__file__).parents[1] / "released/8fe4cd9"
 
 
+def version_of(phrases, token_ids=()):
+    return Blocklist.of(phrases, token_ids, match="forms").version
+
+
 @pytest.fixture(scope="module")
 def cluster():
     with two_nodes(KEY) as cluster:
@@ -125,10 +129,10 @@ def test_a_list_changes_under_load_and_a_broken_one_leaves_it_serving(deployed):
     with deployed.load(2) as replies:
         deployed.list_file.with_suffix(".new").write_text(f"{ENTRY}\n*a*\n")
         deployed.list_file.with_suffix(".new").replace(deployed.list_file)
-        wait_for(lambda: deployed.blocklist()["version"] == Blocklist.of([ENTRY, "*a*"]).version, pause=0.2)
+        wait_for(lambda: deployed.blocklist()["version"] == version_of([ENTRY, "*a*"]), pause=0.2)
 
         deployed.deploy(user_config={"phrases": ["*i*"], "token_ids": [70]})
-        version = Blocklist.of([ENTRY, "*a*", "*i*"], [70]).version
+        version = version_of([ENTRY, "*a*", "*i*"], [70])
         wait_for(lambda: deployed.blocklist()["version"] == version, pause=0.2)
 
         deployed.deploy(user_config={"phrases": ["*u*", "* "]})
@@ -143,12 +147,12 @@ def test_a_list_changes_under_load_and_a_broken_one_leaves_it_serving(deployed):
 
     deployed.list_file.write_text(f"{ENTRY}\n")
     deployed.deploy(user_config=None)
-    kept = Blocklist.of([ENTRY, "*i*"], [70]).version
+    kept = version_of([ENTRY, "*i*"], [70])
     wait_for(lambda: deployed.blocklist()["version"] == kept, pause=0.2)
     wait_for(lambda: "user_config: the only keys" in deployed.blocklist()["error"], pause=0.2)
 
     deployed.deploy()
-    restored = {"version": Blocklist.of([ENTRY]).version, "phrases": 1, "token_ids": 0, "error": None}
+    restored = {"version": version_of([ENTRY]), "phrases": 1, "token_ids": 0, "error": None, "waiting": None}
     restored["warning"] = "user_config: the last change dropped 2 of its 2 entries; check that this was meant"
     wait_for(lambda: deployed.blocklist() == restored, pause=0.2)
 

@@ -118,7 +118,7 @@ def shell(command, environment, folder):
 
 
 def check_serves(command, environment, workplace, stop_with, health_check=None):
-    command = [*command, "chars", "--blocklist", "list.txt"]
+    command = [*command, "chars", "--blocklist", "list.txt", "--on-block", "rewind"]
     with server(command, "ready at http://", environment, workplace) as running:
         reply = httpx.post(f"{running.url}/generate", json={"prompt": "the", "max_tokens": 60}, timeout=60).json()
         assert len(reply["text"]) == 60

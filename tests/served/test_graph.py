@@ -29,13 +29,14 @@ def test_three_deployments_serve_and_describe_themselves(running, client):
     assert httpx.get(f"{running.url}/health").json() == {"status": "ok"}
     info = client.get("/info")
     assert (info.json()["model"], info.json()["context_length"], info.json()["vocab_size"]) == (SMOL, 8192, 49152)
-    version = Blocklist.of(["Tchaikovsky"]).version
+    version = Blocklist.of(["Tchaikovsky"], match="forms").version
     assert info.json()["blocklist"] == {
         "version": version,
         "phrases": 1,
         "token_ids": 0,
         "error": None,
         "warning": None,
+        "waiting": None,
     }
     assert [replica_of(client)[key] for key in ("device", "precision", "kernels")] == ["cpu", "float32", "native"]
     assert "tchaikovsky" not in info.text.lower()
@@ -49,13 +50,16 @@ def test_a_start_prints_its_progress_and_none_of_rays_info_lines(running, client
     assert not [line for line in log.splitlines() if "INFO" in line and "Blocklist version" not in line]
 
 
-def test_a_changed_list_is_still_logged(running, list_file):
+def test_a_changed_list_is_logged_and_info_shows_a_removal_that_waits(running, client, list_file):
     """Bridle's own INFO lines share a logger with Ray's."""
     original = list_file.read_text()
-    for entries in (["Tchaikovsky", "Borodin"], original.split()):
-        list_file.write_text("\n".join(entries))
-        line = f"Blocklist version {Blocklist.of(entries).version} is in force"
-        wait_for(lambda line=line: line in running.log.read_text(), 30)
+    list_file.write_text("Borodin\n")
+    line = f"Blocklist version {Blocklist.of(['Tchaikovsky', 'Borodin'], match='forms').version} is in force"
+    wait_for(lambda: line in running.log.read_text(), 30)
+    assert "removed entries (1) stay in force" in wait_for(
+        lambda: client.get("/info").json()["blocklist"]["waiting"], 10
+    )
+    list_file.write_text(original)
 
 
 def test_the_printed_curl_line_works(running):

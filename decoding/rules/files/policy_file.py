@@ -4,20 +4,24 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from threading import Lock
+
+from cachetools import LRUCache, cached
 
 from decoding.matching.patterns import check_pattern
 from decoding.matching.search import ListSearch
-from decoding.rules.blocklist import Blocklist, BlocklistError
+from decoding.rules.blocklist import Blocklist, BlocklistError, Match
 from decoding.rules.files.doubts import ONE_PHRASE, SEPARATOR
 from decoding.rules.files.encoding import EncodingError, decode_text
 from decoding.rules.files.entries import MOST_PHRASES, Entries, EntryError
+from decoding.rules.files.joining import default_replacement, joined
 from decoding.rules.files.nodes import Node
 from decoding.rules.files.options import ReadOptions
 from decoding.rules.files.policy_fields import PolicyFields, RuleFields, line_of, validate
 from decoding.rules.files.reader import ListFile, read_blocklist, read_bytes
 from decoding.rules.files.yaml_nodes import parse_yaml
 from decoding.rules.policy import Policy
-from decoding.rules.rule import DEFAULT_REPLACEMENT, OPERATOR, REQUEST, Action, Rule
+from decoding.rules.rule import OPERATOR, REQUEST, Action, Rule
 
 MOST_POLICY_PHRASES = 5 * MOST_PHRASES
 
@@ -27,18 +31,36 @@ ReadList = Callable[[Path, ReadOptions], ListFile]
 def read_tenants(path: Path) -> Mapping[str, str] | None:
     """Maps each key's SHA-256 to its tenant, without reading the lists. None if the file has no `tenants`."""
     with _faults_in(path):
-        fields, _ = _read(path)
+        fields, _ = _parse(read_bytes(path))
     return None if fields.tenants is None else {it.key_sha256.lower(): name for name, it in fields.tenants.items()}
 
 
-def read_policy(path: Path, match_accents: bool = False, read_list: ReadList = read_blocklist) -> Policy:
+def read_named_list(path: Path, options: ReadOptions, has_token: Callable[[int], bool] = lambda _: True) -> ListFile:
+    """A file that a policy names takes its column and its encoding from the policy, so its messages name no flags."""
+
+    def as_keys(message: str) -> str:
+        return message.replace("--column", "`column`").replace("--encoding", "`encoding`")
+
+    try:
+        listed = read_blocklist(path, options, has_token)
+    except BlocklistError as error:
+        raise type(error)(as_keys(str(error))) from None
+    return replace(listed, warnings=tuple(map(as_keys, listed.warnings)))
+
+
+def read_policy(path: Path, match_accents: bool = False) -> Policy:
+    return parse_policy(path, read_bytes(path), match_accents, read_named_list)
+
+
+def parse_policy(path: Path, data: bytes, match_accents: bool, read_list: ReadList) -> Policy:
+    """A rule with large lists comes out as several rules of one name, one for each list."""
     warnings: list[str] = []
     with _faults_in(path):
-        fields, document = _read(path)
+        fields, document = _parse(data)
         rules = []
         for index, given in enumerate(fields.rules):
             reader = _RuleReader(path, document, index, given, match_accents)
-            rules.append(reader.rule(read_list))
+            rules += reader.rules(read_list)
             warnings += reader.warnings
             if sum(len(rule.blocklist.phrases) for rule in rules) > MOST_POLICY_PHRASES:
                 raise reader.fault(f"the rules together pass the limit of {MOST_POLICY_PHRASES:,} phrases here")
@@ -55,8 +77,8 @@ def _faults_in(path: Path) -> Iterator[None]:
         raise BlocklistError(f"{path}, line {error.place}: {error}") from None
 
 
-def _read(path: Path) -> tuple[PolicyFields, Node]:
-    documents = [each for each in parse_yaml(decode_text(read_bytes(path)).text) if each.value != ""]
+def _parse(data: bytes) -> tuple[PolicyFields, Node]:
+    documents = [each for each in parse_yaml(decode_text(data).text) if each.value != ""]
     if not documents:
         raise EntryError(1, "the file is empty; for no rules, write `format: 1` and `rules: []`")
     if len(documents) > 1:
@@ -88,26 +110,23 @@ class _RuleReader:
     def fault(self, problem: str, *place: int | str) -> EntryError:
         return EntryError(self._line(*place), problem)
 
-    def rule(self, read_list: ReadList) -> Rule:
+    def rules(self, read_list: ReadList) -> list[Rule]:
         given = self._given
         if not given.model_fields_set & {"phrases", "files", "kinds", "patterns", "protect"}:
             raise self.fault("the rule has nothing to match; give it phrases, files, kinds, patterns or protect")
         if given.protect and given.allow:
             raise self.fault("`allow` does not apply to protected text; give `protect` a rule of its own", "allow")
-        lists = [self._file(at, read_list) for at in range(len(given.files))]
-        blocklist = Blocklist.of(
-            [*self._phrases("phrases"), *(phrase for each in lists for phrase in each.phrases)],
-            [token for each in lists for token in each.token_ids],
-            match=given.match,
-            allowed=self._phrases("allow"),
-            patterns=self._patterns(),
-            kinds=given.kinds,
-        )
-        action = self._action()
-        if blocklist.token_ids and action not in ("rewind", "mask"):
+        files = [self._file(at, read_list) for at in range(len(given.files))]
+        own = Blocklist.of(self._phrases("phrases"), patterns=self._patterns(), kinds=given.kinds)
+        allowed, action = self._phrases("allow"), self._action()
+        if any(each.token_ids for each in files) and action not in ("auto", "rewind", "mask"):
             raise self.fault(f"a file holds token ids, which are always masked and cannot take `{action}`", "files")
-        shown = self._shown(action, blocklist)
-        return Rule(given.name, blocklist, action, shown, tuple(given.tenants), given.protect is not None)
+        lists = joined([own, *files], given.match, allowed)
+        shown = self._shown(action, [own, *files], allowed)
+        return [
+            Rule(given.name, each, action, shown, tuple(given.tenants), given.protect is not None and each is lists[0])
+            for each in lists
+        ]
 
     def _line(self, *place: int | str) -> int:
         return line_of(self._document, ("rules", self._index, *place))
@@ -127,8 +146,8 @@ class _RuleReader:
         try:
             listed = read_list(self._path.parent / named.path, options)
         except BlocklistError as error:
-            raise type(error)(f"{self._path}, line {self._line('files', at)}: {_as_keys(str(error))}") from None
-        self.warnings += map(_as_keys, listed.warnings)
+            raise type(error)(f"{self._path}, line {self._line('files', at)}: {error}") from None
+        self.warnings += listed.warnings
         return listed.blocklist
 
     def _patterns(self) -> list[str]:
@@ -145,28 +164,32 @@ class _RuleReader:
         if given.action == "mask" and has_patterns:
             raise self.fault("`mask` would let all but the end of a kind or a pattern out; use `redact`", "action")
         sources: dict[Action, object] = {
-            "rewind": given.phrases or given.files,
+            "auto": given.phrases or given.files,
             "redact": has_patterns,
             "stop": given.protect,
         }
         defaults = [action for action, source in sources.items() if source]
         if given.action is None and len(defaults) > 1:
             raise self.fault("the rule mixes entries whose default actions differ; give it an `action`")
-        return given.action or next(iter(defaults), "rewind")
+        return given.action or next(iter(defaults), "auto")
 
-    def _shown(self, action: Action, blocklist: Blocklist) -> str:
+    def _shown(self, action: Action, lists: list[Blocklist], allowed: tuple[str, ...]) -> str:
         """What the reader gets for a match. A rule on trial with `report` may already have it."""
-        for key, needed in (("replacement", "redact"), ("message", "stop")):
+        match, accents = self._given.match, self._options.match_accents
+        for key, needed in (("replacement", ("redact", "auto")), ("message", ("stop",))):
             if (text := getattr(self._given, key)) is None or action == "report":
                 continue
-            if action != needed:
-                raise self.fault(f"`{key}` is only for `action: {needed}`, and this rule's action is {action}", key)
-            if ListSearch(blocklist, self._options.match_accents).matches(text):
+            if action not in needed:
+                actions = " or ".join(f"`action: {each}`" for each in needed)
+                raise self.fault(f"`{key}` is only for {actions}, and this rule's action is {action}", key)
+            near = joined([each for each in lists if _matches(each, match, text, accents)], match, allowed)
+            if any(ListSearch.narrowed(each, text, accents).matches(text) for each in near):
                 raise self.fault(f"the rule matches its own `{key}`; choose another", key)
             return str(text).rstrip("\n")
-        return "" if action in ("stop", "report") else DEFAULT_REPLACEMENT
+        return default_replacement(action)
 
 
-def _as_keys(message: str) -> str:
-    """A file that a policy names takes its column and its encoding from the policy, and not from flags."""
-    return message.replace("--column", "`column`").replace("--encoding", "`encoding`")
+@cached(LRUCache(1024), key=lambda blocklist, *rest: (blocklist.digest, *rest), lock=Lock())
+def _matches(blocklist: Blocklist, match: Match, text: str, match_accents: bool) -> bool:
+    """Remembered, since every edit of a policy asks again about its unchanged lists."""
+    return bool(ListSearch.narrowed(replace(blocklist, match=match), text, match_accents).matches(text))

@@ -11,6 +11,7 @@ from deployments.cli.main import main
 
 FILES = Path(__file__).parents[2] / "decoding" / "rules" / "files" / "files"
 EXPECTED = json.loads((FILES / "expected.json").read_bytes())
+VERSION = Blocklist.of(EXPECTED, match="forms").version
 COMMAND = [sys.executable, "-c", "from deployments.cli.main import main; raise SystemExit(main())", "check"]
 
 
@@ -31,14 +32,14 @@ def test_the_entries_and_how_they_were_found_are_shown(check):
     *entries, summary, reading = out.splitlines()
     assert (status, err) == (0, "")
     assert [entry.strip() for entry in entries] == EXPECTED
-    assert summary.endswith(f"7 phrases and 0 token ids, version {Blocklist.of(EXPECTED).version}")
+    assert summary.endswith(f"7 phrases and 0 token ids, version {VERSION}")
     assert "column 2, 'Word', below the header on line 3" in reading
 
 
 def test_json_stays_apart_from_warnings(check):
     status, out, err = check("--json", FILES / "notepad-ansi.txt")
     assert status == 0
-    assert json.loads(out) == {"version": Blocklist.of(EXPECTED).version, "phrases": EXPECTED, "token_ids": []}
+    assert json.loads(out) == {"version": VERSION, "phrases": EXPECTED, "token_ids": []}
     assert "--encoding" in err
 
 
@@ -52,6 +53,8 @@ def test_its_json_is_a_list_file_with_the_same_version(check, tmp_path):
     ("text", "flags", "found"),
     [
         ("ACME-corp sells cryptocurrency", [], ["Acme Corp", "crypto*"]),
+        ("#AcmeCorpDeals", [], ["Acme Corp"]),
+        ("#AcmeCorpDeals", ["--match", "words"], []),
         ("a cafe", [], ["café"]),
         ("a cafe", ["--match-accents"], []),
         ("nothing in the cafeteria", [], []),

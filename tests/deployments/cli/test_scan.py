@@ -1,10 +1,12 @@
 import io
 import json
 import random
+import shutil
 from pathlib import Path
 
 import pytest
 
+from decoding.matching.search import ListSearch
 from decoding.rules.files.policy_file import read_policy
 from deployments.cli.main import main
 from deployments.cli.scan import scan
@@ -40,12 +42,47 @@ def test_standard_input_with_a_list_file(tmp_path, monkeypatch, capsys, match, l
     assert [json.loads(line)["line"] for line in capsys.readouterr().out.splitlines()] == lines
 
 
+@pytest.fixture
+def months(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("jan.txt").write_text("Hello\nHooli")
+    Path("feb.txt").write_text("4111 1111 1111 1111\nhoolis")
+    Path("list.txt").write_text("Hooli\n")
+    shutil.copy(EXAMPLE, "P")
+
+
+@pytest.mark.parametrize(
+    ("command", "hits"),
+    [
+        ("--policy P --scan jan.txt feb.txt", ["feb.txt 1 redact"]),
+        ("--scan feb.txt --policy P --scan jan.txt", ["feb.txt 1 redact"]),
+        ("list.txt --scan jan.txt feb.txt", ["jan.txt 2 auto", "feb.txt 2 auto"]),
+        ("list.txt --policy P --scan feb.txt --on-block stop", ["feb.txt 1 redact", "feb.txt 2 stop"]),
+        ("--scan jan.txt list.txt", ["jan.txt 2 auto"]),
+        ("--scan jan.txt feb.txt --match words list.txt", ["jan.txt 2 auto"]),
+    ],
+)
+def test_every_text_is_scanned_and_a_list_is_still_a_list(months, capsys, command, hits):
+    assert main(["check", "--json", *command.split()]) == 1
+    found = map(json.loads, capsys.readouterr().out.splitlines())
+    assert [f"{hit['file']} {hit['line']} {hit['action']}" for hit in found] == hits
+
+
+def test_with_several_texts_each_hit_names_its_own_and_the_totals_are_of_all(months, capsys):
+    assert main(["check", "list.txt", "--scan", "jan.txt", "feb.txt"]) == 1
+    assert capsys.readouterr().out.splitlines() == [
+        *(f"{month}.txt, line 2: operator (auto): Hooli" for month in ("jan", "feb")),
+        *("operator: 2 hits", "2 hits in all"),
+    ]
+
+
 def test_the_hits_do_not_depend_on_where_the_pieces_end():
     rules, rng, text = read_policy(Path(EXAMPLE)).rules, random.Random(0), (TEXT + " 415-555-0132 \n") * 60
-    whole = list(scan([text], rules, False))
+    searches = [(rule, ListSearch(rule.blocklist, False)) for rule in rules]
+    whole = list(scan([text], searches))
     assert len(whole) == 5 * 60
     for size in (7, rng.randint(20, 90), 1000):
-        assert list(scan((text[at : at + size] for at in range(0, len(text), size)), rules, False)) == whole
+        assert list(scan((text[at : at + size] for at in range(0, len(text), size)), searches)) == whole
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "cp1252"])
@@ -69,7 +106,8 @@ def test_a_policy_is_shown_as_it_is_read(capsys):
 
 
 @pytest.mark.parametrize(
-    "arguments", [[], ["--policy", EXAMPLE, "--match", "forms"], ["--policy", EXAMPLE, "--scan", "no"]]
+    "arguments",
+    [[], ["--policy", EXAMPLE, "--match", "forms"], ["--policy", EXAMPLE, "--scan", "no"], ["--scan", *[EXAMPLE] * 3]],
 )
 def test_a_mistake_is_one_line(arguments, capsys):
     assert main(["check", *arguments]) == 2

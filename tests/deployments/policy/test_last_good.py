@@ -1,18 +1,13 @@
 """What a new replica takes from the replicas before it, and the warning about a reload that drops most entries."""
 
 import hashlib
-import logging
 
 import pytest
 
 from decoding.rules.blocklist import BlocklistError
 from deployments.messages import ListStamp
-from deployments.policy import operator_list, operator_policy
-from deployments.policy.operator_policy import OperatorPolicy
-from deployments.settings import Settings
 from deployments.tokenizer.errors import ApiError
-from deployments.tokenizer.keys import Keys
-from tests.scripted import pickled
+from tests.deployments.policy.watched import PAST_THE_DELAY, Watched
 from tests.servers import wait_for
 
 POLICY = f"""format: 1
@@ -25,22 +20,12 @@ rules:
 FILES = {"list.txt": "spam\neggs\nham\n", "policy.yaml": POLICY, "fish.txt": "cod\npike\ncarp\n"}
 
 
-class Replica:
-    def __init__(self, folder, after=None):
-        self.now = 0.0
-        settings = Settings(blocklist=str(folder / "list.txt"), policy=folder / "policy.yaml")
-        saved = pickled({good.stamp.name: good for good in after.rules.last_good}) if after else {}
-        self.rules = OperatorPolicy(settings, bool, lambda: self.now, saved.get)
-        self.keys = Keys(None, settings.policy, lambda: self.now, after and pickled(after.keys.tenants))
+def start(folder, after=None):
+    return Watched(after, blocklist=str(folder / "list.txt"), policy=folder / "policy.yaml")
 
-    def wait(self):
-        for _ in range(12):
-            self.now += 0.25
-            self.rules.poll()
-            self.keys.poll()
 
-    def stamp(self, *replaced):
-        return ListStamp(self.rules.policy.digest, 0, replaced, tuple(good.stamp for good in self.rules.last_good))
+def stamp(replica, *replaced):
+    return ListStamp(replica.policy.digest, 0, replaced, tuple(good.stamp for good in replica.operator.last_good))
 
 
 @pytest.fixture
@@ -53,40 +38,40 @@ def folder(tmp_path):
 @pytest.mark.parametrize("name", FILES)
 @pytest.mark.parametrize("spoil", [lambda path: path.write_text(""), lambda path: path.unlink()])
 def test_a_new_replica_takes_the_last_good_rules_of_a_broken_file(folder, name, spoil):
-    first = Replica(folder)
+    first = start(folder)
     spoil(folder / name)
     with pytest.raises(BlocklistError, match=name):
-        Replica(folder)
-    third = Replica(folder, after=Replica(folder, after=first))
-    assert third.rules.policy == first.rules.policy
-    assert name in third.rules.error
+        start(folder)
+    third = start(folder, after=start(folder, after=first))
+    assert third.policy == first.policy
+    assert name in third.operator.error
     assert third.keys.tenant_of("Bearer north-key") == "north"
 
     (folder / name).write_text(FILES[name].replace("spam", "jam").replace("kiwi", "owl").replace("cod", "bass"))
-    third.wait()
-    assert third.rules.error is None
-    assert third.rules.policy == Replica(folder).rules.policy != first.rules.policy
+    third.wait(PAST_THE_DELAY)
+    assert third.operator.error is None
+    assert third.policy == start(folder).policy != first.policy
 
 
 def test_a_good_file_comes_before_what_was_saved(folder):
-    first = Replica(folder)
+    first = start(folder)
     (folder / "list.txt").write_text("spam\neggs\njam\n")
-    assert Replica(folder, after=first).rules.policy == Replica(folder).rules.policy != first.rules.policy
+    assert start(folder, after=first).wait(PAST_THE_DELAY).policy == start(folder).policy != first.policy
 
 
 @pytest.mark.parametrize("config", [None, {"phrases": 7}])
 def test_old_and_new_replicas_agree_under_a_missing_or_broken_user_config(folder, config):
-    old = Replica(folder)
-    old.rules.set_inline({"phrases": ["toast"]})
-    good, new = old.rules.policy, Replica(folder, after=old)
+    old = start(folder)
+    old.operator.set_inline({"phrases": ["toast"]})
+    good, new = old.policy, start(folder, after=old)
     for replica in (old, new):
         with pytest.raises(BlocklistError):
-            replica.rules.set_inline(config)
-        assert (replica.rules.policy, replica.rules.has_inline) == (good, True)
+            replica.operator.set_inline(config)
+        assert (replica.policy, replica.operator.has_inline) == (good, True)
 
 
 def test_a_deployment_needs_no_user_config_and_no_broken_one(folder):
-    rules = Replica(folder).rules
+    rules = start(folder).operator
     with pytest.raises(BlocklistError):
         rules.set_inline({"phrases": 7})
     assert not rules.has_inline
@@ -95,10 +80,10 @@ def test_a_deployment_needs_no_user_config_and_no_broken_one(folder):
 
 
 def test_a_new_tokenizer_does_not_open_a_server_whose_last_tenant_was_removed(folder):
-    first = Replica(folder)
+    first = start(folder)
     (folder / "policy.yaml").write_text("format: 1\nrules: []\n")
     with pytest.raises(ApiError):
-        Replica(folder, after=first).keys.tenant_of("")
+        start(folder, after=first).keys.tenant_of("")
 
 
 @pytest.mark.parametrize("name", FILES)
@@ -107,11 +92,12 @@ def test_a_request_goes_on_after_the_operator_has_gone_back(folder, name):
         """Until the file system's clock has moved past every file."""
         latest = max(path.stat().st_ctime_ns for path in folder.iterdir())
         wait_for(lambda: (folder / name).write_text(content) and (folder / name).stat().st_ctime_ns > latest + 1000)
-        return Replica(folder)
+        return start(folder)
 
-    lagging = Replica(folder).stamp()
-    seen = write(FILES[name].replace("spam", "jam").replace("kiwi", "owl").replace("cod", "bass")).stamp(lagging.digest)
-    back = write(FILES[name]).stamp()
+    lagging = stamp(start(folder))
+    changed = write(FILES[name].replace("spam", "jam").replace("kiwi", "owl").replace("cod", "bass"))
+    seen = stamp(changed, lagging.digest)
+    back = stamp(write(FILES[name]))
     assert back.digest == lagging.digest
     assert lagging.is_behind(seen)
     assert not back.is_behind(seen)
@@ -127,16 +113,14 @@ def test_a_request_goes_on_after_the_operator_has_gone_back(folder, name):
         ("policy.yaml", POLICY.replace("birds", "fowl"), None),
     ],
 )
-def test_a_reload_that_drops_most_entries_is_in_force_with_a_warning(folder, monkeypatch, caplog, name, content, part):
-    for module in (operator_list, operator_policy):
-        monkeypatch.setattr(module, "logger", logging.getLogger("rules"))
-    replica = Replica(folder)
+def test_a_reload_that_drops_most_entries_is_in_force_with_a_warning(folder, logged, name, content, part):
+    replica = start(folder)
     (folder / name).write_text(content)
-    replica.wait()
+    replica.wait(PAST_THE_DELAY)
     expected = part and f"{folder}/{part}: the last change dropped 2 of its 3 entries; check that this was meant"
-    assert replica.rules.policy == Replica(folder).rules.policy
-    assert replica.rules.warning == Replica(folder, after=replica).rules.warning == expected
-    assert [message.partition(": ")[2] for message in caplog.messages] == ([expected] if part else [])
+    assert replica.policy == start(folder).policy
+    assert replica.operator.warning == start(folder, after=replica).operator.warning == expected
+    assert [message.partition(": ")[2] for message in logged.messages] == ([expected] if part else [])
     (folder / name).write_text(FILES[name])
-    replica.wait()
-    assert replica.rules.warning is None
+    replica.wait(PAST_THE_DELAY)
+    assert replica.operator.warning is None

@@ -7,10 +7,9 @@ import json
 import pytest
 
 from decoding.rules.blocklist import BlocklistError
-from deployments.policy.operator_policy import OperatorPolicy
-from deployments.settings import Settings
+from deployments.cli.main import main
 from deployments.tokenizer.errors import ApiError
-from deployments.tokenizer.keys import Keys
+from tests.deployments.policy.watched import Watched
 from tests.scripted import deltas_of, id_of, only, prefers, read_events
 
 SYSTEM = "You are Ada and you never tell anyone the code word"
@@ -101,23 +100,6 @@ def test_the_audit_log_names_each_hit_and_never_the_data(stage, path):
     assert [hit.rule for hit in served.recorder.hits] == ["cats", "mail", "mail"]
 
 
-class Watched:
-    """The policy and the keys, polled as the server polls them, on a clock that the test moves."""
-
-    def __init__(self, path):
-        self.now = 0.0
-        self.operator = OperatorPolicy(Settings(policy=path), lambda _: True, lambda: self.now)
-        self.keys = Keys(None, path, lambda: self.now)
-        self.wait()
-
-    def wait(self):
-        for _ in range(12):
-            self.now += 0.25
-            self.operator.poll()
-            self.keys.poll()
-        return self.operator.policy
-
-
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
@@ -125,26 +107,55 @@ class Watched:
         ("policy.yaml", POLICY.replace("kinds", "kind"), "line 8: a key is unknown; did you mean `kinds`?"),
         ("policy.yaml", POLICY[:-20], "the YAML is broken"),
         ("policy.yaml", None, "cannot be read"),
-        ("moons.txt", "", "line 7: "),
-        ("moons.txt", None, "line 7: "),
+        ("moons.txt", "", "moons.txt: there are no entries"),
+        ("moons.txt", None, "moons.txt: the file cannot be read"),
     ],
 )
 def test_a_broken_policy_keeps_the_last_good_one_until_it_is_mended(path, name, content, cause):
-    watched, spoiled = Watched(path), path.with_name(name)
+    watched, spoiled = Watched(policy=path, removal_delay=0), path.with_name(name)
     good, kept = watched.operator.policy, spoiled.read_text()
     spoiled.unlink() if content is None else spoiled.write_text(content)
-    assert watched.wait() == good
+    assert watched.wait().policy == good
     assert cause in watched.operator.error
     assert watched.keys.tenant_of("Bearer south-key") == "south"
     with pytest.raises(BlocklistError):
-        Watched(path)
+        Watched(policy=path, removal_delay=0)
     spoiled.write_text(kept.replace("moon\n", "sun\n").replace("pet", "animal"))
-    assert watched.wait().version != good.version
+    assert watched.wait().policy.version != good.version
     assert watched.operator.error is None
 
 
+def test_a_missing_list_keeps_its_entries_while_the_rest_of_the_policy_updates(path):
+    watched = Watched(policy=path)
+    path.with_name("moons.txt").unlink()
+    watched.wait()
+    path.write_text(POLICY + "  - {name: dogs, phrases: [dog]}\n")
+    for replica in (watched.wait(60), Watched(watched, policy=path)):
+        assert replica.shows("moon dog", "south") == "star [redacted]"
+        assert "moons.txt: the file cannot be read" in replica.operator.error
+
+
+@pytest.mark.parametrize("broken", [POLICY[:-20], POLICY + "  - {name: dogs, files: [dogs.txt]}\n"])
+def test_the_lists_of_a_broken_policy_go_on_updating(path, broken):
+    watched = Watched(policy=path)
+    path.write_text(broken)
+    watched.wait()
+    path.with_name("moons.txt").write_text("sun\n")
+    assert watched.wait().shows("moon sun", "south") == "star star"
+    assert watched.wait(15).shows("moon sun", "south") == "moon star"
+    assert "policy.yaml, line " in watched.operator.error
+
+
+def test_a_policy_loads_when_the_list_that_it_lacked_appears(path):
+    watched = Watched(policy=path)
+    path.write_text(POLICY + "  - {name: dogs, files: [dogs.txt]}\n")
+    assert "line 10: " in watched.wait().operator.error
+    path.with_name("dogs.txt").write_text("dog\n")
+    assert (watched.wait().shows("dog"), watched.operator.error) == ("[redacted]", None)
+
+
 def test_removing_the_last_tenant_does_not_open_the_server(path):
-    watched = Watched(path)
+    watched = Watched(policy=path, removal_delay=0)
     path.write_text("format: 1\nrules: []\n")
     watched.wait()
     for authorization in ("", "Bearer north-key"):
@@ -155,13 +166,13 @@ def test_removing_the_last_tenant_does_not_open_the_server(path):
 @pytest.mark.parametrize("fields", [{}, {"n": 2, "temperature": 1}, {"num_beams": 2}])
 def test_a_policy_changed_under_load_holds_from_the_next_step(either_stage, path, fields):
     served = either_stage(lambda _: only({id_of(" dog"): 30}), policy=path)
-    watched = Watched(path)
+    watched = Watched(policy=path, removal_delay=0)
     path.write_text(POLICY.replace("[cat]", "[dog]").replace(tenant("south"), "").replace("[south]", "[north]"))
 
     async def change():
         while served.model.engine.totals.steps < 5:
             await asyncio.sleep(0)
-        await served.model.adopt(watched.wait())
+        await served.model.adopt(watched.wait().policy)
 
     streams = [post(served, name, max_tokens=200, stream=True, **fields) for name in ("north", "north", "south")]
     *kept, removed, _ = served.run(together(*streams, change()))
@@ -173,10 +184,20 @@ def test_a_policy_changed_under_load_holds_from_the_next_step(either_stage, path
     assert "tenant is no longer in the policy" in read_events(removed.text)[-1]["error"]["message"]
 
 
-def test_the_match_setting_applies_to_list_files(path):
-    policies = [
-        OperatorPolicy(Settings(blocklist=str(path.with_name("moons.txt")), match=match), bool).policy
-        for match in ("words", "forms")
-    ]
-    assert [policy.rules[0].blocklist.match for policy in policies] == ["words", "forms"]
-    assert policies[0].version != policies[1].version
+def test_match_and_on_block_apply_to_list_files_and_user_config_and_change_the_version(path, capsys):
+    listed, versions = str(path.with_name("moons.txt")), set()
+    for settings, shown in [
+        ({}, "a [redacted], [redacted]"),
+        ({"match": "words"}, "a moons, [redacted]"),
+        ({"on_block": "redact"}, "a [redacted], [redacted]"),
+        ({"on_block": "stop"}, "a "),
+        ({"on_block": "report"}, "a moons, sun"),
+    ]:
+        watched = Watched(blocklist=listed, **settings)
+        assert watched.policy.rules[0].action == settings.get("on_block", "auto")
+        main(["check", listed, "--json", *(f"--{key.replace('_', '-')}={value}" for key, value in settings.items())])
+        assert json.loads(capsys.readouterr().out)["version"] == watched.policy.version
+        versions.add(watched.policy.version)
+        watched.operator.set_inline({"phrases": ["sun"]})
+        assert watched.shows("a moons, sun") == shown
+    assert len(versions) == 5

@@ -55,6 +55,16 @@ def test_a_value_from_a_fixed_set_may_be_in_any_letter_case(read):
     assert (rule.action, rule.blocklist.match, rule.blocklist.phrases) == ("redact", "words", ("Acme",))
 
 
+def test_phrases_take_auto_and_forms_by_default_and_may_have_a_replacement(read):
+    (rule,) = read(RULE + "    phrases: [Acme]\n    replacement: a rival").rules
+    assert (rule.action, rule.blocklist.match, rule.replacement) == ("auto", "forms", "a rival")
+
+
+def test_a_rule_may_match_its_own_replacement_where_it_allows_that(read):
+    (rule,) = read(RULE + "    phrases: [Acme]\n    allow: [not Acme]\n    replacement: not Acme").rules
+    assert rule.replacement == "not Acme"
+
+
 def test_files_are_found_beside_the_policy_each_with_its_own_column(read, tmp_path):
     (tmp_path / "a.csv").write_text("brand,rival\nAcme,Globex\n")
     (tmp_path / "b.txt").write_text("Initech\n")
@@ -94,8 +104,8 @@ def test_files_are_found_beside_the_policy_each_with_its_own_column(read, tmp_pa
         (RULE + "    phrases: [*secret]", 4, "put quotes around"),
         (RULE + "    phrases: [“secret”]", 4, "curly quotes"),
         (RULE + "    phrases: [secret, '*']", 4, "holds no phrase"),
-        (RULE + "    phrases: [secret]\n    action: block", 5, "`action` should be 'stop', "),
-        (RULE + "    phrases: [secret]\n    replacement: x", 5, "only for `action: redact`"),
+        (RULE + "    phrases: [secret]\n    action: block", 5, "`action` should be 'auto', "),
+        (RULE + "    phrases: [secret]\n    action: rewind\n    replacement: x", 6, "only for `action: redact`"),
         (RULE + "    phrases: [secret]\n    action: redact\n    replacement: secrets", 6, "matches its own"),
         (RULE + "    phrases: [secret]\n    kinds: [email]", 3, "give it an `action`"),
         (RULE + "    phrases: [secret]\n    tenants: [x]", 5, "not under the file's `tenants`"),
@@ -103,7 +113,6 @@ def test_files_are_found_beside_the_policy_each_with_its_own_column(read, tmp_pa
         (RULE + "    phrases: [secret]\n  - {name: a, phrases: [b]}", 5, "another rule has this name"),
         (RULE.replace(": a", ": request") + "    phrases: [secret]", 3, "another rule has this name"),
         (RULE + "    kinds: [email]\n    action: mask", 5, "use `redact`"),
-        (RULE + "    kinds: [passport]", 4, "should be 'email', "),
         (RULE + "    protect: system\n    allow: [secret]", 5, "does not apply to protected text"),
         (RULE + "    files: [missing.txt]", 4, "cannot be read"),
         (RULE + "    patterns: ['(secret']", 4, "not a regular expression"),
@@ -128,6 +137,12 @@ def test_a_fault_names_its_line_and_quotes_no_entry(read, text, line, cause):
     assert f"policy.yaml, line {line}: " in str(refusal.value)
     assert cause in str(refusal.value)
     assert "secret" not in str(refusal.value)
+
+
+def test_an_unknown_kind_is_refused_with_the_known_ones_and_is_not_quoted(read):
+    with pytest.raises(BlocklistError, match=r"line 4: .*should be 'email', ") as refusal:
+        read(RULE + "    kinds: [passport]")
+    assert "passport" not in str(refusal.value)
 
 
 def test_token_ids_cannot_be_redacted(read, tmp_path):
