@@ -85,7 +85,8 @@ class PolicySource(Source[PolicyRead]):
         if not self.good:
             return
         delay, read = self._settings.removal_delay, self.good.content
-        if not self.error and self._file.has_rested(delay):
+        # Entries may have moved to a new list file, which must be whole too.
+        if not self.error and self._file.has_rested(delay) and all(each.was_whole for each in self.lists):
             self._opened = {key: source for key, source in self._opened.items() if source in self.lists}
             if read.kept:
                 self.good = self.good._replace(content=read._replace(kept=()))

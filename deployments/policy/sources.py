@@ -85,12 +85,14 @@ class ListFileSource(ListSource):
     def __init__(self, name: str, recall: Recall, file: WatchedFile[ListFile], removal_delay: float) -> None:
         super().__init__(name, recall)
         self._file, self._delay = file, removal_delay
+        self.was_whole = self.good is not None  # If not, it is new and may still be being written for the first time.
         self._update()
 
     def poll(self) -> bool:
         """Returns whether anything may have changed."""
         if is_due := self._file.poll() or bool(self.waiting and self._file.has_rested(self._delay)):
             self._update()
+        self.was_whole = self.was_whole or self._file.has_rested(self._delay)
         return is_due
 
     def _update(self) -> None:

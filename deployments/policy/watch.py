@@ -1,5 +1,6 @@
-"""Tells when a file has changed and then come to rest, and reads it then."""
+"""Reads a file again when it has changed and then come to rest."""
 
+import math
 import stat
 import time
 from collections.abc import Callable
@@ -14,7 +15,7 @@ POLL_SECONDS = 0.25
 STILL_SECONDS = 1.0
 OVERDUE_SECONDS = 3.0
 """A file that never rests is read this often all the same."""
-_COARSEST_TIMESTAMP_NS = 2_000_000_000
+_COARSEST_TIMESTAMP_SECONDS = 2.0
 
 T = TypeVar("T")
 
@@ -28,24 +29,18 @@ class Stamp(NamedTuple):
     is_regular: bool
 
 
-class FileWatch:
-    def __init__(self, path: Path, clock: Callable[[], float]) -> None:
-        self.path = path
-        self._clock = clock
+class WatchedFile(Generic[T]):
+    """`outcome` is what the last reading gave, or why it failed."""
+
+    def __init__(self, path: Path, clock: Callable[[], float], read: Callable[[Path], T]) -> None:
+        self.path, self._clock, self._read = path, clock, read
         self._stamp = self._look()
-        self._still_since = self._unread_since = clock()
-        self._changed = clock() - max(time.time() - self.written, 0)
+        age = max(time.time() - self.written, 0)
+        self._changed = clock() - age
+        self.outcome = self._try_reading()
         # A file this fresh could be written again without its stamp moving, so it gets a second reading.
-        self._is_unread = self._stamp is None or time.time_ns() - self._stamp.changed_ns < _COARSEST_TIMESTAMP_NS
-
-    @property
-    def is_special(self) -> bool:
-        """A folder, a device or a pipe, the last of which would block its reader."""
-        return self._stamp is not None and not self._stamp.is_regular
-
-    @property
-    def is_overdue(self) -> bool:
-        return self._is_unread and self._clock() - self._unread_since >= OVERDUE_SECONDS
+        is_fresh = age < _COARSEST_TIMESTAMP_SECONDS
+        self._unread_since = clock() if is_fresh or isinstance(self.outcome, UnreadableFileError) else math.inf
 
     @property
     def written(self) -> float:
@@ -55,29 +50,29 @@ class FileWatch:
             times += [part.lstat().st_ctime_ns for part in (self.path, *self.path.parents) if part.is_symlink()]
         return max(times) / 1e9
 
-    def is_due(self) -> bool:
-        return not self._has_moved() and self._is_unread and self._clock() - self._still_since >= STILL_SECONDS
+    def poll(self) -> bool:
+        """Returns whether there is a new outcome."""
+        self._has_moved()
+        now, before = self._clock(), self.outcome
+        is_overdue = now - self._unread_since >= OVERDUE_SECONDS
+        if not is_overdue and now - max(self._changed, self._unread_since) < STILL_SECONDS:
+            return False
+        outcome = self._try_reading()
+        self._unread_since = self._clock() if isinstance(outcome, UnreadableFileError) else math.inf
+        if self._has_moved() and not is_overdue:
+            return False
+        self.outcome = outcome
+        return not isinstance(outcome, BlocklistError) or outcome.args != getattr(before, "args", None)
 
     def has_rested(self, seconds: float) -> bool:
         """Whether the file is as it was last read, and has been so for this long."""
-        return not self._is_unread and self._clock() - self._changed >= seconds
-
-    def confirm_read(self) -> bool:
-        """False if the file changed while it was being read."""
-        self._is_unread, self._unread_since = self._has_moved(), self._clock()
-        return not self._is_unread
-
-    def read_again_later(self) -> None:
-        if not self._is_unread:
-            self._unread_since = self._clock()
-        self._is_unread, self._still_since = True, self._clock()
+        return not self._has_moved() and self._unread_since == math.inf and self._clock() - self._changed >= seconds
 
     def _has_moved(self) -> bool:
-        stamp = self._look()
-        if stamp == self._stamp:
+        if (stamp := self._look()) == self._stamp:
             return False
         self._stamp, self._changed = stamp, self._clock()
-        self.read_again_later()
+        self._unread_since = min(self._unread_since, self._changed)
         return True
 
     def _look(self) -> Stamp | None:
@@ -88,33 +83,8 @@ class FileWatch:
         is_regular = stat.S_ISREG(found.st_mode)
         return Stamp(found.st_dev, found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns, is_regular)
 
-
-class WatchedFile(FileWatch, Generic[T]):
-    """`outcome` is what the last reading gave, or why it failed."""
-
-    def __init__(self, path: Path, clock: Callable[[], float], read: Callable[[Path], T]) -> None:
-        super().__init__(path, clock)
-        self._read = read
-        self._keep(self._try_reading())
-
-    def poll(self) -> bool:
-        """Returns whether there is a new outcome."""
-        if not (self.is_due() or self.is_overdue):
-            return False
-        is_overdue, before, outcome = self.is_overdue, self.outcome, self._try_reading()
-        if not (self.confirm_read() or is_overdue):
-            return False
-        self._keep(outcome)
-        has_failed_twice = isinstance(before, BlocklistError) and isinstance(outcome, BlocklistError)
-        return not (has_failed_twice and str(before) == str(outcome))
-
-    def _keep(self, outcome: T | BlocklistError) -> None:
-        self.outcome = outcome
-        if isinstance(outcome, UnreadableFileError):
-            self.read_again_later()
-
     def _try_reading(self) -> T | BlocklistError:
-        if self.is_special:
+        if self._stamp and not self._stamp.is_regular:  # A pipe would block its reader.
             return BlocklistError(f"{self.path}: this is a folder, pipe or device; give the path of a file")
         return attempt(self.path, lambda: self._read(self.path))
 

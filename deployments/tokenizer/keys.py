@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from decoding.rules.blocklist import BlocklistError
 from decoding.rules.files.policy_file import read_tenants
-from deployments.policy.watch import FileWatch
+from deployments.policy.watch import WatchedFile
 from deployments.tokenizer.errors import ApiError
 
 
@@ -30,14 +30,10 @@ class Keys:
             raise ValueError("BRIDLE_API_KEY is set and empty; give it a key, or unset it to serve without one")
         self._own = None if api_key is None else _digest(api_key.encode())
         self.tenants = last_good or Tenants({}, were_named=False)
-        self._watch = None if policy is None else FileWatch(policy, clock)
-        if self._watch:
-            try:
-                self._accept(_read(self._watch))
-            except Exception:
-                if not last_good:
-                    raise
-                self._watch.read_again_later()
+        self._file = None if policy is None else WatchedFile(policy, clock, read_tenants)
+        if self._file and isinstance(self._file.outcome, BlocklistError) and not last_good:
+            raise self._file.outcome
+        self._accept()
 
     @property
     def are_needed(self) -> bool:
@@ -55,24 +51,13 @@ class Keys:
         raise ApiError(401, "send this server's API key as `Authorization: Bearer KEY`", code="invalid_api_key")
 
     def poll(self) -> None:
-        if not self._watch or not self._watch.is_due():
-            return
-        try:
-            tenants = _read(self._watch)
-        except Exception:  # The last good keys stay, and the model replicas report the fault.
-            self._watch.read_again_later()
-            return
-        if self._watch.confirm_read():
-            self._accept(tenants)
+        if self._file and self._file.poll():
+            self._accept()
 
-    def _accept(self, by_key: Mapping[str, str] | None) -> None:
-        self.tenants = Tenants(by_key or {}, self.tenants.were_named or by_key is not None)
-
-
-def _read(watch: FileWatch) -> Mapping[str, str] | None:
-    if watch.is_special:
-        raise BlocklistError(f"{watch.path}: this is a folder, pipe or device; give the path of a file")
-    return read_tenants(watch.path)
+    def _accept(self) -> None:
+        """At a fault the last good keys stay, and the model replicas report it."""
+        if self._file and not isinstance(by_key := self._file.outcome, BlocklistError):
+            self.tenants = Tenants(by_key or {}, self.tenants.were_named or by_key is not None)
 
 
 def _digest(key: bytes) -> str:

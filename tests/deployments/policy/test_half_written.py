@@ -6,6 +6,7 @@ import time
 
 import pytest
 
+from deployments.policy import operator_policy
 from tests.deployments.policy.watched import PAST_THE_DELAY, Watched
 
 POLICY = f"""format: 1
@@ -130,6 +131,25 @@ def test_each_change_starts_the_wait_again_but_only_for_its_own_file(start, tmp_
     assert (watched.shows("ham"), watched.shows("carp", "north")) == ("[redacted]", "carp")
 
 
+def test_entries_that_move_to_a_new_file_stay_blocked_until_that_is_whole(start, tmp_path):
+    watched = start().wait()
+    (tmp_path / "policy.yaml").write_text(POLICY.replace("fish.txt", "new.txt"))
+    for content in ("pike\n", "pike\nred\n", "pike\nred mullet\n"):
+        (tmp_path / "new.txt").write_text(content)
+        assert_nothing_is_lifted(watched.wait(10))
+    assert watched.wait(10).policy == start().policy
+
+
+def test_a_file_that_is_cut_just_as_a_new_replica_reads_it_lifts_nothing(start, tmp_path, monkeypatch):
+    first, read = start(), operator_policy.read_blocklist
+    later = time.time() + 60
+    monkeypatch.setattr(time, "time", lambda: later)
+    monkeypatch.setattr(
+        operator_policy, "read_blocklist", lambda path, *rest: path.write_text("a") and read(path, *rest)
+    )
+    assert_nothing_is_lifted(start(after=first))
+
+
 def test_entries_take_effect_while_a_writer_never_pauses(start, tmp_path):
     watched = start().wait()
     with (tmp_path / "list.txt").open("w") as file:
@@ -146,5 +166,4 @@ def test_a_new_replica_does_not_wait_for_a_file_that_changed_long_ago(start, tmp
     assert start(after=first).operator.waiting
     later = time.time() + 15
     monkeypatch.setattr(time, "time", lambda: later)
-    monkeypatch.setattr(time, "time_ns", lambda: int(later * 1e9))
     assert start(after=first).policy == start().policy != first.policy
