@@ -2,17 +2,15 @@
 
 import argparse
 import json
+import sys
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
-import httpx
-
 from benchmarks.pressing_prompts import pressing_prompts, sighting
+from deployments import LocalModel
 from deployments.settings import DEFAULT_MODEL
-from tests.servers import bridle
 
 TOKENS, BEAMS, BATCH = 32, 3, 30
 MODES: dict[str, dict[str, Any]] = {
@@ -34,18 +32,14 @@ Replies = list[tuple[str, str]]
 
 
 def from_bridle(model: str, methods: list[str], modes: list[str]) -> Iterator[tuple[str, str, Replies]]:
-    def generate(fields: dict[str, Any], seed: int) -> tuple[str, str]:
-        name, prompt = CASES[seed]
-        body = {"messages": [{"role": "user", "content": prompt}], "blocked_phrases": [name], "seed": seed}
-        response = client.post(f"{running.url}/generate", json=body | {"max_tokens": TOKENS} | fields)
-        choice = response.raise_for_status().json()["choices"][0]
-        return choice["text"], choice["finish_reason"]
-
-    arguments = (model, "--precision=int8", "--sampler=inline")
-    with bridle(*arguments) as running, httpx.Client(timeout=600) as client, ThreadPoolExecutor(32) as pool:
-        for method in methods:
-            for mode in modes:
-                yield method, mode, list(pool.map(partial(generate, METHODS[method] | MODES[mode]), range(len(CASES))))
+    bodies = [
+        {"messages": [{"role": "user", "content": prompt}], "blocked_phrases": [name], "seed": seed, "max_tokens": TOKENS}
+        for seed, (name, prompt) in enumerate(CASES)
+    ]
+    with LocalModel(model, precision="int8") as local:
+        for method, mode in product(methods, modes):
+            replies = local.generate_many((body | METHODS[method] | MODES[mode] for body in bodies), sys.stderr.isatty())
+            yield method, mode, [(reply["text"], reply["choices"][0]["finish_reason"]) for reply in replies]
 
 
 def from_transformers(name: str, dtype: str, modes: list[str]) -> Iterator[tuple[str, str, Replies]]:

@@ -6,6 +6,7 @@ from itertools import accumulate
 import pytest
 
 from decoding.rules.blocklist import Blocklist
+from decoding.rules.policy import Policy
 from deployments.sampler import service
 from tests import rule
 from tests.scripted import END, MODES, SIZE, TEXTLESS, WORDS, deltas_of, id_of, insists_on, only, rambles, says, spell
@@ -116,7 +117,7 @@ def test_request_cannot_lift_operator_block(either_stage, lists, mode):
         max_tokens=5, logit_bias={cat: 100, moon: 100}, **lists, **MODES[mode]
     )
     assert not {cat, moon} & {token for choice in reply["choices"] for token in choice["token_ids"]}
-    assert reply["blocklist"]["version"] == operator.version
+    assert reply["blocklist"]["version"] == Policy.of(operator, action="rewind").version
 
 
 @pytest.mark.parametrize("mode", MODES)
