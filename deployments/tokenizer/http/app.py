@@ -75,8 +75,12 @@ def build_app(translator: Translator, relay: Relay, read_status: ReadStatus, key
     async def describe(_: Request) -> Response:
         return JSONResponse(info(translator, *await read_status()).model_dump())
 
-    async def is_healthy(_: Request) -> Response:
+    async def is_healthy(request: Request) -> Response:
         if outage := (await relay.condition()).outage:
+            try:
+                keys.tenant_of(request.headers.get("authorization", ""))
+            except ApiError:  # The cause can name a file, or quote a line of it.
+                outage = "no replica can start; send an API key to see the cause"
             raise unavailable(outage)
         return JSONResponse(Health(status="ok"))
 

@@ -211,6 +211,15 @@ def test_requests_and_health_get_the_cause_when_no_replica_can_start(stage, monk
         assert (response.status_code, response.json()["error"]["message"]) == (503, served.condition.outage)
 
 
+def test_health_gives_the_cause_only_for_a_key(stage):
+    served = stage(SCRIPT, api_key="key")
+    served.condition = Condition("no model replica can start: /etc/policy.yaml is broken")
+    replies = [
+        served.run(served.client.get("/health", headers={"Authorization": f"Bearer {k}"})) for k in ("no", "key")
+    ]
+    assert [(reply.status_code, "policy.yaml" in reply.text) for reply in replies] == [(503, False), (503, True)]
+
+
 def test_a_request_outlives_losses_that_are_far_apart(stage):
     served = stage(SCRIPT)
     undisturbed = served.stream(max_tokens=120)
