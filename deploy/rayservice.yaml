@@ -118,7 +118,7 @@ spec:
               downscale_delay_s: 300
             health_check_period_s: 5
             health_check_timeout_s: 20
-            graceful_shutdown_timeout_s: 60 # streams still running after this move to another replica of the same model
+            graceful_shutdown_timeout_s: 600 # equals request_timeout, so that a change of model cuts no reply short
             max_surge_percent: 100 # an update waits for a spare node; without one, use 0, which stops old replicas first
             # Blocked entries that `serve deploy` can change without a restart. Quote every phrase.
             user_config:

@@ -45,6 +45,11 @@ def test_the_config_serves_as_the_command_does():
     assert APPLICATION["runtime_env"]["env_vars"] == FAST
 
 
+def test_a_stopping_replica_has_time_to_finish_any_reply():
+    for name in ("tokenizer", "model"):
+        assert DEPLOYMENTS[name]["graceful_shutdown_timeout_s"] >= APPLICATION["args"]["request_timeout"]
+
+
 def test_an_unknown_setting_is_an_error():
     with pytest.raises(ValidationError, match="blocklists"):
         Settings(blocklists=["list.txt"])
