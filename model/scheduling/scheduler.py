@@ -39,7 +39,7 @@ class Scheduler:
         self._prefill_beside_streams = prefill_beside_streams or prefill_tokens
         self.pool = pool
         self._occupancy, self._turns = Occupancy(pool, max_rows), Turns(max_rows, prefill_tokens)
-        self.max_rows, self._prefill_tokens, self._window = max_rows, prefill_tokens, window
+        self.max_rows, self.prefill_tokens, self._window = max_rows, prefill_tokens, window
         self._costly_depth = costly_depth
         self._step, self._arrivals = 0, 0
 
@@ -140,8 +140,8 @@ class Scheduler:
 
     def _plan(self, tasks: list[ScheduledTask]) -> Plan:
         has_streams = any(task.has_begun and not task.prefill_left for task in tasks)
-        tokens = self._prefill_beside_streams if has_streams else self._prefill_tokens
-        plan, budget = Plan(), PrefillBudget(tasks, tokens, self._prefill_tokens)
+        tokens = self._prefill_beside_streams if has_streams else self.prefill_tokens
+        plan, budget = Plan(), PrefillBudget(tasks, tokens, self.prefill_tokens)
         for task in tasks:
             if task not in self.running:  # An earlier task of this step has taken its pages.
                 break
@@ -159,7 +159,7 @@ class Scheduler:
             if row.pending > 1 and spent < budget:
                 self._reuse_prefix(task, row)
                 # Attention costs more late in a long prompt, so prefill fewer tokens if other tasks share the step.
-                cost = 1 + row.computed // self._costly_depth if len(self.running) > 1 else 1
+                cost = task.token_cost + (row.computed // self._costly_depth if len(self.running) > 1 else 0)
                 count = min(row.pending - 1, max((budget - spent) // cost, 1))
                 if count and not self._extend(task, [row], count, plan):
                     break

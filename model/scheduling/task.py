@@ -23,6 +23,7 @@ class ScheduledTask:
     steps_shut_out: int = 0  # since its last token, those in which it lacked pages and its tenant had none
     turn_tokens: int = 0  # it keeps its pages against other tenants for this many more tokens
     scored: int | None = None  # prompt tokens scored so far, or None if the prompt is not being scored
+    token_cost: int = 1  # of the prefill budget, for each token; more where scoring the prompt is slow
     cached_tokens: int | None = None  # prompt tokens found in the prefix cache at the first prefill
     draft: list[int] = field(default_factory=list)  # tokens to try after its one row; the step may drop them
     awaits_decision: bool = False

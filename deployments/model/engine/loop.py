@@ -7,9 +7,11 @@ from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import accumulate
+from math import ceil
 from typing import TYPE_CHECKING, TypeVar
 
 from decoding.arrays import Scores
+from decoding.matching.budget import TooCostlyError, budget, check_budget
 from decoding.matching.patterns import SlowPatternError
 from decoding.sampling.nucleus import LogitsError
 from decoding.sampling.shortlist import weighs_whole_row
@@ -20,6 +22,7 @@ from deployments.model.engine.reading import Logits
 from deployments.model.engine.run_ahead import RunAhead
 from deployments.model.engine.tasks import RunningTask, RunningTasks, log_fault
 from deployments.model.sampler_client import SamplerClient
+from model.scheduling.batch import Chunk
 from model.scheduling.scheduler import Plan
 
 if TYPE_CHECKING:
@@ -32,6 +35,9 @@ T = TypeVar("T")
 
 STEP_TIMEOUT_SECONDS = 60.0
 LEAST_ROWS_FOR_TWO_THREADS = 4
+USUAL_SCORING_SECONDS, MOST_SCORING_SECONDS = 0.25, 3.0
+"""Of processor time, to score one chunk of a prompt under the request's own lists."""
+COSTLY_SCORING = "this request's own list took too long on its prompt; send fewer long phrases that overlap"
 
 
 @dataclass
@@ -91,7 +97,7 @@ class Engine:
     async def _compute(self, plan: Plan) -> float:
         """Gives each task that got logits its new steps, and returns the seconds that this took."""
         ready = [self._tasks.by_scheduled[scheduled] for scheduled in plan.ready]
-        scoring = [(self._tasks.by_scheduled[scheduled], chunk.start) for scheduled, chunk in plan.scoring]
+        scoring = [(self._tasks.by_scheduled[scheduled], chunk) for scheduled, chunk in plan.scoring]
         starts = [0, *accumulate(len(scheduled.rows) + len(scheduled.draft) for scheduled in plan.ready)]
 
         def run() -> tuple["Output", Logits, list[list[Step]]]:
@@ -102,8 +108,8 @@ class Engine:
         self._step_began = began = time.monotonic()
         try:
             output, logits, steps = await self._on_thread(run)
-            for (running, start), prompt_logits in zip(scoring, output.all_logits, strict=True):
-                await self._score_prompt(running, start, prompt_logits)
+            for (running, chunk), prompt_logits in zip(scoring, output.all_logits, strict=True):
+                await self._score_prompt(running, chunk, prompt_logits)
         except Exception:
             logger.exception("A step failed")
             self._find_the_culprit(plan)
@@ -140,11 +146,26 @@ class Engine:
             self.totals.drafted += len(running.scheduled.draft)
             self.totals.drafted_right += len(new_steps) - 1
 
-    async def _score_prompt(self, running: RunningTask, start: int, logits: Iterator[Scores]) -> None:
-        if running in self._tasks and running.scorer:
-            steering = await self._sampler.local_steering(running.job)
+    async def _score_prompt(self, running: RunningTask, chunk: Chunk, logits: Iterator[Scores]) -> None:
+        """The whole batch waits for this, so the time that a request's own lists take shortens its later chunks."""
+        if running in self._tasks and (scorer := running.scorer):
+            steering, has_own_lists = await self._sampler.local_steering(running.job), bool(running.job.rules.rules)
+
+            def score() -> float:
+                began = time.thread_time()
+                with budget(MOST_SCORING_SECONDS if has_own_lists else None):
+                    for position, row in enumerate(logits, chunk.start):
+                        check_budget()
+                        scorer.read(position, [row], steering)
+                return (time.thread_time() - began) / len(chunk.tokens)
+
             try:
-                await self._on_thread(running.scorer.read, start, logits, steering)
+                seconds_each, task = await self._on_thread(score), running.scheduled
+                if has_own_lists:
+                    cost = ceil(seconds_each * self._tasks.scheduler.prefill_tokens / USUAL_SCORING_SECONDS)
+                    task.token_cost = max(cost, task.token_cost // 2, 1) if task.scored is not None else 1
+            except TooCostlyError:
+                self._tasks.fail(running, Failed(COSTLY_SCORING))
             except LogitsError as error:
                 self._tasks.fail(running, Failed(f"the model failed on this request: {error}"))
             except SlowPatternError:

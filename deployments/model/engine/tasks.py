@@ -20,6 +20,9 @@ from model.scheduling.task import ScheduledTask
 
 logger = logging.getLogger("ray.serve")
 
+FIRST_SCORING_COST = 16
+"""A prompt that is scored under the request's own lists starts in short chunks, until it is known how slow that is."""
+
 
 class Undecided(NamedTuple):
     """The steps that a task has taken since its last decision."""
@@ -81,6 +84,8 @@ class RunningTasks:
         scheduled = self.scheduler.add(
             task.prompt, options.rows, scorer is not None, outputs, job.cache, outbox, options.max_tokens
         )
+        if scorer and job.rules.rules:
+            scheduled.token_cost = FIRST_SCORING_COST
         self.by_scheduled[scheduled] = running = RunningTask(
             index, task, scheduled, job, outbox, scorer, self._run_ahead
         )

@@ -12,6 +12,7 @@ import pytest
 
 from decoding.rules.policy import Policy
 from deployments.model import sampler_client
+from deployments.model.engine import loop
 from deployments.sampler import lists
 from deployments.sampler import service as sampler
 from deployments.tokenizer import queues
@@ -278,3 +279,21 @@ def test_lists_that_are_slow_only_together_leave_the_batch(stage, monkeypatch):
     )
     assert [reply["text"] for reply in replies] == [" dog" * 4] * 5
     assert max(map(sum, decided)) == 1
+
+
+SCORED = {"prompt": "a" * 40, "echo": True, "logprobs": 1, "max_tokens": 1, "seed": 0, "blocked_phrases": ["*aab*"]}
+
+
+def test_a_prompt_that_is_slow_to_score_is_read_a_token_at_a_time(stage, monkeypatch):
+    expected = stage(dogs).post("/v1/completions", **SCORED).json()["choices"]
+    monkeypatch.setattr(loop, "USUAL_SCORING_SECONDS", 1e-9)
+    served = stage(dogs)
+    assert served.post("/v1/completions", **SCORED).json()["choices"] == expected
+    assert served.model.engine.totals.steps >= 39
+
+
+def test_a_list_that_is_too_slow_on_a_scored_prompt_fails_only_its_request(stage, monkeypatch):
+    monkeypatch.setattr(loop, "MOST_SCORING_SECONDS", 0)
+    served = stage(dogs)
+    assert served.post("/v1/completions", **SCORED).json()["error"]["message"] == loop.COSTLY_SCORING
+    assert served.post("/v1/completions", **SCORED | {"blocked_phrases": []}).status_code == 200
