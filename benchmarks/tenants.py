@@ -75,6 +75,7 @@ class Trials:
     def __init__(self, url: str, folder: Path, is_one_tenant: bool) -> None:
         self.hog, self.other = Tenant(url, "hog"), Tenant(url, "hog" if is_one_tenant else "other")
         self._folder, self._rng = folder, random.Random(0)
+        self._texts: dict[str, str] = {}
 
     async def idle(self) -> None:
         await self._time("4 tokens", lambda: SHORT)
@@ -90,8 +91,15 @@ class Trials:
             await self._time("4 tokens", lambda: SHORT)
 
     async def prefill(self) -> None:
-        async with self.hog.busy(8, lambda: {"prompt": self._rng.choices(range(99, 9999), k=7700), "max_tokens": 4}):
+        async with self.hog.busy(8, self._long_prompt):
             await self._time("a prompt of 300 words", self._medium_prompt)
+
+    async def deep(self) -> None:
+        """A step that reads the end of a long prompt is the longest that a new request can find under way."""
+        async with self.hog.busy(1, self._long_prompt):
+            for _ in range(5):
+                await asyncio.sleep(5)
+                await self._time("4 tokens", lambda: SHORT, tries=1)
 
     async def lists(self) -> None:
         """The other tenant has a short new list in each request, so it needs the same compiler."""
@@ -125,16 +133,19 @@ class Trials:
         self, name: str, make: Callable[[], Fields], tries: int = TRIES, patience: float = PATIENCE_SECONDS
     ) -> None:
         """Stops at the first request that gets no answer. A request that repeats must get the same text."""
-        seconds, texts = [], dict[str, str]()
+        seconds = []
         for _ in range(tries):
             took, text = await self.other.send(fields := make(), patience)
             if text is None:
                 break
-            if texts.setdefault(json.dumps(fields), text) != text:
+            if self._texts.setdefault(json.dumps(fields), text) != text:
                 raise SystemExit("one seed gave two texts")
             seconds.append(took)
         if seconds:
             show(f"  {name}", seconds, " s")
+
+    def _long_prompt(self) -> Fields:
+        return {"prompt": self._rng.choices(range(99, 9999), k=7700), "max_tokens": 4}
 
     def _medium_prompt(self) -> Fields:
         return {"prompt": " ".join(self._rng.choices(WORDS, k=300)), "max_tokens": 4}
@@ -165,7 +176,7 @@ async def run(trials: Trials, names: list[str]) -> None:
 
 
 def main() -> None:
-    names = ["idle", "rows", "queue", "prefill", "lists", "reload"]
+    names = ["idle", "rows", "queue", "prefill", "deep", "lists", "reload"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", nargs="+", choices=names, default=names)
     parser.add_argument("--one-tenant", action="store_true", help="both clients use one key")
