@@ -7,7 +7,14 @@ from deployments.messages import Job
 from deployments.tokenizer.chat.dialect import ChatStyle
 from deployments.tokenizer.errors import bad_field
 from deployments.tokenizer.http.fields import GenerateFields
-from deployments.tokenizer.http.shapes import GenerateChoice, GenerateReply, TokenDetail, blocklist_use_of, usage_of
+from deployments.tokenizer.http.shapes import (
+    GenerateChoice,
+    GenerateReply,
+    TokenDetail,
+    blocklist_use_of,
+    hit_detail,
+    usage_of,
+)
 from deployments.tokenizer.jobs import Translator
 from deployments.tokenizer.transcript import Choice, Transcript
 
@@ -44,7 +51,8 @@ class GenerateWriter:
 
     def events(self, index: int, delta: Delta) -> Iterator[object]:
         if self._lists_tokens:
-            yield {"index": index, "delta": delta.text, "tokens": self._details(delta.tokens)}
+            hits = [hit_detail(hit, index) for hit in delta.hits]
+            yield {"index": index, "delta": delta.text, "tokens": self._details(delta.tokens), "hits": hits}
         elif delta.text:
             yield {"index": index, "delta": delta.text}
 

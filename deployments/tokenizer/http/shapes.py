@@ -4,7 +4,7 @@ from typing import Literal, NotRequired
 
 from typing_extensions import TypedDict
 
-from decoding.rules.rule import REQUEST, Action
+from decoding.rules.rule import REQUEST, Action, Hit
 from decoding.state import FinishReason
 from deployments.tokenizer.transcript import Transcript
 
@@ -36,14 +36,18 @@ def usage_of(transcript: Transcript) -> Usage:
     return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
 
 
+def hit_detail(hit: Hit, choice: int, echo: str = "") -> HitDetail:
+    detail = HitDetail(choice=choice, at=len(echo) + hit.at, rule=hit.rule, action=hit.action)
+    if hit.rule == REQUEST and hit.entry is not None:  # An operator's entries may be secret.
+        detail["entry"] = hit.entry
+    return detail
+
+
 def blocklist_use_of(transcript: Transcript) -> BlocklistUse:
     hits = []
     for index, choice in transcript.choices.items():
         echo = transcript.job.echoes[choice.task] if transcript.job.echoes else ""
-        for hit in choice.hits:
-            hits.append(HitDetail(choice=index, at=len(echo) + hit.at, rule=hit.rule, action=hit.action))
-            if hit.rule == REQUEST and hit.entry is not None:  # An operator's entries may be secret.
-                hits[-1]["entry"] = hit.entry
+        hits += [hit_detail(hit, index, echo) for hit in choice.hits]
     return {"version": transcript.list_version, "interventions": transcript.interventions, "hits": hits}
 
 
