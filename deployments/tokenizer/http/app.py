@@ -43,7 +43,7 @@ D = TypeVar("D", bound=Decoding)
 
 LONGEST_REQUEST_ID = 200  # Ray's proxy gives each request one, unless its client has.
 
-PLAYGROUND_MODULES = ("playground", "page", "request", "hints", "server", "card")
+PLAYGROUND_MODULES = ("playground", "page", "request", "schema", "hints", "server", "card", "replies", "storage")
 PLAYGROUND = {
     "/": ("index.html", "text/html"),
     **{f"/{name}.js": (f"{name}.js", "text/javascript") for name in PLAYGROUND_MODULES},

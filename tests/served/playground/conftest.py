@@ -48,6 +48,8 @@ def tab(shared_tab):
     for event, listener in listeners.items():
         shared_tab.remove_listener(event, listener)
     shared_tab.unroute_all(behavior="ignoreErrors")
+    # The page stores itself as it is left, which the next test must not see.
+    shared_tab.evaluate("() => { sessionStorage.clear(); Storage.prototype.setItem = () => {}; }")
     assert not errors
     assert all(url.startswith("http://127.0.0.1:") for url in urls)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import socket
 import threading
 from contextlib import contextmanager
@@ -30,12 +31,15 @@ class ScriptedServer:
         self.script, self.requests = script, []
         self.release()
 
-    def hold(self, which=lambda request: True, after_text=True):
-        """Holds the chosen replies after their first text, or before it."""
-        self._holds, self._after_text = which, after_text
+    def hold(self, which=lambda request: True, after='"delta"'):
+        """Holds the chosen replies once an event has contained `after`. With "", they are held from the start."""
+        self._holds, self._after = which, after.encode()
 
     def release(self):
         self.hold(lambda request: False)
+
+    def start(self, coroutine):
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
 
     def drop_connections(self):
         def drop():
@@ -59,7 +63,7 @@ class ScriptedServer:
             self.stop()
 
     def _serve(self):
-        stage = self._make_stage()
+        self.stage = stage = self._make_stage()
         self._app, self._loop = stage.client._transport.app, stage.loop.get_loop()
         with stage.loop:
             stage.run(self._server.serve([self._socket]))
@@ -68,7 +72,8 @@ class ScriptedServer:
     async def _answer(self, scope, receive, send):
         if scope["path"] != "/generate":
             return await self._app(scope, receive, send)
-        body, request, has_sent_text = bytearray(), {}, False
+        body, request = bytearray(), {}
+        self.sent = sent = bytearray()  # of the latest reply
 
         async def recording():
             message = await receive()
@@ -79,10 +84,13 @@ class ScriptedServer:
             return message
 
         async def holding(message):
-            nonlocal has_sent_text
-            while self._holds(request) and (has_sent_text or not self._after_text):
-                await asyncio.sleep(0.01)
-            has_sent_text |= b'"delta"' in message.get("body", b"")
-            await send(message)
+            # A reply's events can come in one piece, and each must be held separately.
+            *events, last = re.split(b"(?<=\n\n)", message.get("body", b""))
+            parts = [message | {"body": event, "more_body": True} for event in events]
+            for part in [*parts, message | {"body": last}] if events else [message]:
+                while self._holds(request) and self._after in sent:
+                    await asyncio.sleep(0.01)
+                sent.extend(part.get("body", b""))
+                await send(part)
 
         return await self._app(scope, recording, holding)

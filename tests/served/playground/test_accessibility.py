@@ -1,5 +1,7 @@
 """The playground can be read and reached on any screen."""
 
+from itertools import pairwise
+
 import pytest
 from playwright.sync_api import expect
 
@@ -7,6 +9,7 @@ from tests.scripted import id_of, prefers, says
 from tests.served.playground.user import (
     LAPTOP,
     PHONE,
+    copy_command,
     run,
     start,
     wait_for_text,
@@ -31,6 +34,12 @@ LOWEST_CONTRAST = """() => {
       const [back, text] = [luminance([...behind(node), style.backgroundColor]), luminance([style.color])];
       return [Math.max(back / text, text / back), node.outerHTML];
     }).sort((a, b) => a[0] - b[0])[0];
+}"""
+# The place on the page of each control that Tab reaches, with no part scrolled.
+PLACES = """() => {
+  for (const node of document.querySelectorAll("*")) node.scrollTop = 0;
+  document.querySelector("#actions").style.position = "static";
+  return visited.map((node) => ({id: node.id || node.className, ...node.getBoundingClientRect().toJSON()}));
 }"""
 
 
@@ -77,3 +86,36 @@ def test_probabilities_can_be_reached_by_touch_and_by_keyboard(page):
     for key, text in (("ArrowRight", "T"), ("ArrowRight", "h"), ("End", "."), ("ArrowLeft", "e"), ("Home", "T")):
         page.keyboard.press(key)
         expect(detail).to_contain_text(f'"{text}" 100.0%')
+
+
+@pytest.mark.parametrize("size", [LAPTOP, PHONE], ids=["laptop", "phone"])
+@pytest.mark.parametrize("mode", ["prompt", "chat"])
+def test_tab_follows_the_order_on_screen(page, size, mode):
+    page.set_viewport_size(size)
+    page.locator(f"#{mode}-mode").check()
+    run(page, blocked_phrases="river")
+    copy_command(page)
+    page.evaluate("() => { visited = []; addEventListener('focusin', (event) => visited.push(event.target)); }")
+    page.locator(f"#{mode}-mode").focus()
+    while page.evaluate("document.activeElement.textContent") != "Length and sampling":
+        page.keyboard.press("Tab")
+    places = page.evaluate(PLACES)
+    assert {"run", "close-command", "output", "blocked_phrases"} <= {place["id"] for place in places}
+    for one, following in pairwise(places):
+        is_below = following["top"] >= one["bottom"] - 1
+        is_to_the_right = following["left"] >= one["right"] and (size == LAPTOP or following["bottom"] > one["top"])
+        assert is_below or is_to_the_right, (one, following)
+
+
+def test_a_phone_shows_the_chat_first_and_the_command_can_be_closed(chat):
+    chat.set_viewport_size(PHONE)
+    chat.evaluate("scrollTo(0, 0)")
+    expect(chat.get_by_label("Your message")).to_be_in_viewport(ratio=1)
+    chat.get_by_text("Length and sampling").tap()
+    expect(chat.get_by_role("button", name="Run")).to_be_in_viewport(ratio=1)
+    for close in (chat.get_by_role("button", name="Close").tap, lambda: chat.locator("#curl").press("Escape")):
+        copy_command(chat)
+        expect(chat.locator("#curl")).to_be_in_viewport()
+        close()
+        expect(chat.locator("#curl")).to_be_hidden()
+        expect(chat.get_by_role("button", name="Copy as curl")).to_be_focused()

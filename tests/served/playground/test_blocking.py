@@ -1,15 +1,16 @@
 """Lists, actions and schemas in the playground. Only the last test needs Ray and a real model."""
 
-import hashlib
 import json
 import re
+import shlex
+from typing import get_args
 
 import pytest
 from playwright.sync_api import expect
 
+from decoding.rules.blocklist import Kind
 from tests.scripted import prefers, says
 from tests.served.conftest import KEY
-from tests.served.playground.server import ScriptedServer
 from tests.served.playground.user import (
     TEXT_WITH_LABELS,
     copy_command,
@@ -18,18 +19,8 @@ from tests.served.playground.user import (
     problem,
     replies,
     run,
+    start,
 )
-
-TENANT_KEY = "clé-密钥"
-POLICY = f"""
-format: 1
-tenants:
-  support: {{key_sha256: {hashlib.sha256(TENANT_KEY.encode()).hexdigest()}}}
-rules:
-  - {{name: <i>rivals</i>, phrases: [Acme], action: redact, replacement: a rival}}
-  - {{name: on trial, phrases: [blue moon], action: report}}
-  - {{name: secrets, phrases: [hunter], action: stop, message: Sorry.}}
-"""
 
 
 def test_forms_are_blocked_and_allowed_phrases_are_not(page, server):
@@ -72,24 +63,55 @@ def test_hits_keep_their_places_after_characters_outside_the_basic_plane(page, s
     assert replies(page)[0] == "🌙🌙🌙 a {your list · redact}🙈🙈 𝄞 cat, é {your list · redact}🙈🙈"
 
 
-def test_each_kind_is_redacted_and_its_token_tells_no_probability(page, server):
+def test_each_kind_is_labelled_and_its_token_tells_no_probability(page, server):
     kinds = {
-        "E-mail addresses": "jo@example.com",
-        "Phone numbers": "(415) 555-0132",
-        "Card numbers": "4111 1111 1111 1111",
-        "US social security": "536-22-1987",
+        "email": ("e-mail address", "jo@example.com"),
+        "phone": ("phone number", "(415) 555-0132"),
+        "card": ("card number", "4111 1111 1111 1111"),
+        "us_ssn": ("social security number", "536-22-1987"),
+        "iban": ("IBAN", "GB82 WEST 1234 5698 7654 32"),
+        "secret": ("secret", "AKIA" + "Q7ZP3MXW5RT2KJ6D"),
     }
-    text = " or ".join(kinds.values())
-    server.script = says(text)
-    fill(page, max_tokens=128)
-    for label, secret in kinds.items():
-        page.get_by_label(label).check()
-        run(page, replacement="X")
-        assert replies(page) == [text.replace(secret, "{your list · redact}X"), text]
-        page.get_by_label(label).uncheck()
-    page.locator(".output .intervened").click()
-    expect(page.locator(".detail").first).to_contain_text('for "us_ssn"')
+    assert set(kinds) == set(get_args(Kind))
+    server.script = says(" or ".join(example for _, example in kinds.values()))
+    page.get_by_label("Compare").uncheck()
+    for kind in kinds:
+        page.locator(f"#kind-{kind}").check()
+    run(page, replacement="X", max_tokens=256)
+    assert replies(page) == [" or ".join(f"{{{name} · redact}}X" for name, _ in kinds.values())]
+    page.locator(".output .intervened").first.click()
+    expect(page.locator(".detail").first).to_contain_text("e-mail address · redact")
     expect(page.locator(".detail").first).not_to_contain_text("%")
+
+
+def test_a_phrase_that_is_also_the_name_of_a_kind_is_not_taken_for_that_kind(page, server):
+    server.script = says("By email.")
+    page.get_by_label("Action on a match").select_option("report")
+    run(page, blocked_phrases="email")
+    assert replies(page)[0] == "By {your list · report}email."
+    page.get_by_label("E-mail addresses").check()
+    run(page)
+    assert replies(page)[0] == "By {your list or e-mail address · report}email."
+
+
+@pytest.mark.parametrize(
+    ("action", "shown"),
+    [("redact", "The {your list · redact}[redacted]"), ("report", "The {your list · report}blue moon")],
+)
+@pytest.mark.parametrize("how", ["stopped", "cut off"])
+def test_a_reply_that_never_finishes_has_its_hits_labelled(page, server, action, shown, how):
+    server.script = says("The blue moon rose over the river.")
+    server.hold(after='"rule"')
+    page.get_by_label("Compare").uncheck()
+    page.get_by_label("Action on a match").select_option(action)
+    start(page, blocked_phrases="blue moon")
+    expect(page.locator(".hit")).to_have_count(1)
+    if how == "stopped":
+        page.keyboard.press("Escape")
+    else:
+        server.drop_connections()
+    expect(page.locator(".summary")).to_have_text("Stopped." if how == "stopped" else "Failed.")
+    assert replies(page)[0].startswith(shown)
 
 
 def test_beams_are_listed_with_their_own_hits_and_the_copied_curl_gives_them_again(page, server):
@@ -101,25 +123,6 @@ def test_beams_are_listed_with_their_own_hits_and_the_copied_curl_gives_them_aga
     listed = page.locator(".beams li").evaluate_all(f"all => all.map({TEXT_WITH_LABELS})")
     assert [choice["text"] for choice in choices] == ["A moon.", "One blue moon.", "No."]
     assert listed == [f"{c['score']:.3f} {c['text']}".replace("moon", "{your list · report}moon") for c in choices]
-
-
-def test_a_tenant_enters_its_key_and_sees_the_policys_rules_by_name(tab, tmp_path):
-    (tmp_path / "policy.yaml").write_text(POLICY)
-    with ScriptedServer(tmp_path, policy=tmp_path / "policy.yaml", max_tokens=40).serving() as server:
-        server.script = says("Acme, blue moon, hunter two")
-        tab.goto(server.url)
-        expect(problem(tab)).to_contain_text("This server needs an API key. Enter the key")
-        expect(tab.get_by_label("API key")).to_be_focused()
-        run(tab, prompt=">", blocked_phrases="", key="wrong ✓")
-        expect(problem(tab)).to_contain_text("That API key is wrong. Enter the key")
-        expect(tab.get_by_label("API key")).to_be_focused()
-        fill(tab, key=TENANT_KEY)
-        tab.keyboard.press("Tab")
-        expect(tab.locator("#about")).to_contain_text("scripted")
-        run(tab)
-        expect(problem(tab)).to_be_hidden()
-        assert replies(tab) == ["{<i>rivals</i> · redact}a rival, {on trial · report}blue moon, {secrets · stop}Sorry."]
-        assert server.requests[-1]["max_tokens"] == 40
 
 
 def test_text_from_the_model_and_the_user_is_never_markup(chat, server):
@@ -157,6 +160,42 @@ def test_the_server_takes_the_example_schema(page, server):
     page.get_by_role("button", name="Use an example").click()
     run(page)
     assert replies(page) == ['{"mountain":"Meru","country":"Tanzania"}']
+
+
+def test_a_schema_is_taken_out_of_its_wrapper(page):
+    schema = {"type": "object", "properties": {"schema": {"type": "string"}}, "required": ["schema"]}
+    named = {"name": "sky", "strict": True, "schema": schema}
+    wrapped = {"type": "json_schema", "json_schema": named}
+    meant = [
+        *((each, schema) for each in (schema, named, wrapped, {"json_schema": named})),
+        ({"model": "any", "metadata": {}, "response_format": wrapped}, schema),
+        ({"text": {"format": {"type": "json_schema"} | named}}, schema),
+        ({"structured_outputs": {"json": schema}}, schema),
+        ({"type": "function", "function": {"name": "sky", "parameters": schema}}, schema),
+        ({"type": "json_object"}, {"type": "object"}),
+    ]
+    for typed, sent in meant:
+        fill(page, response_format=json.dumps(typed))
+        expect(page.locator("#response_format-hint")).to_be_hidden()
+        assert json.loads(shlex.split(copy_command(page))[-1])["response_format"]["json_schema"]["schema"] == sent
+
+
+def test_a_schema_that_allows_more_than_it_seems_to_gets_a_hint(page):
+    hints = {
+        "{}": "any JSON fits",
+        '{"name": "Ada", "title": "Countess"}': "any JSON fits",
+        '{"format": {"type": "string"}, "size": {"type": "integer"}}': '"size" is not a keyword',
+        '{"name": "sky", "schema": {"sky": "string"}}': "any JSON fits",
+        '{"type": "object", "propertes": {}}': '"propertes" is not a keyword',
+        '{"type": "array", "items": {"anyOf": [{"properties": {"a": {"<b>": 1}}}]}}': '"<b>" is not a keyword',
+        '{"properties": {"sky": {"type": "string"}}}': 'has no "type"',
+    }
+    for typed, hint in hints.items():
+        fill(page, response_format=typed)
+        expect(page.locator("#response_format-hint")).to_contain_text(hint)
+    for typed in ("", '{"type": ', '{"enum": [{"any": "data"}], "description": "One value."}'):
+        fill(page, response_format=typed)
+        expect(page.locator("#response_format-hint")).to_be_hidden()
 
 
 def test_a_bad_schema_is_explained_at_its_box_and_the_message_is_kept(chat, server):

@@ -1,9 +1,12 @@
 """The playground's chat, and its "Copy as curl" button."""
 
+import json
+import shlex
+
 import pytest
 from playwright.sync_api import expect
 
-from tests.scripted import id_of, rambles
+from tests.scripted import id_of, rambles, says
 from tests.served.playground.user import (
     REPLY,
     copy_command,
@@ -49,7 +52,7 @@ def test_sending_while_the_comparison_runs_keeps_the_last_exchange(chat, server)
 @pytest.mark.parametrize("after_text", [False, True])
 def test_new_chat_stops_the_reply_and_forgets_the_exchange(chat, server, after_text):
     run(chat, messages="One")
-    server.hold(after_text=after_text)
+    server.hold(after='"delta"' if after_text else "")
     start(chat, messages="Two")
     if after_text:
         wait_for_text(chat)
@@ -84,7 +87,7 @@ def test_a_stopped_reply_stays_in_the_chat_as_far_as_it_came(chat, server, how):
 def test_a_message_that_gets_no_reply_returns_to_the_box(chat, server):
     run(chat, messages="One", blocked_phrases="*")
     expect(chat.get_by_label("Your message")).to_have_value("One")
-    server.hold(after_text=False)
+    server.hold(after="")
     start(chat, blocked_phrases="")
     fill(chat, messages="and more")
     chat.keyboard.press("Escape")
@@ -129,3 +132,47 @@ def test_after_a_turn_the_command_gives_that_turn_again(chat, server):
     assert [curl(copy_command(chat))["text"]] == replies(chat)
     chat.get_by_role("button", name="New chat").click()
     expect(chat.locator("#curl")).to_be_hidden()
+
+
+def test_after_a_turn_the_command_has_the_settings_on_the_screen(chat, server):
+    run(chat, messages="One")
+    run(chat, messages="Two")
+    chat.get_by_label("Action on a match").select_option("redact")
+    fill(chat, blocked_phrases="moon", system="Be brief.", max_tokens=40)
+    command = copy_command(chat)
+    request = json.loads(shlex.split(command)[-1])
+    assert said(request) == ["Be brief.", "One", REPLY, "Two"]
+    assert (request["max_tokens"], request["seed"]) == (40, server.requests[-1]["seed"])
+    assert curl(command)["text"] == "The blue [redacted] rose."
+
+
+def test_a_reply_that_is_stopped_in_its_leading_whitespace_is_left_out(chat, server):
+    server.script = says("\n" + REPLY)
+    server.hold()
+    start(chat, messages="One")
+    wait_for_text(chat)
+    chat.keyboard.press("Escape")
+    assert replies(chat) == ["\n"]
+    server.release()
+    run(chat, messages="Two")
+    assert said(server.requests[-1]) == ["Two"]
+
+
+@pytest.mark.parametrize("text", ["moon", " moon"])
+def test_a_reply_that_a_rule_leaves_blank_is_shown_but_never_sent(chat, server, text):
+    server.script = says(text)
+    chat.get_by_label("Action on a match").select_option("stop")
+    run(chat, blocked_phrases="moon", messages="One")
+    run(chat, messages="Two")
+    assert server.requests[-1]["messages"] == [{"role": "user", "content": "One\n\nTwo"}]
+    assert chat.locator("#history .hit").count() == 1
+
+
+def test_enter_in_a_setting_sends_nothing(chat, server):
+    fill(chat, seed=1, system="Be brief.")
+    chat.keyboard.press("Enter")
+    chat.keyboard.type("Be kind.")
+    for control in ("#seed", "#compare", "#chat-mode"):
+        chat.locator(control).press("Enter")
+    run(chat, messages="One")
+    assert [said(request) for request in server.requests] == [["Be brief.\nBe kind.", "One"]]

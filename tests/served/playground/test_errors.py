@@ -1,16 +1,14 @@
 """The playground explains what went wrong."""
 
-import json
-
 import pytest
 from playwright.sync_api import expect
 
 from deployments.cluster.status import BlocklistStatus
-from deployments.tokenizer.errors import ApiError
 from tests.scripted import says
 from tests.served.playground.server import ScriptedServer
 from tests.served.playground.user import (
     REPLY,
+    expect_problem_at,
     fill,
     problem,
     replies,
@@ -26,7 +24,7 @@ from tests.served.playground.user import (
         ({"blocked_phrases": "sun\n\nriver\nmoon *\ncat"}, "blocked_phrases", "Blocked phrases, line 4: it has a *"),
         ({"allowed_phrases": "\n" + "x" * 201}, "allowed_phrases", "Allowed phrases, line 2: it should have at most"),
         ({"max_tokens": 9999}, "max_tokens", "Max tokens: it is 9999, and this server allows at most 512"),
-        ({"repetition_penalty": 0}, "repetition_penalty", "Repetition penalty: it should be greater"),
+        ({"top_k": 2**31}, "top_k", "Top-k: it should be less than"),
         ({"prompt": "x" * 1100}, "prompt", "Shorten the prompt, or lower Max tokens."),
         ({"prompt": "x " * 140_000}, "prompt", "Prompt: the request has 280,000 bytes of text"),
         ({"blocked_phrases": "moon", "replacement": "moon"}, "replacement", "Replacement: it matches one of your"),
@@ -37,7 +35,7 @@ def test_a_refusal_names_its_box_in_the_pages_words_and_goes_there(page, values,
     run(page, **values)
     expect(problem(page)).to_contain_text(message)
     expect(problem(page)).not_to_contain_text("_")
-    expect(page.locator(f"#{box}")).to_be_focused()
+    expect_problem_at(page, box)
     assert replies(page) == []
     if "line 4" in message:
         assert page.evaluate("getSelection().toString()") == "moon *"
@@ -45,22 +43,41 @@ def test_a_refusal_names_its_box_in_the_pages_words_and_goes_there(page, values,
     expect(problem(page)).to_be_hidden()
 
 
-def test_an_invalid_number_in_a_closed_section_is_shown(page, server):
-    fill(page, top_p=7)
-    page.get_by_text("Length and sampling").click()
-    run(page)
-    expect(page.get_by_label("Top-p")).to_be_focused()
+def test_a_bad_number_is_explained_at_its_box_even_in_a_closed_section(page, server):
+    messages = [
+        ("top_p", "7", "Top-p: enter a number from 0 to 1."),
+        ("temperature", "-1", "Temperature: enter a number of 0 or more."),
+        ("num_beams", "1.5", "Beams: enter a whole number from 1 to 16."),
+        ("seed", "1e", "Seed: enter a whole number from 0 to 9,007,199,254,740,991."),
+    ]
+    for (box, typed, message), button in zip(messages, ["#run", "#copy"] * 2, strict=True):
+        fill(page, **{box: ""})
+        page.keyboard.type(typed)
+        page.get_by_text("Length and sampling").click()
+        page.locator(button).click()
+        expect(problem(page)).to_have_text(message)
+        expect_problem_at(page, box)
+        fill(page, **{box: 1})
+        expect(problem(page)).to_be_hidden()
     assert server.requests == []
 
 
-def test_a_busy_or_failing_server_is_explained(page):
-    failure = json.dumps(ApiError(503, "the model replica stopped answering").body)
+def test_a_late_failure_of_an_earlier_request_does_not_follow_a_good_reply(tab, server):
+    waiting = []
+    tab.route("**/info", lambda route: waiting.append(route), times=1)
+    with tab.expect_request("**/info"):
+        tab.goto(server.url)
+    run(tab, prompt=">", blocked_phrases="")
+    with tab.expect_event("requestfailed"):
+        waiting[0].abort()
+    assert replies(tab) == [REPLY]
+    expect(problem(tab)).to_be_hidden()
+
+
+def test_a_proxys_refusal_is_explained(page):
     answers = [
-        (429, json.dumps(ApiError(429, "full").body), "The server is busy. Wait a moment, then press Run."),
         (413, "<html>", "The request is too large. Shorten"),
         (502, "<html>", "status 502. Check that it is running."),
-        (503, failure, "could not reply: the model replica stopped answering. Press Run"),
-        (200, f": waiting\n\ndata: {failure}\n\n", "could not reply: the model replica stopped answering. Press Run"),
     ]
     for status, body, message in answers:
         page.route("**/generate", lambda route, _, s=status, b=body: route.fulfill(status=s, body=b), times=1)

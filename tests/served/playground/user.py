@@ -60,3 +60,12 @@ def curl(command, key=""):
 
 def problem(page):
     return page.locator("#problem")
+
+
+def expect_problem_at(page, box):
+    """The box has the focus, and the message is on screen just below it."""
+    control = page.locator(f"#{box}")
+    expect(control).to_be_focused()
+    expect(problem(page)).to_be_in_viewport(ratio=0.9)
+    above = control.bounding_box()
+    assert 0 <= problem(page).bounding_box()["y"] - above["y"] - above["height"] < 20

@@ -21,38 +21,45 @@ function describeToken(token) {
   ].join("\n");
 }
 
-function tokenSpan(token) {
-  const span = element("span", token.intervened ? "token intervened" : "token", token.text);
-  span.style.setProperty("--surprise", (1 - Math.exp(token.logprob)).toFixed(3));
-  span.title = describeToken(token);
+function pieceOf(token) {
+  const surprise = (1 - Math.exp(token.logprob)).toFixed(3);
+  return { text: token.text, surprise, intervened: token.intervened, detail: describeToken(token) };
+}
+
+function markOf({ at, rule, action, entry }, request) {
+  // The entry of a kind's hit is the kind's name, such as "phone", which may be a blocked phrase as well.
+  const kind = request.blocked_kinds?.includes(entry) && byId(`kind-${entry}`).dataset.name;
+  const isPhrase = !kind || request.blocked_phrases?.some((phrase) => phrase.trim() === entry);
+  const names = [isPhrase && (RULE_NAMES.get(rule) ?? rule), kind].filter(Boolean);
+  const label = `${names.join(" or ")} · ${action}`;
+  return { at, label, detail: entry && isPhrase ? `${label}, for ${JSON.stringify(entry)}` : label };
+}
+
+/** Fills a span with its text, and with the label of each mark in its place. The text begins at `start`. */
+function write(span, { text, detail = "" }, marks, start = 0) {
+  const characters = [...text]; // `at` counts code points, and a string's indices do not.
+  let done = 0;
+  span.replaceChildren();
+  for (const mark of marks.toSorted((one, other) => one.at - other.at)) {
+    const label = element("span", "hit");
+    label.dataset.label = mark.label;
+    span.append(characters.slice(done, mark.at - start).join(""), label);
+    done = mark.at - start;
+  }
+  span.append(characters.slice(done).join(""));
+  span.title = [...marks.map((mark) => mark.detail), detail].join("\n").trim();
   return span;
 }
 
-/** Puts each hit's label into the span that holds its place. The last span takes those at the end of the text. */
-function labelHits(spans, hits) {
-  let start = 0;
-  for (const span of spans) {
-    const characters = [...span.textContent]; // `at` counts code points, and a string's indices do not.
-    const end = span === spans.at(-1) ? Infinity : start + characters.length;
-    for (const hit of hits.filter(({ at }) => start <= at && at < end).reverse()) {
-      const label = element("span", "hit");
-      label.dataset.label = `${RULE_NAMES.get(hit.rule) ?? hit.rule} · ${hit.action}`;
-      // Going backwards keeps each earlier place inside the span's first text node.
-      span.firstChild.splitText(characters.slice(0, hit.at - start).join("").length).before(label);
-      const entry = hit.entry ? `, for ${JSON.stringify(hit.entry)}` : "";
-      span.title = `${label.dataset.label}${entry}\n${span.title}`.trim();
-    }
-    start = end;
-  }
-}
-
-/** One reply: its tokens, its hits and how it ended. */
+/** One reply: its tokens, its hits and how it ended. A card can be made again from its `record`. */
 export class Card {
   text = "";
-  #spans = [];
+  #places = []; // each piece of the text, with its span and the code points that it covers
+  #tail = element("span", "token"); // holds the labels that come after all the text, as a stop rule's does
   #selected = null;
 
-  constructor(title, prompt = "") {
+  constructor({ title, prompt = "", seed, pieces = [], marks = [], beams = [], summary = "Writing…" }) {
+    this.record = { title, prompt, seed, pieces: [], marks: [], beams: [] };
     this.node = byId("run-template").content.firstElementChild.cloneNode(true);
     this.output = this.node.querySelector(".output");
     this.node.querySelector("h2").textContent = title;
@@ -61,43 +68,67 @@ export class Card {
     this.output.addEventListener("click", (event) => this.#select(event.target.closest(".token")));
     this.output.addEventListener("keydown", (event) => this.#move(event));
     this.output.addEventListener("blur", () => this.#select(null));
-    this.say("Writing…");
+    this.#extend(pieces, marks);
+    this.#list(beams);
+    this.say(summary);
+  }
+
+  /** The record without each token's probabilities, which take most of its room. */
+  get shortRecord() {
+    return { ...this.record, pieces: [{ text: this.text }] };
   }
 
   say(summary) {
-    this.node.querySelector(".summary").textContent = summary;
+    this.record.summary = this.node.querySelector(".summary").textContent = summary;
   }
 
-  add({ tokens, delta }) {
+  add({ tokens, delta, hits }, request) {
     // What the tokens leave over is a character that the last of them did not finish.
     const rest = delta.slice(tokens.map((token) => token.text).join("").length);
-    const spans = [...tokens.map(tokenSpan), ...(rest ? [element("span", "token", rest)] : [])];
-    this.text += delta;
-    this.#append(spans);
+    const pieces = [...tokens.map(pieceOf), ...(rest ? [{ text: rest }] : [])];
+    keepingEndInView(() => this.#extend(pieces, hits.map((hit) => markOf(hit, request))));
   }
 
-  finish({ choices, blocklist, usage, seed }) {
-    const hitsOf = (index) => blocklist.hits.filter((hit) => hit.choice === index);
-    // A rule that stops the reply has its place after the last token.
-    if (hitsOf(0).some((hit) => hit.at >= [...this.text].length)) this.#append([element("span", "token", "")]);
+  finish({ choices, blocklist, usage, seed }, request) {
+    const marksOf = (index) => blocklist.hits.filter((hit) => hit.choice === index).map((hit) => markOf(hit, request));
+    const length = choices.length > 1 ? count(choices.length, "beam") : count(usage.completion_tokens, "token");
+    const ending = ENDINGS[choices[0].finish_reason] ?? choices[0].finish_reason;
+    const beams = choices.map(({ text, score }, index) => ({ text, score, marks: marksOf(index) }));
     keepingEndInView(() => {
-      labelHits(this.#spans, hitsOf(0));
-      const length = choices.length > 1 ? count(choices.length, "beam") : count(usage.completion_tokens, "token");
-      const ending = ENDINGS[choices[0].finish_reason] ?? choices[0].finish_reason;
-      this.say([length, ending, count(hitsOf(0).length, "hit"), `seed ${seed}`].join(" · "));
-      for (const [index, beam] of choices.entries()) {
-        if (!("score" in beam)) continue;
-        const text = element("span", "", beam.text);
-        labelHits([text], hitsOf(index));
-        const score = element("span", "score", `${beam.score.toFixed(3)} `);
-        this.node.querySelector(".beams").append(element("li", "", score, text));
-      }
+      this.say([length, ending, count(marksOf(0).length, "hit"), `seed\u00a0${seed}`].join(" · "));
+      this.#list(beams.filter((beam) => beam.score !== undefined));
     });
   }
 
-  #append(spans) {
-    this.#spans.push(...spans);
-    keepingEndInView(() => this.output.append(...spans));
+  #extend(pieces, newMarks) {
+    const { marks } = this.record;
+    const known = this.#places.length;
+    const within = ({ start, end }) => ({ at }) => start <= at && at < end;
+    let length = this.#places.at(-1)?.end ?? 0;
+    marks.push(...newMarks);
+    this.#tail.remove();
+    for (const piece of pieces) {
+      const span = element("span", piece.intervened ? "token intervened" : "token");
+      span.style.setProperty("--surprise", piece.surprise ?? 0);
+      this.#places.push({ piece, span, start: length, end: (length += [...piece.text].length) });
+      this.record.pieces.push(piece);
+      this.text += piece.text;
+      this.output.append(span);
+    }
+    // A reported match may begin in text that is already on show.
+    for (const place of this.#places.filter((each, index) => index >= known || newMarks.some(within(each)))) {
+      write(place.span, place.piece, marks.filter(within(place)), place.start);
+    }
+    const last = marks.filter(({ at }) => at >= length);
+    if (last.length) this.output.append(write(this.#tail, { text: "" }, last, length));
+  }
+
+  #list(beams) {
+    this.record.beams = beams;
+    for (const beam of beams) {
+      const score = element("span", "score", `${beam.score.toFixed(3)} `);
+      this.node.querySelector(".beams").append(element("li", "", score, write(element("span", ""), beam, beam.marks)));
+    }
   }
 
   #select(span) {
@@ -108,7 +139,7 @@ export class Card {
   }
 
   #move(event) {
-    const spans = this.#spans.filter((span) => span.textContent || span.children.length);
+    const spans = [...this.output.querySelectorAll(".token")].filter((span) => span.textContent || span.children.length);
     const at = spans.indexOf(this.#selected);
     const next = spans[{ ArrowRight: at + 1, ArrowLeft: at - 1, Home: 0, End: spans.length - 1 }[event.key]];
     if (!next || event.altKey || event.metaKey || event.shiftKey) return;

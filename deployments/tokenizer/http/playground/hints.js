@@ -1,7 +1,8 @@
-// Hints for lines that would not match what their writer meant.
+// Hints for phrases and schemas that would not do what their writer meant.
 
 import { byId, element, typeInto } from "./page.js";
 import { linesOf } from "./request.js";
+import { schemaHint } from "./schema.js";
 
 const QUOTED = /^["'`“”„‘’«「](.+)["'`“”‘’»」]$/u;
 const BULLET = /^(?:[-*•]|\d+[.)])\s+/u;
@@ -21,7 +22,7 @@ function looksLikeList(line) {
 }
 
 // The page only hints, and sends each line as it is, since "Paris, France" may well be one phrase.
-export function showHint(box) {
+function showPhraseHint(box) {
   const lines = linesOf(box);
   const list = lines.find((line) => looksLikeList(line.text));
   const pattern = lines.find((line) => REGULAR_EXPRESSION.test(line.text.trim()));
@@ -41,4 +42,9 @@ export function showHint(box) {
         "For any ending, use a *, as in delv*. Regular expressions go in the server's policy file.",
     );
   }
+}
+
+export function showHint(box) {
+  if (box.id.endsWith("_phrases")) showPhraseHint(box);
+  if (box.id === "response_format") byId("response_format-hint").textContent = schemaHint();
 }

@@ -2,7 +2,9 @@
 
 export const byId = (id) => document.getElementById(id);
 export const form = byId("request");
-export const isChat = () => form.elements.mode.value === "chat";
+export const mode = () => form.elements.mode.value;
+export const isChat = () => mode() === "chat";
+export const labelOf = (id) => byId(id)?.labels?.[0]?.textContent.trim();
 export const count = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
 
 export function element(tag, className, ...children) {

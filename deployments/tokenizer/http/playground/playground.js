@@ -1,59 +1,34 @@
 import { Card } from "./card.js";
 import { showHint } from "./hints.js";
-import { Problem, byId, element, form, isChat, keepingEndInView, typeInto } from "./page.js";
-import { EXAMPLE_SCHEMA, readRequest, redacts, withoutBlocks } from "./request.js";
+import { Problem, byId, form, isChat, keepingEndInView, mode, typeInto } from "./page.js";
+import { chat, runs, showRun } from "./replies.js";
+import { readRequest, redacts, withoutBlocks } from "./request.js";
+import { EXAMPLE_SCHEMA } from "./schema.js";
 import { describeServer, generate } from "./server.js";
-
-// ---- The chat ----
-
-const STILL_WAITING = "Wait for the reply, or press Stop, before you send the next message.";
-
-const chat = {
-  turns: [],
-  lastReply: null, // the card that moves into the history when the next message is sent
-  waiting: null, // the message whose reply has not ended yet
-
-  send(message) {
-    if (this.lastReply) byId("history").append(element("li", "assistant", this.lastReply.node));
-    byId("history").append(element("li", "user", message.content));
-    byId("messages").value = "";
-    this.lastReply = null;
-    this.waiting = message;
-  },
-
-  keep(card) {
-    this.turns.push(this.waiting, { role: "assistant", content: card.text });
-    this.lastReply = card;
-    this.waiting = null;
-    if (byId("problem").textContent === STILL_WAITING) clearProblem();
-  },
-
-  /** Returns a message that got no reply to the box, above whatever has been typed since. */
-  takeBack() {
-    byId("history").lastChild.remove();
-    byId("messages").value = [this.waiting.content, byId("messages").value].filter(Boolean).join("\n");
-    this.waiting = null;
-  },
-
-  clear() {
-    Object.assign(this, { turns: [], lastReply: null, waiting: null });
-    byId("history").replaceChildren();
-    byId("chat-runs").replaceChildren();
-  },
-};
+import { restore, saveControls, saveReplies } from "./storage.js";
 
 // ---- Running ----
 
+const STILL_WAITING = "Wait for the reply, or press Stop, before you send the next message.";
+
 let running = null; // the AbortController of the run in progress
-let lastRequest = null;
-let copied = null; // the request that is on show as a curl command, until a run has used its seed
+let copied = null; // the request that was copied as a curl command, until a run has used its seed
 
 const newSeed = () => Math.floor(Math.random() * 2 ** 31);
 
 function stop() {
   running?.abort();
   running = null;
+  if (document.activeElement === byId("stop")) byId("run").focus();
   byId("stop").disabled = true;
+  endWait();
+}
+
+/** Called whenever a reply has ended, in whatever way. */
+function endWait() {
+  if (byId("problem").textContent === STILL_WAITING) clearProblem();
+  saveControls();
+  saveReplies();
 }
 
 /** Fills a card, and resolves to whether its reply came whole. `onStop` runs inside `stop`, before any new run. */
@@ -76,56 +51,60 @@ async function fill(card, request, signal, onStop = () => {}) {
 }
 
 async function run() {
+  const message = isChat() ? byId("messages").value : null;
   // An empty box sends nothing, and so interrupts nothing.
-  if (isChat() && !byId("messages").value.trim()) return byId("messages").focus();
-  if (chat.waiting) throw new Problem(STILL_WAITING);
-  const request = readRequest(copied?.seed ?? newSeed(), chat.turns);
+  if (isChat() && !message.trim()) return byId("messages").focus();
+  if (chat.isWaiting) throw new Problem(STILL_WAITING);
+  const request = readRequest(copied?.seed ?? newSeed(), chat.turnsWith(message));
   if (JSON.stringify(request) !== JSON.stringify(copied)) withdrawCommand();
   copied = null;
-  lastRequest = request;
   stop();
   const { signal } = (running = new AbortController());
   byId("stop").disabled = false;
 
+  const { prompt, seed } = request;
   const compares = byId("compare").checked && Boolean(request.blocked_phrases || request.blocked_kinds);
-  const card = new Card(compares ? "With your blocks" : "Reply", request.prompt);
-  const comparison = compares ? new Card("Without them", request.prompt) : null;
-  const runs = byId(request.messages ? "chat-runs" : "prompt-runs");
-  if (request.messages) chat.send(request.messages.at(-1));
-  runs.replaceChildren(card.node, ...(comparison ? [comparison.node] : []));
-  runs.scrollIntoView({ block: "start" });
+  const card = new Card({ title: compares ? "With your blocks" : "Reply", prompt, seed });
+  const comparison = compares ? new Card({ title: "Without them", prompt, seed }) : null;
+  if (message) chat.send(message);
+  showRun(mode(), comparison ? [card, comparison] : [card]).scrollIntoView({ block: "start" });
 
-  // A chat keeps its turn as soon as the reply ends, without waiting for the comparison.
-  const keepPart = () => request.messages && (card.text ? chat.keep(card) : chat.takeBack());
+  const keepPart = () => message && (card.text.trim() ? chat.keep() : chat.takeBack());
   const reply = fill(card, request, signal, keepPart).then(
-    (isWhole) => isWhole && request.messages && chat.keep(card),
+    (isWhole) => {
+      // A chat keeps its turn as soon as the reply ends, without waiting for the comparison.
+      if (isWhole && message) chat.keep();
+      if (isWhole) endWait();
+    },
     (error) => {
+      if (message) chat.takeBack();
+      if (!card.text) showRun(mode(), []);
       stop();
-      if (request.messages) chat.takeBack();
-      if (!card.text) runs.replaceChildren();
       showProblem(error);
     },
   );
   const compared = comparison && fill(comparison, withoutBlocks(request), signal);
   const [, outcome] = await Promise.allSettled([reply, compared]);
   if (signal.aborted) return;
-  stop();
   if (outcome.reason) comparison.say(outcome.reason.message);
+  stop();
   // The operator's list may have changed or broken since the page loaded. This reply is good either way.
   await describeServer().catch(() => {});
 }
 
 async function copyAsCurl() {
-  if (!form.reportValidity()) return;
-  // Just after a message is sent the box is empty, and that message is the request to copy.
-  const copiesSent = isChat() && lastRequest?.messages && !byId("messages").value.trim();
-  const request = copiesSent ? lastRequest : readRequest(copied?.seed ?? lastRequest?.seed ?? newSeed(), chat.turns);
-  copied = copiesSent ? null : request;
+  // Just after a message is sent the box is empty, and the command asks for that message's reply again.
+  const draft = byId("messages").value;
+  const repeatsTurn = isChat() && !draft.trim();
+  const seed = copied?.seed ?? runs[mode()][0]?.record.seed ?? newSeed();
+  const request = readRequest(seed, repeatsTurn ? chat.turnsToLastMessage() : chat.turnsWith(draft));
+  copied = repeatsTurn ? null : request;
   const quoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
   const key = byId("key-field").hidden ? "" : ' -H "Authorization: Bearer $BRIDLE_API_KEY"';
   const url = quoted(new URL("generate", location.href).href);
   const command = `curl ${url} -H 'Content-Type: application/json'${key} -d ${quoted(JSON.stringify(request))}`;
-  keepingEndInView(() => Object.assign(byId("curl"), { textContent: command, hidden: false }));
+  byId("curl").textContent = command;
+  keepingEndInView(() => (byId("command").hidden = false));
   try {
     await navigator.clipboard.writeText(command);
     byId("notice").textContent = "Copied.";
@@ -136,25 +115,33 @@ async function copyAsCurl() {
   }
 }
 
-function withdrawCommand() {
-  copied = null;
-  byId("curl").hidden = true;
+function closeCommand() {
+  if (byId("command").contains(document.activeElement)) byId("copy").focus();
+  byId("command").hidden = true;
   byId("notice").textContent = "";
 }
 
-// ---- The controls ----
-
-function reveal(control) {
-  if (control.id === "key") byId("key-field").hidden = false;
-  control.closest("details")?.setAttribute("open", "");
+function withdrawCommand() {
+  copied = null;
+  closeCommand();
 }
 
+// ---- Problems ----
+
+let attempts = 0;
+
+/** Shows the message below the control that it is about, or else above the buttons. */
 function showProblem({ message, control, line }) {
+  clearProblem();
+  if (control) (control.closest("label") ?? control).after(byId("problem"));
   keepingEndInView(() => (byId("problem").textContent = message));
   if (!control) return;
-  reveal(control);
+  if (control.id === "key") byId("key-field").hidden = false;
+  control.closest("details")?.setAttribute("open", "");
   control.setAttribute("aria-invalid", "true");
+  control.setAttribute("aria-errormessage", "problem");
   control.focus();
+  byId("problem").scrollIntoView({ block: "nearest" });
   if (line) {
     const lines = control.value.split("\n").slice(0, line);
     const end = lines.join("\n").length;
@@ -164,16 +151,22 @@ function showProblem({ message, control, line }) {
 
 function clearProblem() {
   byId("problem").textContent = "";
-  form.querySelector("[aria-invalid]")?.removeAttribute("aria-invalid");
+  byId("actions").prepend(byId("problem"));
+  const control = form.querySelector("[aria-invalid]");
+  for (const name of ["aria-invalid", "aria-errormessage"]) control?.removeAttribute(name);
 }
 
+/** A slow action's failure is not shown once the user has begun another. */
 function attempt(action) {
+  const number = ++attempts;
   clearProblem();
-  action().catch(showProblem);
+  action().catch((error) => number === attempts && showProblem(error));
 }
+
+// ---- The controls ----
 
 function showControls() {
-  for (const part of form.querySelectorAll("[data-mode]")) part.hidden = part.dataset.mode !== form.elements.mode.value;
+  for (const part of form.querySelectorAll("[data-mode]")) part.hidden = part.dataset.mode !== mode();
   for (const input of form.querySelectorAll("[data-draws]")) input.disabled = byId("num_beams").value > 1;
   byId("action-help").textContent = byId("on_block").selectedOptions[0].dataset.help;
   byId("replacement-field").hidden = !redacts();
@@ -184,41 +177,51 @@ function showControls() {
   byId("schema-example").hidden = hasSchema;
 }
 
-form.addEventListener("submit", (event) => {
-  event.preventDefault();
-  attempt(run);
-});
+// Enter in a setting sends nothing. Only the Run button and Ctrl+Enter do.
+form.addEventListener("submit", (event) => event.preventDefault());
 form.addEventListener("input", ({ target }) => {
   if (target.name === "mode") stop();
   if (target.name === "mode" || target.hasAttribute("aria-invalid")) clearProblem();
-  if (target.id.endsWith("_phrases")) showHint(target);
+  showHint(target);
   withdrawCommand();
   showControls();
+  saveControls();
 });
-// The browser can point at an invalid number only if its section is open.
-form.addEventListener("invalid", (event) => reveal(event.target), true);
+byId("run").addEventListener("click", () => attempt(run));
 byId("key").addEventListener("change", () => attempt(describeServer));
 byId("copy").addEventListener("click", () => attempt(copyAsCurl));
+byId("close-command").addEventListener("click", closeCommand);
 byId("schema-example").addEventListener("click", () => typeInto(byId("response_format"), EXAMPLE_SCHEMA));
 byId("stop").addEventListener("click", stop);
 byId("new-chat").addEventListener("click", () => {
   const draft = byId("messages").value;
   stop();
   chat.clear();
-  lastRequest = null;
   withdrawCommand();
   clearProblem();
   // Stopping returns an unanswered message to the box, and that message belongs to the old chat.
   byId("messages").value = draft;
   byId("messages").focus();
+  saveControls();
+  saveReplies();
 });
 document.addEventListener("keydown", (event) => {
   if (event.isComposing) return;
   if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) {
     event.preventDefault();
-    form.requestSubmit();
+    attempt(run);
   }
-  if (event.key === "Escape") stop();
+  if (event.key === "Escape") (running ? stop : closeCommand)();
 });
+// The browser may keep the whole page for its Back button, and the key must not be in it.
+addEventListener("pagehide", () => {
+  byId("key").value = "";
+  stop();
+});
+addEventListener("pageshow", ({ persisted }) => persisted && attempt(describeServer));
+
+restore();
+for (const box of form.querySelectorAll("textarea")) showHint(box);
 showControls();
+byId("thread").scrollTop = byId("thread").scrollHeight;
 attempt(describeServer);

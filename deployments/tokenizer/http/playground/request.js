@@ -1,6 +1,7 @@
 // Reading the form.
 
-import { Problem, byId, form, isChat } from "./page.js";
+import { Problem, byId, form, isChat, labelOf } from "./page.js";
+import { readSchema } from "./schema.js";
 
 /** The lines of a box that are not blank, each with its line number. */
 export function linesOf(box) {
@@ -16,40 +17,23 @@ export function redacts() {
 }
 
 function readMessages(turns) {
-  const [system, content] = [byId("system").value, byId("messages").value];
-  if (!content.trim()) throw new Problem("Type a message first.", byId("messages"));
-  return [...(system.trim() ? [{ role: "system", content: system }] : []), ...turns, { role: "user", content }];
+  if (!turns.length) throw new Problem("Type a message first.", byId("messages"));
+  const system = byId("system").value;
+  return [...(system.trim() ? [{ role: "system", content: system }] : []), ...turns];
 }
 
-export const EXAMPLE_SCHEMA = `{
-  "type": "object",
-  "properties": {
-    "mountain": {"type": "string"},
-    "country": {"type": "string"}
-  },
-  "required": ["mountain", "country"],
-  "additionalProperties": false
-}`;
-
-function readSchema() {
-  const box = byId("response_format");
-  let schema;
-  try {
-    schema = JSON.parse(box.value);
-  } catch (error) {
-    throw new Problem(`JSON schema: it is not valid JSON. ${error.message}.`, box);
-  }
-  if (schema === null || typeof schema !== "object" || Array.isArray(schema)) {
-    throw new Problem('JSON schema: it must be an object, such as {"type": "string"}.', box);
-  }
-  return { type: "json_schema", json_schema: { name: "reply", schema } };
+function readNumber(input) {
+  if (input.validity.valid) return Number(input.value);
+  const [least, most] = [input.min, input.max].map((limit) => Number(limit).toLocaleString("en"));
+  const range = input.max ? `from ${least} to ${most}` : `of ${least} or more`;
+  throw new Problem(`${labelOf(input.id)}: enter a ${input.step === "any" ? "" : "whole "}number ${range}.`, input);
 }
 
-/** The request for /generate. `seed` is used if the Seed box is empty, and `turns` is the chat so far. */
+/** The request for /generate. `seed` is used if the Seed box is empty, and `turns` is the chat to answer. */
 export function readRequest(seed, turns) {
   const request = { ...(isChat() ? { messages: readMessages(turns) } : { prompt: byId("prompt").value }), seed };
   for (const input of form.querySelectorAll("input[type=number]:enabled")) {
-    if (input.value !== "") request[input.id] = Number(input.value);
+    if (input.value !== "" || input.validity.badInput) request[input.id] = readNumber(input);
   }
   if (request.num_beams > 1) request.n = request.num_beams;
   const lists = {
@@ -63,7 +47,9 @@ export function readRequest(seed, turns) {
   request.match = "forms";
   request.on_block = byId("on_block").value;
   if (redacts()) request.replacement = byId("replacement").value;
-  if (byId("response_format").value.trim()) request.response_format = readSchema();
+  if (byId("response_format").value.trim()) {
+    request.response_format = { type: "json_schema", json_schema: { name: "reply", schema: readSchema() } };
+  }
   return request;
 }
 

@@ -1,14 +1,10 @@
 // Talking to the server.
 
-import { Problem, byId, count, isChat } from "./page.js";
+import { Problem, byId, count, isChat, labelOf } from "./page.js";
 import { linesOf } from "./request.js";
 
 const UNREACHABLE = "The server cannot be reached. Check that “bridle serve” is running, then press Run.";
 const CUT_OFF = "The connection ended before the reply did. Check that the server is running, then press Run.";
-
-function labelOf(field) {
-  return byId(field)?.labels?.[0]?.textContent.trim();
-}
 
 /** Restates one of the API's errors with the page's labels and line numbers. */
 function explain(status, error) {
@@ -44,7 +40,8 @@ async function ask(path, options = {}) {
   // A header holds bytes, so a key outside ASCII is sent as UTF-8, as curl sends it.
   const key = String.fromCharCode(...new TextEncoder().encode(byId("key").value.trim()));
   const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
-  const response = await fetch(path, { headers, ...options }).catch(() => {
+  // After Back, the browser would answer from its cache, with what was fetched under a key that is now gone.
+  const response = await fetch(path, { headers, cache: "no-store", ...options }).catch(() => {
     throw new Problem(UNREACHABLE);
   });
   if (response.ok) return response;
@@ -73,8 +70,8 @@ export async function generate(request, card, signal) {
   for await (const event of eventsOf(await ask("generate", { method: "POST", body, signal }))) {
     signal.throwIfAborted();
     if (event.error) throw explain(event.error.type === "invalid_request_error" ? 400 : 500, event.error);
-    if (event.index === 0) card.add(event);
-    if (event.choices) return card.finish(event);
+    if (event.index === 0) card.add(event, request);
+    if (event.choices) return card.finish(event, request);
   }
   throw new Problem(CUT_OFF);
 }
@@ -92,6 +89,7 @@ export async function describeServer() {
     ? "The operator's blocklist failed to load, so its last good version is still in force. " +
       `The server loads it again once the file is fixed. The cause: ${list.error}`
     : "";
+  if (!info.chat && isChat()) byId("prompt-mode").click();
   byId("chat-mode").disabled = !info.chat;
   byId("chat-mode").parentElement.title = info.chat ? "" : "This model has no chat template.";
   // The page's own default must suit the server. A number that the user typed is theirs to correct.
