@@ -33,12 +33,19 @@ Replies = list[tuple[str, str]]
 
 def from_bridle(model: str, methods: list[str], modes: list[str]) -> Iterator[tuple[str, str, Replies]]:
     bodies = [
-        {"messages": [{"role": "user", "content": prompt}], "blocked_phrases": [name], "seed": seed, "max_tokens": TOKENS}
+        {
+            "messages": [{"role": "user", "content": prompt}],
+            "blocked_phrases": [name],
+            "seed": seed,
+            "max_tokens": TOKENS,
+        }
         for seed, (name, prompt) in enumerate(CASES)
     ]
     with LocalModel(model, precision="int8") as local:
         for method, mode in product(methods, modes):
-            replies = local.generate_many((body | METHODS[method] | MODES[mode] for body in bodies), sys.stderr.isatty())
+            replies = local.generate_many(
+                (body | METHODS[method] | MODES[mode] for body in bodies), sys.stderr.isatty()
+            )
             yield method, mode, [(reply["text"], reply["choices"][0]["finish_reason"]) for reply in replies]
 
 

@@ -230,7 +230,9 @@ class Stage:
             self.runner, self.sampler = ScriptedRunner(script), LocalSampler(vocabulary, self.settings.match_accents)
             self.sample = self._pickled_sample if self.hops else self.sampler
             window = self.translator.context_length if self.translator.slides else None
-            scheduler = Scheduler(PagePool(pages), self.settings.max_batch_size, 24, window, costly_depth=64)
+            scheduler = Scheduler(
+                PagePool(pages), self.settings.max_batch_size, 24, window, 64, small_steps_are_quick=True
+            )
             grammars, small = GrammarMasks(vocabulary), Scheduler(PagePool(pages), 32, 24, window)
             draft_model = self.draft_script and DraftModel(ScriptedRunner(self.draft_script), small, grammars, 256)
             drafter = Drafter(16 * (self.settings.drafts == "auto"), draft_model)

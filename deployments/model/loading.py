@@ -72,8 +72,9 @@ def _load(
 
     runner = Runner(checkpoint, settings.precision, device, context_length, cache_bytes, threads=settings.threads)
     window, pool = context_length if checkpoint.architecture.slides else None, PagePool(runner.pages)
+    prefill = runner.prefill_tokens
     return runner, Scheduler(
-        pool, settings.max_batch_size, runner.prefill_tokens, window, runner.costly_depth, runner.prefill_tokens // 4
+        pool, settings.max_batch_size, prefill, window, runner.costly_depth, prefill // 4, device == "cpu"
     )
 
 

@@ -11,6 +11,9 @@ from model.scheduling.rows import CachedRow, pages_needed
 from model.scheduling.sharing import PrefillBudget, Turns, rows_by_job
 from model.scheduling.task import ScheduledTask
 
+LONE_STEP_FACTOR = 4
+"""A step that reads a lone prompt may take this many times as long. A request that arrives must wait for its end."""
+
 
 @dataclass
 class Plan:
@@ -34,11 +37,15 @@ class Scheduler:
         window: int | None = None,
         costly_depth: int = maxsize,
         prefill_beside_streams: int | None = None,
+        small_steps_are_quick: bool = False,
     ) -> None:
-        """`prefill_beside_streams` is the prefill budget of a step for which running replies are waiting."""
+        """`prefill_beside_streams` is the prefill budget of a step for which running replies are waiting.
+
+        `small_steps_are_quick` holds on a CPU. On a GPU, a step of one row takes about as long as a full one.
+        """
         self._prefill_beside_streams = prefill_beside_streams or prefill_tokens
         self.pool = pool
-        self._occupancy, self._turns = Occupancy(pool, max_rows), Turns(max_rows, prefill_tokens)
+        self._occupancy, self._turns = Occupancy(pool, max_rows), Turns(max_rows, prefill_tokens, small_steps_are_quick)
         self.max_rows, self.prefill_tokens, self._window = max_rows, prefill_tokens, window
         self._costly_depth = costly_depth
         self._step, self._arrivals = 0, 0
@@ -158,8 +165,9 @@ class Scheduler:
         for row in task.rows:
             if row.pending > 1 and spent < budget:
                 self._reuse_prefix(task, row)
-                # Attention costs more late in a long prompt, so prefill fewer tokens if other tasks share the step.
-                cost = task.token_cost + (row.computed // self._costly_depth if len(self.running) > 1 else 0)
+                # Attention costs more late in a long prompt, so prefill fewer tokens there.
+                depth = self._costly_depth * (1 if len(self.running) > 1 else LONE_STEP_FACTOR)
+                cost = task.token_cost + row.computed // depth
                 count = min(row.pending - 1, max((budget - spent) // cost, 1))
                 if count and not self._extend(task, [row], count, plan):
                     break

@@ -1,11 +1,12 @@
 """Shares a step's rows and prefill: equally between tenants, and within a tenant so that no job shuts out another."""
 
 from collections import Counter, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from model.scheduling.task import ScheduledTask, by_tenant
 
 MUCH_LONGER = 8
+FIRST_TOKENS = 8
 
 
 def has_room(rows: int, others: Iterable[int], limit: int) -> bool:
@@ -32,13 +33,19 @@ def may_run(task: ScheduledTask, running: Iterable[ScheduledTask], max_rows: int
 class Turns:
     """Chooses each step's tasks. The next rows always go to the tenant that has lately had the fewest."""
 
-    def __init__(self, max_rows: int, prefill_tokens: int) -> None:
+    def __init__(self, max_rows: int, prefill_tokens: int, small_steps_are_quick: bool) -> None:
         self._max_rows, self._prefill_tokens = max_rows, prefill_tokens
+        self._allowance = max_rows if small_steps_are_quick else 0  # of tokens in small steps, after each full one
+        self._allowance_left = 0
         self._lead: dict[bytes, int] = {}  # how many more rows each tenant has had than the one with the fewest
 
     def choose(self, running: Sequence[ScheduledTask], step: int) -> list[ScheduledTask]:
         """The tasks of this step, in their given order."""
-        lines = {tenant: deque(self._by_urgency(tasks, step)) for tenant, tasks in by_tenant(running).items()}
+        groups = by_tenant(running)
+        if len(groups) > 1 and (small_step := self._small_step(groups)):
+            return small_step
+        self._allowance_left = self._allowance
+        lines = {tenant: deque(self._by_urgency(tasks, step)) for tenant, tasks in groups.items()}
         had = {tenant: self._lead.get(tenant, 0) for tenant in lines}
         chosen: set[ScheduledTask] = set()
         served: set[bytes] = set()
@@ -56,6 +63,20 @@ class Turns:
         fewest, most = min(had.values(), default=0), max([self._max_rows, *(task.width for task in running)])
         self._lead = {tenant: min(rows - fewest, most) for tenant, rows in had.items()}
         return [task for task in running if task in chosen]
+
+    def _small_step(self, groups: Mapping[bytes, Sequence[ScheduledTask]]) -> list[ScheduledTask]:
+        """Beside a full batch, a tenant with few rows gets a reply's first tokens in quick steps of its own."""
+        few = self._max_rows // 8
+        rows = {tenant: sum(task.width for task in tasks) for tenant, tasks in groups.items()}
+        if sum(rows.values()) < self._max_rows - few:
+            return []
+        for tenant, tasks in groups.items():
+            going = [task for task in tasks if not task.awaits_decision] if rows[tenant] <= few else []
+            tokens = max(sum(task.width + task.prefill_left for task in going), few)
+            if tokens <= self._allowance_left and any(task.generated < FIRST_TOKENS for task in going):
+                self._allowance_left -= tokens
+                return going
+        return []
 
     def _by_urgency(self, tasks: Sequence[ScheduledTask], step: int) -> list[ScheduledTask]:
         """Those of one tenant's tasks that may be in this step. A job of N rows is due every N steps."""

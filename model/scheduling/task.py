@@ -31,6 +31,10 @@ class ScheduledTask:
     is_suspect: bool = False  # it was in a step that failed, so its job runs alone until its next decision
 
     @property
+    def generated(self) -> int:
+        return len(self.rows[0].tokens) - self.prompt_length
+
+    @property
     def prefill_left(self) -> int:
         return sum(max(row.pending - 1, 0) for row in self.rows)
 

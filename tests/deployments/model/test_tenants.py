@@ -49,6 +49,28 @@ def test_a_tenant_gets_a_row_in_every_step_beside_a_full_batch(hogs):
     assert steps_until(scheduler, *add(scheduler, OTHER), tokens=4) == 4
 
 
+def test_a_tenant_with_few_rows_starts_in_steps_of_its_own_but_cannot_keep_the_batch_waiting():
+    scheduler = Scheduler(PagePool(2000), 32, 256, small_steps_are_quick=True)
+    add(scheduler, HOG, 32)
+    run(scheduler, 10)
+    (first,) = add(scheduler, OTHER)
+    assert [len(plan.tasks) for plan in run(scheduler, 10)] == [1] * 8 + [32] * 2
+    scheduler.remove(first)
+    sizes = []
+    for _ in range(5):
+        (short,) = add(scheduler, OTHER)
+        sizes += [len(plan.tasks) for plan in run(scheduler, 4)]
+        scheduler.remove(short)
+    assert sizes == ([1] * 8 + [32]) * 2 + [1] * 2
+
+
+def test_even_a_lone_prompt_is_read_in_shorter_steps_near_its_end():
+    scheduler = Scheduler(PagePool(500), 32, 256, costly_depth=576)
+    (long,) = add(scheduler, HOG, length=7700)
+    sizes = [len(step(scheduler).batch.chunks[0].tokens) for _ in range(200) if long.prefill_left]
+    assert (sizes[0], sizes[-2]) == (256, 64)
+
+
 @pytest.mark.parametrize(
     "loads",
     [[(32, 1), (32, 1)], [(48, 1), (16, 1)], [(2, 16), (31, 1)], [(1, 16), (1, 16), (30, 1)], [(11, 1)] * 3],
