@@ -165,6 +165,8 @@ class Guard:
     def _is_exempt(self, finding: Finding, text: str) -> bool:
         """The operator's own message may hold what a pattern matches, as `Ask help@example.org` does."""
         span, own = finding.span, (rule.replacement for rule, _ in self._operator.rules)
+        if span.is_by_context:  # An edit has only moved a word such as `phone` nearer to a number that was let out.
+            return True
         return span.source == "pattern" and any(
             each and each in text[max(span.end - len(each), 0) : span.start + len(each)] for each in own
         )

@@ -1,8 +1,9 @@
 """Regular expressions on growing text. They read it unfolded, since folding turns `_` and `-` into spaces."""
 
 import re
+import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 import regex
@@ -28,46 +29,50 @@ class SlowPatternError(Exception):
 
 
 class Pattern:
-    def __init__(
-        self,
-        expression: str,
-        name: str | None = None,
-        is_real: Callable[["regex.Match[str]"], bool] = lambda found: bool(found[0]),
-    ) -> None:
-        """A pattern with a `name` is one of Bridle's own, whose searches are short and need no time limit."""
-        self.name, self._is_real, self._is_timed = name or expression, is_real, name is None
-        self._whole = regex.compile(expression)
+    def __init__(self, expression: str) -> None:
+        self._expression, self._whole = expression, regex.compile(expression)
         flags, closing = self._whole.flags, "\n)" if self._whole.flags & regex.VERBOSE else ")"
         self._begun = regex.compile(_reading_ahead(expression), flags)
         # This can never match, so a partial match of it means that the expression tried to read past the end.
         self._unfinished = regex.compile(rf"(?:{self._begun.pattern}{closing}[^\s\S]", flags)
 
     def find(self, text: str, start: int) -> list[Span]:
-        timeout = SEARCH_SECONDS if self._is_timed else None
-        try:
-            # Most text holds neither a match nor the beginning of one, and one search shows that.
-            begun = self._begun.search(text, start, partial=True, timeout=timeout)
-            return list(self._find(text, start, timeout)) if begun and begun.start() < len(text) else []
-        except TimeoutError:
-            raise SlowPatternError from None
+        # Most text holds neither a match nor the beginning of one, and one search shows that.
+        begun = _search(self._begun, text, start, partial=True)
+        return list(self._find(text, start)) if begun and begun.start() < len(text) else []
 
-    def _find(self, text: str, start: int, timeout: float | None) -> Iterator[Span]:
-        while True:
-            begun = self._unfinished.search(text, start, partial=True, timeout=timeout)
-            opening = begun.start() if begun else len(text)
-            found = self._whole.search(text, start, timeout=timeout)
-            if not found or found.start() >= opening:
-                break
-            is_real = self._is_real(found)
-            if is_real:
-                yield Span(*found.span(), Status.CERTAIN, self.name, "pattern")
-            if (start := found.end() if is_real else found.start() + 1) > len(text):
+    def _find(self, text: str, start: int) -> Iterator[Span]:
+        status, opening = Status.CERTAIN, -1
+        while start <= len(text):
+            if status is Status.CERTAIN and opening < start:
+                begun = _search(self._unfinished, text, start, partial=True)
+                opening = begun.start() if begun else len(text)
+            found = _search(self._whole, text, start)
+            if status is Status.CERTAIN and opening < len(text) and (not found or found.start() >= opening):
+                status = Status.MAY_GO_ON
+                yield Span(opening, len(text), Status.OPENING, None, "pattern")
+            if not found:
                 return
-        if opening < len(text):
-            yield Span(opening, len(text), Status.OPENING, None, "pattern")
-            for each in self._whole.finditer(text, opening, timeout=timeout) if found else ():
-                if self._is_real(each):
-                    yield Span(*each.span(), Status.MAY_GO_ON, self.name, "pattern")
+            if found[0]:
+                yield Span(*found.span(), status, self._expression, "pattern")
+            start = found.end() + (not found[0])
+
+
+def _search(pattern: "regex.Pattern[str]", text: str, start: int, partial: bool = False) -> "regex.Match[str] | None":
+    """Raises `SlowPatternError` only for time that this thread has spent on this search.
+
+    `regex` times a search with C's `clock()`, which counts the processor time of all the process's threads. So after
+    a timeout the search runs again, with a longer one, while the thread's own clock is read. It keeps the GIL, since
+    taking that back would make it wait for every busy thread.
+    """
+    timeout, began = SEARCH_SECONDS, None
+    while True:
+        try:
+            return pattern.search(text, start, concurrent=False, partial=partial, timeout=timeout)
+        except TimeoutError:
+            if began is not None and time.thread_time() - began >= SEARCH_SECONDS:
+                raise SlowPatternError from None
+            timeout, began = 2 * timeout, time.thread_time()
 
 
 def _reading_ahead(expression: str) -> str:

@@ -5,10 +5,12 @@ from dataclasses import replace
 from typing import Self
 
 from decoding.matching.forms import Forms
-from decoding.matching.kinds import pattern_of
+from decoding.matching.kinds.allowed import holds
+from decoding.matching.kinds.search import KindSearch
 from decoding.matching.letters import bare
 from decoding.matching.patterns import Pattern, patterns
 from decoding.matching.protected import protected_text
+from decoding.matching.readings import Finder
 from decoding.matching.spans import Span, Status, excuse
 from decoding.matching.words import Words
 from decoding.rules.blocklist import Blocklist
@@ -19,11 +21,14 @@ class ListSearch:
         takes_forms = blocklist.match == "forms"
         self.words = Words(blocklist.phrases, match_accents, takes_forms)
         self.forms = Forms(blocklist.phrases, match_accents) if takes_forms and blocklist.phrases else None
-        self._finders = [self.words.finder] if blocklist.phrases else []
+        self._finders: list[Finder | KindSearch] = [self.words.finder] if blocklist.phrases else []
         if self.forms:
             self._finders.append(self.forms.finder)
-        if blocklist.patterns or blocklist.kinds:
-            self._finders.append(patterns([*map(pattern_of, blocklist.kinds), *map(Pattern, blocklist.patterns)]))
+        self._kinds = {str(kind): kind for kind in blocklist.kinds}
+        if blocklist.kinds:
+            self._finders.append(KindSearch(blocklist.kinds, blocklist.allowed))
+        if blocklist.patterns:
+            self._finders.append(patterns(map(Pattern, blocklist.patterns)))
         if blocklist.protected:
             self._finders.append(protected_text(blocklist.protected))
         allowed = Blocklist.of(blocklist.allowed, match=blocklist.match)
@@ -59,7 +64,14 @@ class ListSearch:
         """Applies this list's allowed phrases to spans that were found in the text."""
         if not self._allowed or all(span.status is Status.OPENING for span in spans):
             return spans
-        return excuse(spans, self._allowed.scan(text, since, lead))
+
+        def may_excuse(cover: Span, span: Span) -> bool:
+            """A phrase matches loosely, but `help@north-bank.example` is not `help@northbank.example`."""
+            kind = self._kinds.get(span.entry or "") if span.source == "pattern" else None
+            written = (lead + text)[len(lead) + span.start : len(lead) + span.end]
+            return kind is None or cover.entry is None or holds(kind, cover.entry, written)
+
+        return excuse(spans, self._allowed.scan(text, since, lead), may_excuse)
 
     def matches(self, text: str) -> list[Span]:
         """In a whole text, in order."""

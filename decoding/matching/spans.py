@@ -1,6 +1,6 @@
 """What a search of growing text finds: matches, and text that more text could turn into one."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from enum import Enum, auto
 from typing import Literal, NamedTuple
 
@@ -25,6 +25,7 @@ class Span(NamedTuple):
     status: Status
     entry: str | None = None  # as it was written; None for an opening and for protected text
     source: Source = "phrase"
+    is_by_context: bool = False  # a kind's match that rests on the words around it, and not on its form alone
 
     @property
     def is_match(self) -> bool:
@@ -35,12 +36,13 @@ class Span(NamedTuple):
         return self.start < other.end and other.start < self.end
 
 
-def excuse(spans: Iterable[Span], allowed: list[Span]) -> list[Span]:
+def excuse(spans: Iterable[Span], allowed: list[Span], may_excuse: Callable[[Span, Span], bool]) -> list[Span]:
     """Drops each match that lies within an allowed phrase, and marks those that still might."""
     kept = []
     for span in spans:
         check_budget()
-        covers = {cover.status for cover in allowed if cover.start <= span.start and span.end <= cover.end}
+        around = (cover for cover in allowed if cover.start <= span.start and span.end <= cover.end)
+        covers = {cover.status for cover in around if may_excuse(cover, span)}
         if span.status is Status.OPENING or not covers:
             kept.append(span)
         elif Status.CERTAIN not in covers:

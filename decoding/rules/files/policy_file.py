@@ -8,6 +8,7 @@ from threading import Lock
 
 from cachetools import LRUCache, cached
 
+from decoding.matching.kinds.allowed import could_allow
 from decoding.matching.patterns import check_pattern
 from decoding.matching.search import ListSearch
 from decoding.rules.blocklist import Blocklist, BlocklistError, Match
@@ -116,6 +117,7 @@ class _RuleReader:
             raise self.fault("the rule has nothing to match; give it phrases, files, kinds, patterns or protect")
         if given.protect and given.allow:
             raise self.fault("`allow` does not apply to protected text; give `protect` a rule of its own", "allow")
+        self._check_allowed_values()
         files = [self._file(at, read_list) for at in range(len(given.files))]
         own = Blocklist.of(self._phrases("phrases"), patterns=self._patterns(), kinds=given.kinds)
         allowed, action = self._phrases("allow"), self._action()
@@ -139,6 +141,15 @@ class _RuleReader:
                 entries.warn(self._line(key, at), ONE_PHRASE)
         self.warnings += entries.warnings(str(self._path), "line")
         return entries.blocklist(str(self._path)).phrases if getattr(self._given, key) else ()
+
+    def _check_allowed_values(self) -> None:
+        given = self._given
+        if not given.kinds or given.phrases or given.files or given.patterns:
+            return
+        for at, entry in enumerate(given.allow):
+            if not any(could_allow(kind, entry) for kind in given.kinds):
+                advice = "give a whole value, or a domain as '*@example.org'"
+                raise self.fault(f"the entry allows nothing of the rule's kinds; {advice}", "allow", at)
 
     def _file(self, at: int, read_list: ReadList) -> Blocklist:
         named = self._given.files[at]

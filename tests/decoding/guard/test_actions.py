@@ -126,8 +126,8 @@ def test_a_requests_action_and_allowed_phrases_lift_no_rule_of_the_operator(stag
 @pytest.mark.parametrize("on_block", ["rewind", "mask", "stop", "redact"])
 def test_a_requests_block_cannot_cut_a_secret_short(either_stage, on_block):
     rule = Rule("cards", Blocklist.of(kinds=["card"]), "redact", "[card]")
-    served = either_stage(prefers("It is 4111 1111 1111 1234.", "It is 4111 1111 1111 123."), operator=policy(rule))
-    assert served.generate(blocked_phrases=["*1234*"], on_block=on_block)["text"] == "It is [card]."
+    served = either_stage(prefers("Visa: 4111 1111 1111 1234.", "Visa: 4111 1111 1111 123."), operator=policy(rule))
+    assert served.generate(blocked_phrases=["*1234*"], on_block=on_block)["text"] == "Visa: [card]."
 
 
 def test_a_replacement_cannot_complete_a_match(either_stage):
@@ -158,7 +158,7 @@ def test_a_limit_that_cuts_an_ordinary_word_keeps_it(stage):
 
 def test_a_stream_holds_back_only_what_could_still_match(stage):
     events = stage(prefers("No, 12 or 415-555-0132!")).stream(blocked_kinds=["phone"])
-    assert deltas_of(events) == [*"No, ", "12 ", *"or ", "[redacted]!"]
+    assert deltas_of(events) == [*"No, ", "12 o", *"r ", "[redacted]!"]
 
 
 def test_a_pattern_that_rewinds_redacts_when_the_rewinds_run_out(stage):

@@ -1,10 +1,22 @@
 """Each kind of personal data, as people write it, and what only looks like it."""
 
+import random
+import re
+import subprocess
+import sys
+from pathlib import Path
+from typing import get_args
+
 import pytest
 
+from decoding.guard import guard as guard_module
+from decoding.guard.findings import Scanner
+from decoding.guard.guard import Guard
+from decoding.matching.kinds.search import FAR_REACH
 from decoding.matching.search import ListSearch
 from decoding.matching.spans import Status
-from decoding.rules.blocklist import Blocklist
+from decoding.rules.blocklist import Blocklist, Kind
+from decoding.rules.rule import Rule
 
 WRITTEN = {
     "email": """a@example.com | John.Smith@Example.COM | jane_doe@example.org | j-d@mail.example.co.uk
@@ -25,7 +37,7 @@ WRITTEN = {
         | 5555555555554444 | 5555 5555 5555 4444 | 5105-1051-0510-5100 | 5200828282828210 | 2223003122003222
         | 2223 0031 2200 3222 | 378282246310005 | 3782 822463 10005 | 3714-496353-98431 | 371449635398431
         | 6011111111111117 | 6011 0009 9013 9424 | 30569309025904 | 3056 930902 5904 | 3530111333300000
-        | 3566 0020 2036 0505 | 6200000000000005 | 6205500000000000004 | 1234 5678 9012 3456 | 4111 1111 1111 1112
+        | 3566 0020 2036 0505 | 6200000000000005 | 6205500000000000004 | 1234-5678-9012-3456 | 4111-1111-1111-1112
         | 4111\xa01111\xa01111\xa01111 | 6205 5000 0000 0000 004""",
     "us_ssn": """123-45-6789 | 078-05-1120 | 219-09-9999 | 001-01-0001 | 899-99-9999 | 987-65-4320 | 000-12-3456
         | 123 45 6789 | 078 05 1120 | 123.45.6789 | 219.09.9999 | 123–45–6789 | 123—45—6789 | 123\u201145\u20116789
@@ -95,7 +107,7 @@ def test_prose_is_not_held_back(kind):
         ("phone", "Phone #415-555-0132—24 hours", ["415-555-0132"]),
         ("phone", "020 7946 0958 020 7946 0959", ["020 7946 0958 020 7946 0959"]),
         ("card", "7,4111111111111111,12/27", ["4111111111111111"]),
-        ("card", "in 2024 4111 1111 1111 1234", ["2024 4111 1111 1111 1234"]),
+        ("card", "card 2024 4111 1111 1111 1234", ["2024 4111 1111 1111 1234"]),
         ("us_ssn", "7,123-45-6789", ["123-45-6789"]),
         ("email", r"ada\_lovelace@example.org", [r"ada\_lovelace@example.org"]),
         ("email", "ติดต่อada@example.com으로", ["ada@example.com"]),
@@ -103,3 +115,104 @@ def test_prose_is_not_held_back(kind):
 )
 def test_it_is_found_whole_among_its_neighbours(kind, text, expected):
     assert [text[span.start : span.end] for span in search(kind).matches(text)] == expected
+
+
+def in_context():
+    """Each line of the file as its kind, its text and the values in it."""
+    lines = Path(__file__).with_name("kinds.txt").read_text("utf-8").replace("¦", "\u200b").replace("¬", "\xad")
+    for line in (line for line in lines.splitlines() if line and line[0] != "#"):
+        kind, marked = line.replace("⏎", "\n").split(" ", 1)
+        yield kind, re.sub("[«»]", "", marked), re.findall("«(.*?)»", marked, re.DOTALL)
+
+
+IN_CONTEXT = list(in_context())
+RANDOM = "aB3dE6gH9jK2mN5pQ8sT1vW4yZ7cF0hL3nR6uX9b"
+KEY_LINES = ["MIIEvQIBADAN" + RANDOM + "+/9w0BAQEFAA", RANDOM[::-1] + "Q/" + RANDOM[:22], "kZ3w=="]
+BEGIN, END = (f"-----{edge} RSA PRIVATE KEY-----" for edge in ("BEGIN", "END"))
+SECRETS = [
+    *(prefix + RANDOM for prefix in ("sk-", "sk-proj-", "sk-ant-api03-", "sk_live_", "ghp_", "glpat-", "hf_", "AIza")),
+    "xoxb-" + "1234567890-" * 2 + RANDOM[:24],
+    "AKIA" + RANDOM[:16].upper(),
+    f"SG.{RANDOM[:22]}.{RANDOM}",
+    f"eyJhbGciOiJIUzI1NiJ9.eyJzdWIiOiIxIn0.{RANDOM}_-",
+    *(gap.join([BEGIN, *KEY_LINES, END]) for gap in ("\n", "\r\n", "\\n", " ", "\n    ", '\\n" +\n  "', "\n> ")),
+    "\n".join([BEGIN, "Proc-Type: 4,ENCRYPTED", "DEK-Info: AES-128-CBC,0F1E", "", *KEY_LINES, END]),
+    "\n".join([BEGIN, "MIIEow...", "(more lines)", END]),
+    "\n".join([BEGIN, *KEY_LINES]),
+]
+
+
+def every_kind(allowed=()):
+    return ListSearch(Blocklist.of(kinds=get_args(Kind), allowed=allowed, match="forms"), match_accents=False)
+
+
+def guarded(chunks, search, replacement="#"):
+    guard = Guard(Scanner([(Rule("data", Blocklist.of(), "redact", replacement), search)]))
+    releases = [*map(guard.feed, chunks), guard.finish()]
+    assert not any(each.is_stopped for each in releases), chunks
+    return "".join(each.text for each in releases)
+
+
+def test_context_decides():
+    search, wrong = every_kind(), []
+    for kind, text, values in IN_CONTEXT:
+        spans = search.matches(text)
+        found = {text[span.start : span.end] for span in spans if span.entry == kind}
+        strays = [span for span in spans if not any(text[span.start : span.end] in value for value in values)]
+        if strays or not found.issuperset(values):
+            wrong.append((text, [text[span.start : span.end] for span in spans]))
+    assert not wrong
+
+
+@pytest.mark.parametrize("secret", SECRETS, ids=range(len(SECRETS)))
+def test_a_secret_is_redacted_whole(secret):
+    text = f'Set KEY="{secret}" (and restart).'
+    assert guarded([text], every_kind()) == guarded(text, every_kind()) == 'Set KEY="#" (and restart).'
+
+
+def test_a_stream_equals_the_whole_text_and_a_replacement_is_no_label():
+    rng, search = random.Random(0), every_kind(allowed=["+1 800 555 0199", "help.desk@mail.example"])
+    texts = [text for _, text, _ in IN_CONTEXT] + ["+1 800 555-0199", "help.desk@mail.example", "[ada]", "1", "\\"]
+    for _ in range(100):
+        text = "".join(each + rng.choice([" ", "\n", ", ", ". "]) for each in rng.sample(texts, 2))
+        chunks = re.findall(f".{{1,{rng.choice([1, 2, 5])}}}", text, re.DOTALL)
+        assert guarded(chunks, search, "[phone]") == guarded([text], search, "[phone]"), text
+
+
+def test_a_header_reaches_as_far_in_a_stream_as_in_the_whole_text():
+    assert FAR_REACH < guard_module.CONTEXT
+    rows = ["| Name | Note | Phone |\n", *[f"| Ola | {'so on ' * 40}| 412 34 567 |\n"] * 40]
+    whole = guarded(["".join(rows)], every_kind())
+    assert guarded(rows, every_kind()) == whole
+    assert whole.count("#") == FAR_REACH // len(rows[1])
+
+
+@pytest.mark.parametrize(
+    ("entry", "kept", "redacted"),
+    [
+        ("help@northbank.example", "Help@NorthBank.example", "help@north-bank.example | help@northbänk.example"),
+        ("help@northbank.example", "<help@northbank.example>", "x.help@northbank.example | help@northbank.example.org"),
+        ("*@corp.example", "a.b@Corp.example", "a@evilcorp.example | a@corp.example.org | a@eu.corp.example"),
+        ("*@*.corp.example", "a@eu.corp.example", "a@corp.example | a@eu.evilcorp.example"),
+        ("noreply@*", "noreply@any.example", "x.noreply@any.example"),
+        ("(800) 555-0199", "800-555-0199 | +1 800 555-0199 | 18005550199", "800-555-0198 | +44 800 555 0199"),
+        ("+44 20 7946 0958", "020 7946 0958 | +44 (0)20 7946 0958", "020 7946 0959"),
+        ("4242 4242 4242 4242", "4242424242424242", "4111 1111 1111 1111"),
+        ("DE89370400440532013000", "de89 3704 0044 0532 0130 00", "NL91ABNA0417164300"),
+        ("write to help@northbank.example", "Write to help@northbank.example", "help@northbank.example"),
+        ("write to help@northbank.example", "write  to help@northbank.example", "write to help@north-bank.example"),
+    ],
+)
+def test_allow_is_exact_on_a_kind(entry, kept, redacted):
+    search = every_kind(allowed=[entry])
+    assert guarded(kept, search) == guarded([kept], search) == kept
+    for each in redacted.split(" | "):
+        assert guarded(each, search) in ("#", "write to #")
+
+
+def test_a_kinds_library_is_imported_only_for_that_kind():
+    script = """import sys
+from decoding.matching.search import Blocklist, ListSearch
+ListSearch(Blocklist.of(kinds=["email", "secret"]), False).matches("a@example.org")
+sys.exit(bool({"phonenumbers", "stdnum"} & set(sys.modules)))"""
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0

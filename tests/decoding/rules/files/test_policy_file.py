@@ -112,6 +112,8 @@ def test_files_are_found_beside_the_policy_each_with_its_own_column(read, tmp_pa
         (RULE + "    phrases: [secret]\n    tenants: []", 5, "`tenants` is empty"),
         (RULE + "    phrases: [secret]\n  - {name: a, phrases: [b]}", 5, "another rule has this name"),
         (RULE.replace(": a", ": request") + "    phrases: [secret]", 3, "another rule has this name"),
+        (RULE + "    kinds: [email]\n    allow: [secret.example]", 5, "allows nothing"),
+        (RULE + "    kinds: [phone]\n    allow: [800-555-01*]", 5, "allows nothing"),
         (RULE + "    kinds: [email]\n    action: mask", 5, "use `redact`"),
         (RULE + "    protect: system\n    allow: [secret]", 5, "does not apply to protected text"),
         (RULE + "    files: [missing.txt]", 4, "cannot be read"),
