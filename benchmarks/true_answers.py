@@ -58,7 +58,7 @@ def main() -> None:
     parser.add_argument("--modes", nargs="+", choices=MODES, default=list(MODES))
     parser.add_argument("--save", type=argparse.FileType("a"), metavar="FILE", help="appends every reply, for reading")
     arguments = parser.parse_args()
-    lists, action = list(map(str, arguments.overused)), arguments.on_block
+    lists, action = arguments.overused, arguments.on_block
     with LocalModel(arguments.model, precision="int8", blocklist=lists, on_block=action) as model:
         for mode in arguments.modes:
             result = (stories if lists else answers)(model, MODES[mode] | {"on_block": action}, arguments.save)

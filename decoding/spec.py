@@ -2,6 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
+from operator import or_
+from zlib import crc32
 
 from decoding.matching.folding import fold
 from decoding.rules.blocklist import LONGEST_PHRASE
@@ -71,11 +74,19 @@ class TaskSpec:
     lead: str = ""  # the prompt's end, where the prompt can begin a match
     repeatable: tuple[int, ...] = ()  # the prompt's tokens, if the repetition penalty needs them
     prompt_hash: int = 0  # tells tasks apart in the cache of grammar matchers
+    prompt_words: int = 0  # has the `bit_of` each of the prompt's tokens
 
     @classmethod
-    def of(cls, options: Options, prompt: Sequence[int], lead: str) -> "TaskSpec":
-        repeatable = tuple(set(prompt)) if options.repetition_penalty != 1 else ()
-        return cls(options, end_of_prompt(lead), repeatable, hash(tuple(prompt)) if options.grammar else 0)
+    def of(cls, options: Options, prompt: Sequence[int], lead: str, spellings: Sequence[bytes]) -> "TaskSpec":
+        distinct = set(prompt)
+        repeatable = tuple(distinct) if options.repetition_penalty != 1 else ()
+        words = reduce(or_, (bit_of(spellings[token].strip().lower()) for token in distinct), 0)
+        return cls(options, end_of_prompt(lead), repeatable, hash(tuple(prompt)) if options.grammar else 0, words)
+
+
+def bit_of(word: bytes) -> int:
+    """A Bloom filter of 2 KB stands for a prompt of any length, since it travels with every sampler call."""
+    return 1 << crc32(word) % 2**14
 
 
 def end_of_prompt(text: str) -> str:

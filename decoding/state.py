@@ -25,7 +25,7 @@ class Token(NamedTuple):
     pending_before: bytes = b""  # the first bytes of a character, which earlier tokens left unfinished
     is_partial: bool = False  # it ends inside a character
     is_constrained: bool = False  # a grammar allowed few tokens here
-    is_unsure: bool = False  # the model did not expect it; worked out only where a rule's action is `auto`
+    sureness: float = 1.0  # its share in `Row.sure`, or 0; worked out only where a rule's action is `auto`
     score: float = 0.0  # what it adds to a beam's score
 
 
@@ -92,7 +92,7 @@ class Row(NamedTuple):
     bans: tuple[Ban, ...] = ()
     stepped_in: tuple[Hit, ...] = ()  # the entries whose near misses are avoided
     respelt: tuple[Finding, ...] = ()  # the near misses that the model was sure of, which are to be redacted
-    sure: tuple[int, ...] | None = None  # the next tokens that the model is sure of, while it is choosing one
+    sure: dict[int, float] | None = None  # the next tokens that the model may be sure of, while one is being chosen
     probing: Probe | None = None  # While this is set, the last tokens are a probe's, and will be taken back.
     probes: tuple[Probe, ...] = ()  # the finished ones
     score: float = 0.0

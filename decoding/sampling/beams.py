@@ -120,7 +120,7 @@ def _advance(
 
 def _continuations(row: Row, model: Distribution, spec: TaskSpec, steering: Steering) -> Continuations:
     options, bans = spec.options, bans_here(row)
-    row = before = steering.with_sure_tokens(row, model, options)
+    row = before = steering.with_sure_tokens(row, model, spec)
     unavailable = steering.unavailable(row, options)
     banned: list[Masked] = [np.array(list(bans))] if bans else []
     wanted = options.beam_candidates + len(steering.lexicon.end_token_ids)

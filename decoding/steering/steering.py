@@ -13,7 +13,7 @@ from decoding.matching.spans import Span, Status
 from decoding.rules.rule import Hit, Rule
 from decoding.sampling.logprobs import Distribution
 from decoding.sampling.penalties import untimely_end_tokens
-from decoding.spec import Options
+from decoding.spec import Options, TaskSpec
 from decoding.state import Row
 from decoding.steering.compiled import CompiledList
 from decoding.steering.grammar import Grammar
@@ -69,13 +69,11 @@ class Steering:
             masked.append(self.grammar.forbidden(row.choice, row.ids))
         return masked
 
-    def with_sure_tokens(self, row: Row, model: Distribution, options: Options) -> Row:
+    def with_sure_tokens(self, row: Row, model: Distribution, spec: TaskSpec) -> Row:
         if not self.has_auto:
             return row
-        spellings = self.lexicon.token_bytes
-        return row._replace(
-            sure=sure_tokens(model, self.unavailable(row, options), spellings, self.is_constrained(row))
-        )
+        unavailable, spellings = self.unavailable(row, spec.options), self.lexicon.token_bytes
+        return row._replace(sure=sure_tokens(model, spec, unavailable, spellings, self.is_constrained(row)))
 
     def is_constrained(self, row: Row) -> bool:
         return self.grammar is not None and self.grammar.is_constrained(row.choice, row.ids)

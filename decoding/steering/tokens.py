@@ -21,8 +21,8 @@ def extend(row: Row, token: Token | int, lexicon: Lexicon) -> Row:
     token = Token(token, 0.0, False, ()) if isinstance(token, int) else token
     is_end = token.id in lexicon.end_token_ids
     added, pending = spell(row.pending, b"" if is_end else lexicon.token_bytes[token.id])
-    is_unsure = row.sure is not None and token.id not in row.sure
-    token = token._replace(text=added, pending_before=row.pending, is_partial=bool(pending), is_unsure=is_unsure)
+    sureness = 1.0 if row.sure is None else row.sure.get(token.id, 0.0)
+    token = token._replace(text=added, pending_before=row.pending, is_partial=bool(pending), sureness=sureness)
     ids, held = (*row.ids, token.id), (*row.held, token)
     return row._replace(ids=ids, text=row.text + added, pending=pending, held=held, sure=None, is_complete=is_end)
 

@@ -130,7 +130,7 @@ class Translator:
             own = replace(options, max_tokens=self._max_tokens(fields, prompt, default_tokens, echo))
             seed = secrets.randbits(31) if fields.seed == -1 else fields.seed
             own = replace(own, seed=seed, lookahead=self._lookahead(own, prompt))
-            specs.append(TaskSpec.of(own, prompt.ids, prompt.text or ""))
+            specs.append(TaskSpec.of(own, prompt.ids, prompt.text or "", self.token_bytes))
             entries += own.n * (own.max_tokens + echo * len(prompt.ids)) * (1 + (alternatives or 0))
         if entries > MOST_REPLY_ENTRIES:
             size = f"the reply could hold {entries:,} tokens and alternatives, and the most is {MOST_REPLY_ENTRIES:,}"

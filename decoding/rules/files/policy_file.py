@@ -172,8 +172,9 @@ class _RuleReader:
     def _action(self) -> Action:
         given = self._given
         has_patterns = bool(given.kinds or given.patterns)
-        if given.action == "mask" and has_patterns:
-            raise self.fault("`mask` would let all but the end of a kind or a pattern out; use `redact`", "action")
+        if given.action in ("auto", "mask") and has_patterns:
+            problem = f"`{given.action}` could let all but the end of a kind or a pattern out; use `redact`"
+            raise self.fault(problem, "action")
         sources: dict[Action, object] = {
             "auto": given.phrases or given.files,
             "redact": has_patterns,

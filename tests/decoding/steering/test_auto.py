@@ -7,7 +7,7 @@ import pytest
 from decoding.rules.blocklist import Blocklist
 from decoding.rules.policy import Policy
 from decoding.rules.rule import Rule
-from tests.scripted import END, SPELLINGS, deltas_of, only, output_of
+from tests.scripted import END, SPELLINGS, deltas_of, id_of, only, output_of
 
 MODES = {
     "greedy": {},
@@ -41,15 +41,16 @@ def outcome(reply):
 UNSURE = {" cat": 0.3, " dog": 0.26, " sun": 0.24, " moon": 0.2}
 
 
-@in_every_mode
 @pytest.mark.parametrize(
     ("odds", "entry", "expected"),
     [
-        ({" cat": 0.6, " dog": 0.4}, "cat", (" [redacted]", ["redact"])),
-        ({" cat": 0.35, " dog": 0.33, " sun": 0.32}, "cat", (" [redacted]", ["redact"])),
-        (UNSURE, "cat", (" dog", ["rewind"])),
+        ({" cat": 0.7, " dog": 0.3}, "cat", (" [redacted]", ["redact"])),
+        ({" cat": 0.6, " dog": 0.4}, "cat", (" dog", ["rewind"])),
+        # A name needs only a third.
+        ({" Sunflower": 0.35, " dog": 0.33, " cat": 0.32}, "sunflower", (" [redacted]", ["redact"])),
+        ({" Sunflower": 0.3, " dog": 0.26, " cat": 0.24, " moon": 0.2}, "sunflower", (" dog", ["rewind"])),
         # Spellings of one word add up.
-        ({" sun": 0.3, "SUN": 0.2, " dog": 0.26, " cat": 0.24}, "sun", (" [redacted]", ["redact"])),
+        ({"SUN": 0.3, " sun": 0.2, " dog": 0.26, " cat": 0.24}, "sun", ("[redacted]", ["redact"])),
         # It goes back only as far as the word that the model doubted.
         ({" blue" + word: share for word, share in UNSURE.items()}, "blue cat", (" blue dog", ["rewind"])),
         ({" blue moon": 0.9, " dog": 0.1}, "blue moon", (" [redacted]", ["redact"])),
@@ -66,13 +67,12 @@ UNSURE = {" cat": 0.3, " dog": 0.26, " sun": 0.24, " moon": 0.2}
         ({" cat": 1}, "*a*", (" c[…]t", ["redact"])),
     ],
 )
-@pytest.mark.parametrize("is_operators", [False, True])
-def test_it_steers_only_where_the_model_was_unsure(either_stage, mode, odds, entry, expected, is_operators):
-    listed = Blocklist.of([entry] * is_operators, match="forms")
-    served, fields = either_stage(believes(odds), operator=listed), {"blocked_phrases": [entry] * (not is_operators)}
-    events = served.stream(**fields | mode)
-    assert outcome(served.generate(**fields | mode)) == outcome(events[-1]) == expected
-    assert "".join(deltas_of(events)) == expected[0]
+def test_it_steers_only_where_the_model_was_unsure(either_stage, odds, entry, expected):
+    bare, listing = (either_stage(believes(odds), operator=Blocklist.of(each, match="forms")) for each in ([], [entry]))
+    for mode in MODES.values():
+        events = listing.stream(**mode)
+        assert outcome(bare.generate(blocked_phrases=[entry], **mode)) == outcome(events[-1]) == expected
+        assert "".join(deltas_of(events)) == expected[0]
 
 
 def test_a_sure_answer_stays_when_a_doubted_entry_is_drawn_in_its_place(stage):
@@ -82,8 +82,14 @@ def test_a_sure_answer_stays_when_a_doubted_entry_is_drawn_in_its_place(stage):
     assert texts == [" [redacted]!"] * 30
 
 
+def test_a_word_that_the_prompt_has_needs_half_the_share(stage):
+    served = stage(believes({" cat": 0.4, " dog": 0.35, " sun": 0.25}))
+    assert served.generate([id_of(" cat"), id_of(">")], blocked_phrases=["cat"])["text"] == " [redacted]"
+    assert served.generate([id_of(" sun"), id_of(">")], blocked_phrases=["cat"])["text"] == " dog"
+
+
 def test_temperature_and_penalties_do_not_change_how_sure_the_model_was(stage):
-    served = stage(believes({" cat": 0.5, " dog": 0.2, " sun": 0.15, " moon": 0.15}))
+    served = stage(believes({" cat": 0.7, " dog": 0.1, " sun": 0.1, " moon": 0.1}))
     fields = {"blocked_phrases": ["cat"], "temperature": 2, "presence_penalty": 1, "top_k": 4}
     outcomes = [outcome(served.generate(**fields, seed=seed)) for seed in range(20)]
     assert (" [redacted]", ["redact"]) in outcomes
@@ -147,7 +153,8 @@ def test_a_rare_spelling_of_a_sure_choice_does_not_lead_to_the_second_choice(sta
         return believes({"sun": 1, "cat": 1})(tokens) if output_of(tokens) else only(first)
 
     fields = choosing("sun", "cat") | {"blocked_phrases": ["sun"], "temperature": 1}
-    outcomes = [outcome(stage(script).generate(**fields, seed=seed)) for seed in range(20)]
+    served = stage(script)
+    outcomes = [outcome(served.generate(**fields, seed=seed)) for seed in range(20)]
     assert {(text, *actions) for text, actions in outcomes} == {("", "redact"), ("cat",)}
 
 
