@@ -9,7 +9,9 @@ import pytest
 from playwright.sync_api import expect
 
 from decoding.rules.blocklist import Kind
-from tests.scripted import prefers, says
+from decoding.rules.rule import Action
+from deployments.tokenizer.http.fields import GenerateFields
+from tests.scripted import END, id_of, only, output_of, prefers, says
 from tests.served.conftest import KEY
 from tests.served.playground.user import (
     TEXT_WITH_LABELS,
@@ -36,6 +38,7 @@ def test_forms_are_blocked_and_allowed_phrases_are_not(page, server):
 @pytest.mark.parametrize(
     ("action", "shown", "ending"),
     [
+        ("auto", "The blue {your list · redact}<b>orb</b>.", "finished"),
         ("rewind", "The blue{your list · rewind} river.", "finished"),
         ("mask", "The blue{your list · mask} river.", "finished"),
         ("redact", "The blue {your list · redact}<b>orb</b>.", "finished"),
@@ -46,11 +49,20 @@ def test_forms_are_blocked_and_allowed_phrases_are_not(page, server):
 def test_each_action_shows_its_hit_in_place(page, server, action, shown, ending):
     server.script = prefers("The blue moon.", "The blue river.")
     page.get_by_label("Action on a match").select_option(action)
-    expect(page.get_by_label("Replacement")).to_be_visible(visible=action == "redact")
-    run(page, blocked_phrases="moon", **{"replacement": "<b>orb</b>"} if action == "redact" else {})
+    expect(page.get_by_label("Replacement")).to_be_visible(visible="orb" in shown)
+    run(page, blocked_phrases="moon", **{"replacement": "<b>orb</b>"} if "orb" in shown else {})
     assert replies(page) == [shown, "The blue moon."]
     expect(page.locator(".summary").first).to_contain_text(f"{ending} · 1 hit ·")
     assert page.locator(".run b").count() == 0
+
+
+def test_the_default_action_steers_where_the_model_is_unsure(page, server):
+    first = {id_of(" moon"): 10, **dict.fromkeys(map(id_of, (" cat", " dog", " sun")), 9.8), id_of(" river"): 9.9}
+    server.script = lambda tokens: only({END: 10} if output_of(tokens) else first)
+    actions = page.locator("#on_block option").all_text_contents()
+    assert (set(actions), actions[0]) == (set(get_args(Action)), GenerateFields().on_block)
+    run(page, blocked_phrases="moon")
+    assert replies(page) == ["{your list · rewind} river", " moon"]
 
 
 def test_hits_keep_their_places_after_characters_outside_the_basic_plane(page, server):
@@ -259,7 +271,7 @@ def test_a_real_model_runs_with_and_without_blocks_side_by_side_on_one_seed(tab,
     blocked, free = tab.locator(".run").all()
     expect(free).to_contain_text("Mount Kilimanjaro")
     expect(blocked).not_to_contain_text("Kilimanjaro")
-    assert "{your list · rewind}" in replies(tab)[0]
+    assert replies(tab)[0].startswith(" {your list · redact}[redacted]")
     assert (blocked.locator(".intervened").count() > 0, free.locator(".intervened").count()) == (True, 0)
     assert len({card.locator(".summary").inner_text().partition("seed")[2] for card in (blocked, free)}) == 1
     assert blocked.bounding_box()["y"] == free.bounding_box()["y"]

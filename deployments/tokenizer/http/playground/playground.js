@@ -2,7 +2,7 @@ import { Card } from "./card.js";
 import { showHint } from "./hints.js";
 import { Problem, byId, form, isChat, keepingEndInView, mode, typeInto } from "./page.js";
 import { chat, runs, showRun } from "./replies.js";
-import { readRequest, redacts, withoutBlocks } from "./request.js";
+import { checkedKinds, readRequest, redacts, withoutBlocks } from "./request.js";
 import { EXAMPLE_SCHEMA } from "./schema.js";
 import { describeServer, generate } from "./server.js";
 import { restore, saveControls, saveReplies } from "./storage.js";
@@ -170,7 +170,7 @@ function showControls() {
   for (const input of form.querySelectorAll("[data-draws]")) input.disabled = byId("num_beams").value > 1;
   byId("action-help").textContent = byId("on_block").selectedOptions[0].dataset.help;
   byId("replacement-field").hidden = !redacts();
-  byId("kinds-help").hidden = !redacts() || byId("on_block").value === "redact";
+  byId("kinds-help").hidden = !checkedKinds().length;
   // The section may be closed, so its title says when a schema is in force.
   const hasSchema = Boolean(byId("response_format").value.trim());
   byId("schema-state").textContent = hasSchema ? ": on" : "";

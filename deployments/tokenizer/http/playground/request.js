@@ -9,11 +9,12 @@ export function linesOf(box) {
 }
 
 const phrasesIn = (id) => linesOf(byId(id)).map((line) => line.text);
-const checkedKinds = () => [...byId("blocked_kinds").querySelectorAll(":checked")].map((box) => box.value);
+export const checkedKinds = () => [...byId("blocked_kinds").querySelectorAll(":checked")].map((box) => box.value);
 
 export function redacts() {
   const action = byId("on_block").value;
-  return action === "redact" || (checkedKinds().length > 0 && action !== "stop" && action !== "report");
+  if (action === "stop" || action === "report") return false;
+  return action === "auto" || action === "redact" || checkedKinds().length > 0;
 }
 
 function readMessages(turns) {
@@ -44,7 +45,6 @@ export function readRequest(seed, turns) {
   for (const [name, list] of Object.entries(lists)) {
     if (list.length) request[name] = list;
   }
-  request.match = "forms";
   request.on_block = byId("on_block").value;
   if (redacts()) request.replacement = byId("replacement").value;
   if (byId("response_format").value.trim()) {
