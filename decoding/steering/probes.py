@@ -142,15 +142,16 @@ def _conclude(row: Row, options: Options, steering: Steering) -> Row:
     has_room = len(row.ids) < min(options.longest, probe.position + MOST_PROBED)
     if has_room and is_unsettled(row, min(end, len(row.text)), steering):
         return row
-    matches = (
-        each
-        for each in _findings(row, steering)
+    # The token may both end one match and begin another. The first of each sort is kept.
+    matches = {
+        each.span.end > probe.offset: each
+        for each in reversed(_findings(row, steering))
         if each.span.start < end and each.span.end >= probe.offset
         if each.span.is_match or (each.is_opening and not row.is_complete and each.is_telling(row.text, end))
-    )
-    probe = probe._replace(ids=row.ids[probe.position :], text=row.text[probe.offset :], match=next(matches, None))
-    row = truncate(row, first)
-    return row._replace(probes=(*row.probes, probe))
+    }
+    probe = probe._replace(ids=row.ids[probe.position :], text=row.text[probe.offset :])
+    row, found = truncate(row, first), [probe._replace(match=match) for match in matches.values()]
+    return row._replace(probes=(*row.probes, *(found or [probe])))
 
 
 def _findings(row: Row, steering: Steering) -> list[Finding]:

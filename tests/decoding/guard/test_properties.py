@@ -8,6 +8,8 @@ from deployments.tokenizer.errors import ApiError
 from tests.decoding.guard.pipeline import Pipeline
 from tests.decoding.guard.properties import check_the_reply_is_an_offline_edit, check_the_secret_changes_nothing
 
+ONCE_FAILED = [100677]
+
 
 @pytest.fixture(scope="module")
 def pipeline(tmp_path_factory):
@@ -30,5 +32,5 @@ def test_the_reply_is_an_offline_edit_of_the_models_final_text(pipeline):
 
 
 def test_swapping_a_hidden_secret_changes_no_field_of_the_reply(pipeline):
-    actions = actions_in(check_the_secret_changes_nothing, pipeline, range(250))
+    actions = actions_in(check_the_secret_changes_nothing, pipeline, [*range(250), *ONCE_FAILED])
     assert actions.count("redact") + actions.count("stop") > 150
