@@ -70,7 +70,7 @@ def has_form(entry, text):
                 and run[0].gap.endswith(first_marks)
                 and after.gap.startswith(last_marks)
                 and (open_start or run[0].begins_a_word)
-                and (open_end or after.begins_a_word)
+                and (open_end or after.begins_a_word or (len(stem) >= 6 and run[0].gap.endswith(("#", "@"))))
             ):
                 return True
     return False

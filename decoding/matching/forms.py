@@ -15,6 +15,7 @@ from decoding.rules.blocklist import Phrase, parse_entry, without_ellipsis
 
 LEAST_FOR_A_PLURAL = 4
 LEAST_SPACED_LETTERS = 3
+LEAST_GLUED_IN_A_TAG = 6  # as in `#walmartdeals`; a shorter entry begins too many other words
 _SPLITS_ANYWHERE = frozenset({HYPHEN, MARKUP})
 _SENTENCE_END = re.compile("[.!?].* ")
 _SPACES_LETTERS = _SPLITS_ANYWHERE | {" ", "."}
@@ -117,11 +118,13 @@ def _plurals(entry: _Entry) -> tuple[str, ...]:
 
 
 def _endings(entry: _Entry, written: str, text: Letters, start: int, stem_end: int) -> Iterator[Span]:
+    is_in_a_tag = text.gaps[start].endswith(("#", "@")) and stem_end - start >= LEAST_GLUED_IN_A_TAG
+    open_end = entry.open_end or is_in_a_tag
     for suffix in ("", *_plurals(entry)):
         end = stem_end + len(suffix)
         is_attached = text.text[stem_end:end] == suffix and not any(text.gaps[stem_end:end])
-        if is_attached and text.gaps[end].startswith(entry.after) and (entry.open_end or text.edges[end]):
-            may_go_on = end == len(text.text) and not text.gaps[end] and not entry.open_end
+        if is_attached and text.gaps[end].startswith(entry.after) and (open_end or text.edges[end]):
+            may_go_on = end == len(text.text) and not text.gaps[end] and not open_end
             first, last = max(text.places[start] - len(entry.before), 0), text.places[end - 1] + len(entry.after)
             yield Span(first, last + 1, Status.MAY_GO_ON if may_go_on else Status.CERTAIN, written)
 

@@ -125,7 +125,11 @@ def test_an_ellipsis_at_an_end_of_an_entry_stands_for_the_rest_of_a_sentence(ent
         ("J.K. Rowling", "by j. k. Rowling", True),
         ("St. Louis", "in St. Louis", True),
         ("Amazon.com", "on Amazon. com", True),
+        ("Walmart", "see #walmartdeals", True),
+        ("Walmart", "ask @walmarthelp", True),
+        ("Amazon", "the amazonian", False),
+        ("Paris", "#parish", False),
     ],
 )
-def test_a_form_does_not_run_across_the_end_of_a_sentence(entry, text, is_blocked):
+def test_a_form_stays_in_its_sentence_and_may_begin_a_hashtag(entry, text, is_blocked):
     assert bool(found(text, [entry])) == forms_rule.is_blocked(text, [entry]) == is_blocked
