@@ -160,7 +160,7 @@ def _chosen_agent_ports() -> Iterator[None]:
     It does not wait for ports that are known beforehand, but `ray.init` has no arguments for them.
     """
     from ray._private import services
-    from ray._raylet import DASHBOARD_AGENT_LISTEN_PORT_NAME, persist_port
+    from ray._raylet import DASHBOARD_AGENT_LISTEN_PORT_NAME, persist_port  # type: ignore[attr-defined]
 
     usual = services.start_raylet
 

@@ -198,14 +198,14 @@ def test_a_paced_stream_sends_its_first_token_at_once_and_loses_none(stage, monk
 
 
 @pytest.mark.parametrize("fields", [{}, {"n": 2}, {"num_beams": 2}])
-def test_a_running_request_switches_list_and_only_new_text_counts(stage, fields):
+def test_a_running_request_switches_list_and_only_new_text_counts(stage, rewinding, fields):
     served, new = stage(lambda _: only({id_of(" dog"): 20, id_of(" cat"): 0})), Blocklist.of(["dog"])
     change_list_at(served, 5, new)
     events = served.stream(max_tokens=10, **fields)
     dogs = events[-1]["text"].count("dog")
     assert events[-1]["text"] == "".join(deltas_of(events)) == " dog" * dogs + " cat" * (10 - dogs)
     assert dogs == 5 or ("num_beams" in fields and dogs < 5)
-    assert events[-1]["blocklist"]["version"] == new.version
+    assert events[-1]["blocklist"]["version"] == served.policy_of(new).version
 
 
 def test_unsent_text_is_checked_against_a_new_list(stage):
