@@ -80,7 +80,7 @@ class Trials:
     async def idle(self) -> None:
         await self._time("4 tokens", lambda: SHORT)
         await self._time("a prompt of 300 words", self._medium_prompt)
-        await self._time("a stream of 64 tokens", lambda: STORY | {"max_tokens": 64})
+        await self._time_streams()
 
     async def rows(self) -> None:
         async with self.hog.busy(32, lambda: STORY | {"max_tokens": 1000}):
@@ -106,8 +106,7 @@ class Trials:
         phrases, numbers = rare_phrases(10_000, seed=1), count()
         async with self.hog.busy(16, lambda: SHORT | {"blocked_phrases": [f"new{next(numbers)}", *phrases[1:]]}):
             await self._time("4 tokens", lambda: SHORT | {"blocked_phrases": [f"new{next(numbers)}"]})
-            async with self.other.busy(8, lambda: STORY | {"max_tokens": 16}, lead_seconds=0):
-                await self._time("a stream of 64 tokens", lambda: STORY | {"max_tokens": 64}, tries=2, patience=30)
+            await self._time_streams()
 
     async def reload(self) -> None:
         """A list of 200,000 phrases comes into force, and then a rule is added beside it."""
@@ -128,6 +127,10 @@ class Trials:
             await asyncio.sleep(0.2)
         show(f"  {name} is in force after", [time.monotonic() - began], " s")
         await asyncio.sleep(3)
+
+    async def _time_streams(self) -> None:
+        async with self.other.busy(8, lambda: STORY | {"max_tokens": 16}, lead_seconds=0):
+            await self._time("32 tokens beside 8 streams", lambda: STORY | {"max_tokens": 32}, tries=3, patience=30)
 
     async def _time(
         self, name: str, make: Callable[[], Fields], tries: int = TRIES, patience: float = PATIENCE_SECONDS

@@ -4,8 +4,8 @@ import asyncio
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterable, Sequence
-from contextlib import nullcontext, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Coroutine, Iterable, Sequence
+from contextlib import asynccontextmanager, nullcontext, suppress
 
 from decoding.rules.policy import Policy
 from decoding.rules.rule import Rule
@@ -20,7 +20,10 @@ Sample = Callable[[Call], Awaitable[list[Outcome]]]
 MakeSteering = Callable[[Sequence[Rule], Call], Awaitable[Steering]]
 Ready = dict[RunningTask, Undecided]
 
-CALLS_IN_A_LANE, LARGEST_SMALL_LIST = 2, 1000
+SMALL_LISTS_AT_ONCE, LARGEST_SMALL_LIST = 2, 1000
+REST_AFTER_A_LARGE_LIST = 3
+"""Compiling slows every sampler call, so beside other tenants a lane then rests this many times as long as it took."""
+
 NO_SAMPLER = Failed("no sampler replica answered")
 
 
@@ -30,7 +33,7 @@ class SamplerClient:
         self.seconds_waited = 0.0
         self._tasks, self._sample, self._make_steering = tasks, sample, make_steering
         self._timeouts = 0
-        self._lanes: dict[object, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(CALLS_IN_A_LANE))
+        self._lanes: dict[object, asyncio.Semaphore] = {}
         self._announced: Collection[str] = ()
         self._background: set[asyncio.Task[None]] = set()
 
@@ -84,13 +87,25 @@ class SamplerClient:
         async with self._lane_for(next(iter(ready)).job) if resend.digests else nullcontext():
             await self.decide(ready, resend)
 
-    def _lane_for(self, job: Job) -> asyncio.Semaphore:
+    @asynccontextmanager
+    async def _lane_for(self, job: Job) -> AsyncIterator[None]:
         """A sampler works on requests' lists in order of arrival, so each tenant may send it only a few at a time.
 
-        Small lists have a lane of their own, so that they pass even their own tenant's large ones.
+        Large lists have a lane of their own, so that a tenant's small ones pass them.
         """
-        entries = sum(len(each.phrases) + len(each.allowed) for each in job.rules.lists.values())
-        return self._lanes[job.tenant, entries > LARGEST_SMALL_LIST]
+        is_large = sum(len(each.phrases) + len(each.allowed) for each in job.rules.lists.values()) > LARGEST_SMALL_LIST
+        lane = self._lanes.setdefault((job.tenant, is_large), asyncio.Semaphore(1 if is_large else SMALL_LISTS_AT_ONCE))
+        await lane.acquire()
+        began = time.monotonic()
+        try:
+            yield
+        finally:
+            if is_large and any(each.job.tenant != job.tenant for each in self._tasks.by_scheduled.values()):
+                asyncio.get_running_loop().call_later(
+                    REST_AFTER_A_LARGE_LIST * (time.monotonic() - began), lane.release
+                )
+            else:
+                lane.release()
 
     def _end_without_tokens(self, running: RunningTask) -> None:
         state = running.task.state._replace(rows=(), operator_digest=self.policy.digest)

@@ -279,7 +279,26 @@ def test_a_new_list_does_not_wait_for_all_of_a_flood_of_large_ones(stage, monkey
         return [reply.json()["text"] for reply in await asyncio.gather(*requests)]
 
     assert served.run(flood()) == [" dog" * 4] * 9
-    assert compiled.index(True) <= sampler_client.CALLS_IN_A_LANE
+    assert compiled.index(True) <= 1
+
+
+def test_a_tenants_large_lists_rest_only_while_another_tenant_is_served(stage, monkeypatch):
+    monkeypatch.setattr(sampler_client, "LARGEST_SMALL_LIST", 0)
+    monkeypatch.setattr(sampler_client, "REST_AFTER_A_LARGE_LIST", 1e9)
+    served = by_tenant(stage(dogs))
+
+    async def share():
+        for word in ("cat", "moon"):
+            await start(served, 0, blocked_phrases=[word])
+        other = start(served, 1, max_tokens=250)
+        await start(served, 0, blocked_phrases=["river"])
+        assert not other.done()
+        resting = start(served, 0, blocked_phrases=["sun"])
+        await other
+        assert not resting.done()
+        resting.cancel()
+
+    served.run(share())
 
 
 def test_lists_that_are_slow_only_together_leave_the_batch(stage, monkeypatch):
