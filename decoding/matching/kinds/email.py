@@ -17,6 +17,7 @@ _LABEL = rf"(?:{_NAME}|-){{1,63}}+"
 _NOT_A_FILE = r"(?!(?:png|jpe?g|gif|svg|webp|service|socket|timer)\b)"
 
 _SIGN = re.compile(r"[@＠%&\[({](?:(?<=[@＠])|(?<=%)40|(?<=&)#64;|(?<=[\[({])[Aa][Tt][\])}])")
+_AFTER_A_SIGN = re.compile(r"(?<=\w@)|(?<=\w%40)")
 _START_OF_SIGN = re.compile(r"(?: ?[\[({](?:[Aa][Tt]?)?|&(?:#(?:64?)?)?|[ \\])?\Z")
 _MAILBOX_BACKWARDS = regex.compile(rf"(?V1r){_IN_MAILBOX}*+")
 _WORD_START = regex.compile(rf"(?V1)(?<!{_NAME}){_NAME}")
@@ -47,7 +48,7 @@ def _starts(text: str, since: int) -> Iterator[int]:
         start = mailbox.start() if mailbox else at
         if (escape := text.rfind("%40", start, at)) >= 0:
             start = escape + 3
-        if text.endswith(("@", "%40"), 0, start) and (domain := _DOMAIN.match(text, start, at)):
+        if _AFTER_A_SIGN.match(text, start) and (domain := _DOMAIN.match(text, start, at)):
             start = domain.end()  # That much belongs to the address before.
         if word := _WORD_START.search(text, start, at):
             yield word.start()

@@ -40,7 +40,7 @@ _GAP_SHAPES = {
         r" ?/ ?": "/",
         r", ?": ",",
         r"[ -]?\(": "(",
-        r"\)(?:\s{0,2}| ?[-.—] ?)": ")",
+        r"\)(?:\s{0,2}| ?[-./—] ?)": ")",
         r"\) ?\(": "(",
         "": "",
     }.items()
@@ -62,7 +62,9 @@ _LEFT = {
 }
 _RIGHT = {
     Attached.TO_A_NUMBER: re.compile(r"[.-]?\d"),
-    Attached.TO_A_NAME: re.compile(r"_+[^\W_]|\.[a-z][a-z\d]{0,4}\b|-[A-Z]+\b|-?[A-Za-z]+\d"),
+    Attached.TO_A_NAME: re.compile(
+        r"_+[^\W_]|\.(?:[a-z][a-z\d]{0,2}|[a-z]{3}[lx]|json|jpeg|webp|java|parquet)\b|-[A-Z]+\b|-?[A-Za-z]+\d"
+    ),
     Attached.TO_A_WORD: re.compile(rf"-?{SPACED_LETTER}|[:%]\d|%| [+*×=] [\d-]|[+*×=]\d"),
 }
 _GLUED_LABEL = re.compile(rf"(?<![\w.-])(?:{SPACED_LETTER}+[-_.]?|wa\.me/)\Z")
@@ -105,6 +107,8 @@ class Number:
         label_after = self._labels.after(self.text[end:])
         if needs > Says.NOTHING and max(label_after, self.label) < needs:
             return None
+        if needs <= Says.NOTHING and re.search(r"[\d)] \d", self.text[:end]):  # No identifier has a space in it.
+            may_touch = max(may_touch, Attached.TO_A_NAME if needs is Says.OTHER else Attached.TO_A_WORD)
         left = next((how for how, edge in _LEFT.items() if edge.search(self.near[-8:])), Attached.NOT)
         right = next((how for how, edge in _RIGHT.items() if edge.match(self.text, end)), Attached.NOT)
         if Attached.TO_A_NUMBER in (left, right) or ((left or right) and self._is_in_a_hash()):

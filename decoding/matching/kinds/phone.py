@@ -23,7 +23,7 @@ _NATIONAL = re.compile(
     r"|(?:[08]?\()(?!19\d\d|20\d\d)\d{2,5}\)(?:9 )?\d{2,5}(?:[- ]\d{2,5}){1,3}"  # after an area code in brackets
     r"|8[- ]\d{3}[- ]\d{3}[- ]\d\d[- ]\d\d|1[3-9]\d([- ])\d{4}\1\d{4}"  # in Russia; in China
 )
-_TWO_NATIONAL = re.compile(r"0[1-9]\d{0,3}(?: ?\d{3,4}){2} 0[1-9]\d{0,3}(?: ?\d{3,4}){2}")
+_BESIDE_OTHERS = re.compile(r"(?: ?0[1-9](?:\d? \d{3,4} \d{4}|\d\d \d{3} \d{3,4}|\d{3} \d{6})(?!\d))+")
 _VANITY = re.compile(r"1-8\d\d-[A-Z\d](?:-?[A-Z\d]){6,9}(?![a-z\d])")
 _EXTENSION = re.compile(r",? ?(?:x|ext\.?|extension) ?\d{1,5}(?!\d)", re.IGNORECASE)
 _DATE = r"(?:19|20)\d\d([-./])[01]?\d\1[0-3]?\d(?!\d)|[0-3]?\d([-./])[0-3]?\d\2(?:19|20)\d\d(?![-./]?\d)"
@@ -78,7 +78,9 @@ def _readings(number: Number) -> Iterator[tuple[str, Says]]:
     if len(digits) <= _MOST_DIGITS:
         yield run, _needs(run, number)
     elif " " in run or "/" in run:  # numbers side by side
-        yield run, Says.NOTHING if _TWO_NATIONAL.fullmatch(run) else Says.NAMED
+        yield run, Says.NAMED
+    if national := _BESIDE_OTHERS.match(run):
+        yield national[0], Says.NOTHING
 
 
 def _international(run: str) -> Iterator[tuple[str, Says]]:
