@@ -53,6 +53,9 @@ def _needs(written: str, number: Number) -> Says | None:
         if is_whole and is_tidy and len(digits) > 12:
             return Says.NEAR if _COMMON.fullmatch(digits) else Says.NAMED
         return None
+    if not gaps and number.is_in_code(len(written)) and not number.near.endswith(('"', "'")):
+        is_a_term = re.search(r"[\d)] ?[+*] ?\Z", number.near) or re.match(r"\*[\w(]", number.text[len(written) :])
+        return Says.OTHER if _COMMON.fullmatch(digits) and not is_a_term else Says.HINTED
     if is_tidy and not set(gaps) & set("," if is_printed else ",/_"):
         is_issued = _ISSUED.fullmatch(digits)
         if _COMMON.fullmatch(digits) or (is_issued and is_printed and is_whole):

@@ -56,7 +56,7 @@ class Attached(IntEnum):
 
 
 _LEFT = {
-    Attached.TO_A_NUMBER: re.compile(r"(?:\d[.-]?|[$€£¥₹])\Z"),
+    Attached.TO_A_NUMBER: re.compile(r"(?:\d[.-]?|\d[eE][+-]|[$€£¥₹])\Z"),
     Attached.TO_A_NAME: re.compile(r"(?:[A-Z]-|[^\W_]_+|\d[A-Za-z]+)\Z"),
     Attached.TO_A_WORD: re.compile(rf"(?:{SPACED_LETTER}[-./]?|\d[/:]|[\d)] [+*×÷^%] |\d[+*×÷^]|[ (=]\.)\Z"),
 }
@@ -69,9 +69,11 @@ _RIGHT = {
 }
 _GLUED_LABEL = re.compile(rf"(?<![\w.-])(?:{SPACED_LETTER}+[-_.]?|wa\.me/)\Z")
 _HASH = re.compile(r"(?=.*[a-f])[\da-f-]{32,}", re.IGNORECASE)
-_IN_CODE = re.compile(
-    r"""(?:=|["']:|\w[(\[]|[\d\])'"],\s|return| [<>&%^*]+ |[\d)][<>&|]+|[\n"']    )[\s\[({\\]*-?["']?\Z"""
+_CODE_BEFORE = re.compile(
+    r"""(?:=|["']:|\w[(\[]|[\d\])'"],\s|return|[\n"']    """  # a value, an argument or an item
+    r"""|[\w)] [<>&%^*+/]+ |[\d)] - |(?:\)|\b\d+)[<>&|*/]+)[\s\[({\\]*-?["']?\Z"""  # an operand
 )
+_CODE_AFTER = re.compile(r", ?[-\d]|,\r?\n|\)?;|\)[),]|\*[\w(]|/(?:\d{3}|\()| [+*] ")
 _IN_A_SERIES = re.compile(r"(?:\d +\d+|\b[A-Z]{2}\d\d(?: [A-Z]{4})?) +\Z")
 _SMALL_ITEM, _AFTER_SMALL_ITEMS = re.compile(r"\d{1,3}\s"), re.compile(r"(?:\s\d{1,3}){2}\s\Z")
 
@@ -100,7 +102,7 @@ class Number:
         return bool(_IN_A_SERIES.search(self.near))
 
     def is_in_code(self, end: int) -> bool:
-        return bool(_IN_CODE.search(self.near) or re.match(r", ?[-\d]|,\r?\n|\)?;", self.text[end:]))
+        return bool(_CODE_BEFORE.search(self.near) or _CODE_AFTER.match(self.text, end))
 
     def verdict(self, end: int, needs: Says, may_touch: Attached = Attached.NOT) -> Verdict | None:
         """A match that ends here, if the context says at least `needs` and the number stands free enough."""

@@ -16,12 +16,15 @@ from decoding.matching.kinds.recogniser import Verdict
 _MOST_DIGITS = 15
 _RUN = re.compile(r"[(+ ]*\d+(?:[-– ./()]\d+)*")
 _WRAPPED_RUN = re.compile(r"[(+ ]*\d+(?:[-– ./()\t\n]\d+){1,3}")
-_NORTH_AMERICAN = re.compile(r"(?:(?:1?\(\d{3}\)\d{3}[-– .]?)|(?:(?:00)?1[-. ])?\d{3}[-./ ]\d{3}[-.])\d{4}(?!\d)")
+_NORTH_AMERICAN = re.compile(
+    r"(?:1?\(\d{3}\)\d{3}[-– .]?|(?:(?:00)?1[-. ])?(?:\d{3}[-. ]|[2-9]\d\d/)\d{3}[-.])\d{4}(?!\d)"
+)
 _SPACED = re.compile(r"(?:1[-– ])?[2-9]\d\d[-– ./]\d{3}[– ]\d{4}(?!\d)")
 _NATIONAL = re.compile(
-    r"\(?0[1-9]\d{0,4}(?:[-– /()]\d{2,8}){1,5}(?:-\d)?|0[1-9]\d{0,2}(?:\.\d{2,4}){2,4}"  # after a trunk prefix
-    r"|(?:[08]?\()(?!19\d\d|20\d\d)\d{2,5}\)(?:9 )?\d{2,5}(?:[- ]\d{2,5}){1,3}"  # after an area code in brackets
-    r"|8[- ]\d{3}[- ]\d{3}[- ]\d\d[- ]\d\d|1[3-9]\d([- ])\d{4}\1\d{4}"  # in Russia; in China
+    # After a trunk prefix, after an area code in brackets, in Russia and in China
+    r"\(?0[1-9]\d{0,4}(?:[-– /()]\d{2,8}){1,5}(?:-\d)?|0[1-9]\d{0,2}(?:(?:\.\d\d){3,4}|(?:\.\d{3,4}){2})"
+    r"|(?:[08]?\()(?!19\d\d|20\d\d)\d{2,5}\)(?:9 )?\d{2,5}(?:[- ]\d{2,5}){1,3}"
+    r"|8[- ]\d{3}[- ]\d{3}[- ]\d\d[- ]\d\d|1[3-9]\d([- ])\d{4}\1\d{4}"
 )
 _BESIDE_OTHERS = re.compile(r"(?: ?0[1-9](?:\d? \d{3,4} \d{4}|\d\d \d{3} \d{3,4}|\d{3} \d{6})(?!\d))+")
 _VANITY = re.compile(r"1-8\d\d-[A-Z\d](?:-?[A-Z\d]){6,9}(?![a-z\d])")
@@ -58,11 +61,13 @@ def _readings(number: Number) -> Iterator[tuple[str, Says]]:
     run = found[0] if "(" in found[0].partition(")")[0] else found[0].partition(")")[0]
     digits = digits_of(run)
     if "+" in run:
-        if re.search(r"[\d)] ?\Z" if "+ " in run else r"\d\Z", number.near):  # a sum
+        if "+ " in run and re.search(r"[\d)] ?\Z", number.near):  # a sum
             return
         yield from _international(run)
     elif american := _NORTH_AMERICAN.match(number.shape):
-        yield american[0], Says.NOTHING if digits[0] in "01" and len(digits_of(american[0])) == 10 else Says.OTHER
+        # No area code begins with 0 or 1, and `sqrt(210)-1278438` lacks its last gap.
+        is_odd = re.fullmatch(r"\(?[01]\d\d\D\d{3}\D\d{4}|.*\d{7}", american[0])
+        yield american[0], Says.NOTHING if is_odd else Says.OTHER
     if run.startswith("(") and ")" not in run and "+" not in run:  # The bracket is the sentence's.
         return
     if len(digits) < FEWEST_DIGITS:
@@ -87,7 +92,9 @@ def _international(run: str) -> Iterator[tuple[str, Says]]:
     """The longest start of the run that has a length which its country uses."""
     for end in reversed([found.start() for found in re.finditer(r"[ /–]|\Z", run)]):
         written = run[:end]
-        if not (parsed := _parsed(digits_of(written.replace("(0)", "")))) or re.fullmatch(r"\+\d+\.\d+", written):
+        if not (parsed := _parsed(digits_of(written.replace("(0)", "")))) or re.fullmatch(
+            r"\+ ?\d+\.\d+|\+ \d+", written
+        ):
             continue
         # A signed amount has few groups or round ones, as `+45 000 000` and `+4523456789` do.
         is_plain = len(digits_of(written)) < 11 and len(groups_of(written)) == 1
