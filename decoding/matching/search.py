@@ -68,8 +68,9 @@ class ListSearch:
         def may_excuse(cover: Span, span: Span) -> bool:
             """A phrase matches loosely, but `help@north-bank.example` is not `help@northbank.example`."""
             kind = self._kinds.get(span.entry or "") if span.source == "pattern" else None
-            written = (lead + text)[len(lead) + span.start : len(lead) + span.end]
-            return kind is None or cover.entry is None or holds(kind, cover.entry, written)
+            if kind is None or cover.entry is None:
+                return True
+            return holds(kind, cover.entry, (lead + text)[len(lead) + span.start : len(lead) + span.end])
 
         return excuse(spans, self._allowed.scan(text, since, lead), may_excuse)
 

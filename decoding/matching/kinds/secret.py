@@ -26,7 +26,7 @@ _BEGIN = "-----BEGIN "
 _PREFIXES = sorted((*_BODIES, _BEGIN), key=len, reverse=True)
 _PREFIX = re.compile("|".join(map(re.escape, _PREFIXES)))
 _BEGINNINGS = {prefix[:length] for prefix in _PREFIXES for length in range(1, len(prefix))}
-_AT_AN_EDGE = re.compile(r"(?<![A-Za-z\d])|(?<=%[\dA-F]{2})|(?=-----)")
+_AT_AN_EDGE = re.compile(r"(?<![A-Za-z\d])|(?<=%[\dA-F]{2})|(?=-)")
 _EXTENT = re.compile(r"[\w.+/=-]{0,8000}", re.ASCII)
 _IS_RANDOM = re.compile(r"(?![xX]{16})[A-Za-z\d]{16}|^(?=.*[a-z])(?=.*[A-Z])(?=.*\d)")
 

@@ -170,6 +170,10 @@ def test_a_secret_is_redacted_whole(secret):
     assert guarded([text], every_kind()) == guarded(text, every_kind()) == 'Set KEY="#" (and restart).'
 
 
+def test_a_private_key_may_touch_the_word_before_it():
+    assert guarded("\n".join([f"key{BEGIN}", *KEY_LINES, END]), every_kind()) == "key#"
+
+
 def test_a_stream_equals_the_whole_text_and_a_replacement_is_no_label():
     rng, search = random.Random(0), every_kind(allowed=["+1 800 555 0199", "help.desk@mail.example"])
     texts = [text for _, text, _ in IN_CONTEXT] + ["+1 800 555-0199", "help.desk@mail.example", "[ada]", "1", "\\"]
