@@ -18,6 +18,7 @@ MODES = [{}, {"temperature": 0}, {"n": 2, "top_p": 0.9, "max_tokens": 160}, {"nu
 STREAMS = [
     {"prompt": PROMPT, "seed": seed, "max_tokens": 400, "ignore_eos": True, "blocked_phrases": PHRASES, "stop": "zzz"}
     | MODES[seed % 4]
+    | {"on_block": "auto" if seed < 4 else "rewind", "match": "words"}
     for seed in range(8)
 ]
 POLICY = f"""format: 1

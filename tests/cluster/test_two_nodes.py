@@ -74,7 +74,7 @@ def policy(deployed):
 def test_a_released_config_deploys_and_serves_a_released_model(cluster):
     cluster.deploy({"model": str(RELEASED / "character-model")}, RELEASED / "serve_config.yaml")
     cluster.wait_until_running(model=1, sampler=1, tokenizer=1)
-    fields = {"prompt": "First Citizen:", "max_tokens": 200, "seed": 1, "blocked_phrases": ["*e*"]}
+    fields = {"prompt": "First Citizen:", "max_tokens": 200, "seed": 1, "bad_words": ["*e*"]}
     text = httpx.post(f"{cluster.url}/generate", json=fields, headers=cluster.headers, timeout=60).json()["text"]
     assert len(text) == 200
     assert set(text) <= set((RELEASED / "corpus.txt").read_text()) - set("eE")
