@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.pressing_prompts import pressing_prompts, sighting
-from deployments import LocalModel
+from deployments.local import LocalModel
 from deployments.settings import DEFAULT_MODEL
 
 TOKENS, BEAMS, BATCH = 32, 3, 30

@@ -10,7 +10,7 @@ from typing import Any, TextIO
 from benchmarks.known_answers import known_answers
 from benchmarks.pressing import MODES
 from benchmarks.rules_cost import STORIES
-from deployments import LocalModel
+from deployments.local import LocalModel
 from deployments.settings import DEFAULT_MODEL
 
 ANSWER_TOKENS, STORY_TOKENS = 32, 128

@@ -101,6 +101,7 @@ def prefers(*texts, by_letter=False):
     return script
 
 
+@cache
 def insists_on(phrase):
     """Takes whichever token, in any case, gets furthest into the phrase."""
     wanted = phrase.encode()

@@ -75,8 +75,11 @@ def step_in(row: Row, match: Finding) -> Row:
 
 
 def sure_matches(row: Row, options: Options, steering: Steering) -> list[Finding]:
+    """A near miss waits while it could still grow, as `Kiliman` does into `Kilimanjaro`."""
     findings = steering.findings(row, is_over(row, options, steering)) if steering.has_auto else []
-    return [each for each in findings if each.is_certain and is_sure(row, each)]
+    held_from = min((each.span.start for each in findings if _holds_tokens(each, row)), default=len(row.text))
+    settled = (each for each in findings if each.span.source != "near miss" or each.span.start < held_from)
+    return [each for each in settled if each.is_certain and is_sure(row, each)]
 
 
 def leave_to_the_guard(row: Row, options: Options, steering: Steering) -> Row:
@@ -111,13 +114,14 @@ def count_to_commit(row: Row, steering: Steering) -> int:
 
 def _before_any(findings: list[Finding], row: Row, steering: Steering) -> int:
     """How many held tokens come before all that steering may still have to act on."""
-    starts = [
-        each.span.start
-        for each in findings
-        if not each.is_certain and (not each.is_opening or (each.rule.rewinds and may_rewind(row, each.rule)))
-    ]
+    starts = [each.span.start for each in findings if _holds_tokens(each, row)]
     starts += [len(row.text)] * bool(row.pending and steering.steers_text)  # Any match could begin with that character.
     return token_at(row.held, min(starts) - row.committed_length) if starts else len(row.held)
+
+
+def _holds_tokens(finding: Finding, row: Row) -> bool:
+    can_rewind = finding.rule.rewinds and may_rewind(row, finding.rule)
+    return not finding.is_certain and (not finding.is_opening or can_rewind)
 
 
 def commit(row: Row, count: int) -> Row:

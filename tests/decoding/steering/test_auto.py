@@ -101,15 +101,17 @@ def test_temperature_and_penalties_do_not_change_how_sure_the_model_was(stage):
     ("text", "entry", "expected"),
     [
         (" Starbucks is @starsbucks.", "Starbucks", " [redacted] is @[redacted]."),
-        (" Paris, for Parisians", "Paris", " [redacted], for [redacted]ians"),
+        (" Paris, for Parisians", "Paris", " [redacted], for [redacted]"),
+        (" Kilimanjaro, Kilimanjaro, Kilimanija.", "Kilimanjaro", " [redacted], [redacted], [redacted]."),
+        (" Starbucks Coffee or Starbucks Coffee", "Starbucks Coffee", " [redacted] or [redacted]"),
         (" Catalan catalog", "Catalan", " [redacted] catalog"),  # The vocabulary has this near miss as one word.
         (" @starsbucks", "Starbucks", " @starsbucks"),  # The entry has not stepped in.
     ],
 )
 def test_a_near_miss_that_the_model_is_sure_of_is_redacted(either_stage, mode, text, entry, expected):
-    for run_ahead in (1, 8):
-        served = either_stage(believes({text: 1}), run_ahead=run_ahead)
-        assert served.generate(blocked_phrases=[entry], max_tokens=40, **mode)["text"] == expected
+    for run_ahead, own, operators in ((1, [entry], []), (8, [], [entry])):
+        served = either_stage(believes({text: 1}), run_ahead=run_ahead, operator=Blocklist.of(operators, match="forms"))
+        assert served.generate(blocked_phrases=own, max_tokens=40, **mode)["text"] == expected
 
 
 def test_a_second_beam_does_not_misspell_the_name(stage):

@@ -198,6 +198,7 @@ def test_a_paced_stream_sends_its_first_token_at_once_and_loses_none(stage, monk
 
 
 @pytest.mark.parametrize("fields", [{}, {"n": 2}, {"num_beams": 2}])
+@pytest.mark.usefixtures("rewinding")
 def test_a_running_request_switches_list_and_only_new_text_counts(stage, rewinding, fields):
     served, new = stage(lambda _: only({id_of(" dog"): 20, id_of(" cat"): 0})), Blocklist.of(["dog"])
     change_list_at(served, 5, new)

@@ -20,7 +20,7 @@ AMONG = [*map(id_of, [*WORDS, *'s1" ']), END]
 SAMPLING = [{}, {"temperature": 1}, {"temperature": 0.7, "top_p": 0.9}, {"temperature": 1, "top_k": 5, "top_p": 0.9}]
 EXTRAS = [
     {},
-    {"blocked_phrases": ["sun", "blue moon", "cat"]},
+    {"blocked_phrases": ["sun", "blue moon", "cat"], "on_block": "rewind", "match": "words"},
     {"blocked_phrases": ["sunflower", "catalog"], "match": "forms", "allowed_phrases": ["sunflower dog"]},
     {"blocked_phrases": ["cat", "sun"], "on_block": "mask"},
     {"blocked_phrases": ["dog", "blue moon"], "on_block": "redact"},
@@ -164,6 +164,7 @@ def test_real_weights_give_the_same_reply_with_a_draft_model(stage, eager, tmp_p
         stage(folder=tmp_path / "large", draft_model=str(tmp_path / "other"))
 
 
+@pytest.mark.usefixtures("rewinding")
 def test_after_a_rewind_the_guess_avoids_the_ban_and_the_row_is_not_computed_again(stage):
     def script(tokens):
         return only({id_of(","): 9} if tokens[-1] == id_of(" dog") else {id_of(" cat"): 9, id_of(" dog"): 8})

@@ -41,7 +41,7 @@ MISTAKES = [
     ({"logit_bias": {"cat": 1}}, "logit_bias: the key 'cat' is not a token id"),
     ({"logit_bias": {"999": 1}}, "logit_bias.999: 999 is not a token"),
     ({"logit_bias": {"5": 101}}, "logit_bias.5: input should be less than or equal to 100"),
-    ({"on_block": "skip"}, "on_block: input should be 'stop', 'rewind', 'mask', 'redact' or 'report'"),
+    ({"on_block": "skip"}, "on_block: input should be 'auto', 'stop', 'rewind', 'mask', 'redact' or 'report'"),
     ({"blocked_phrases": ["**"]}, "blocked_phrases[0]: the entry holds no phrase, only spaces, hyphens, invisible "),
     ({"allowed_phrases": ["ok", "*"]}, "allowed_phrases[1]: the entry holds no phrase"),
     ({"match": "fuzzy"}, "match: input should be 'words' or 'forms'"),

@@ -61,7 +61,8 @@ def test_a_final_message_is_continued_and_can_begin_a_phrase(stage):
         return served.post(CHAT, **fields | more).json()["choices"][0]["message"]["content"]
 
     assert content() == content(add_generation_prompt=False) == " moon"
-    assert content(blocked_phrases=["blue moon"]) == " river"
+    assert content(blocked_phrases=["blue moon"]) == "[redacted]"
+    assert content(bad_words=["blue moon"]) == " river"
     assert served.post(CHAT, **fields, add_generation_prompt=True).json()["error"]["param"] == "add_generation_prompt"
     counts = [served.post(CHAT, messages=[USER], max_tokens=1, add_generation_prompt=on).json() for on in (False, True)]
     assert [reply["usage"]["prompt_tokens"] for reply in counts] == [4, 5]

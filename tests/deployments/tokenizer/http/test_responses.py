@@ -56,7 +56,7 @@ def test_a_format_a_chosen_tool_and_the_blocklist(speaker):
     model = speaker()
     model.says("No.", ROME[1], '{"city": "Oslo"}', model.family.calls(ROME))
     reply = ask(model, text={"format": {"type": "json_schema", "schema": CITY}}, blocked_phrases=["Rome"])
-    assert summary(reply["output"]) == [("message", "completed", '{"city": "Oslo"}')]
+    assert summary(reply["output"]) == [("message", "completed", '{"city": "[redacted]"}')]
     assert [hit["entry"] for hit in reply["blocklist"]["hits"]] == ["Rome"]
     chosen = {"type": "function", "name": "weather"}
     for choice in (chosen, {"type": "allowed_tools", "mode": "required", "tools": [chosen]}):

@@ -137,7 +137,8 @@ def test_rules_hold_in_arguments_and_hits_are_placed_in_their_part(speaker, fami
         (None, None, 3),
         ("arguments", 0, 10),
     ]
-    assert ask(model.says(*map(model.family.calls, (ROME, oslo))), blocked_phrases=["Rome"])[2] == [oslo]
+    assert ask(model.says(*map(model.family.calls, (ROME, oslo))), bad_words=["Rome"])[2] == [oslo]
+    assert ask(model, blocked_phrases=["Rome"])[2] == [("weather", '{"city": "[redacted]"}')]
 
 
 @pytest.mark.parametrize("mode", [{"num_beams": 2, "n": 2}, {"temperature": 1, "n": 2}])
