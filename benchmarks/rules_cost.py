@@ -10,11 +10,12 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import httpx
 
 from benchmarks.workload import FIELDS, rare_phrases, show, show_ratio
+from decoding.rules.blocklist import Kind
 from deployments.cli.bench.load import WORDS
 from tests.servers import Running, bridle, wait_for
 
@@ -123,17 +124,19 @@ def main(path: Path) -> None:
     parser.add_argument("--rounds", type=int, default=8)
     arguments = parser.parse_args()
     path.with_name("rare.txt").write_text("\n".join(rare_phrases(20_000)))
+    overused = [str(each.absolute()) for each in arguments.overused]
     rules: dict[str, list[dict[str, Any]]] = {
         "none": [],
         "words": [{"files": ["rare.txt"], "match": "words"}],
         "forms": [{"files": ["rare.txt"]}],
-        "overused": [{"files": [str(each.absolute()) for each in arguments.overused], "match": "words"}],
-        "policy": [{"kinds": ["email", "phone", "card", "us_ssn"], "patterns": PATTERNS}, {"protect": "system"}],
+        "overused": [{"files": overused}],
+        "overused-rewind-words": [{"files": overused, "action": "rewind", "match": "words"}],
+        "policy": [{"kinds": get_args(Kind), "patterns": PATTERNS}, {"protect": "system"}],
     }
     write_policy(path, rules)
     long_system = "You write stories. Your notes: " + " ".join(random.Random(0).choices(WORDS, k=995))
     with bridle("--precision=int8", "--policy", path) as running:
-        compare(running.url, ["none", "words", "forms", "overused"], "You write stories.", arguments.rounds)
+        compare(running.url, [*rules][:-1], "You write stories.", arguments.rounds)
         compare(running.url, ["none", "policy"], long_system, arguments.rounds)
         show("tokens held back under the policy, at most", [tokens_held_back(running.url, long_system)])
         memory_of_ten_tenants(running, path)
