@@ -60,11 +60,12 @@ class Tenant:
                 await asyncio.sleep(text is None)
 
         running = [asyncio.create_task(client()) for _ in range(clients)]
-        await asyncio.sleep(lead_seconds)
-        yield
-        for each in running:
-            each.cancel()
-        await asyncio.wait(running)
+        try:
+            await asyncio.sleep(lead_seconds)
+            yield
+        finally:
+            while left := [each for each in running if each.cancel()]:  # httpx can swallow a cancellation.
+                await asyncio.wait(left, timeout=1)
 
     def report(self, name: str) -> None:
         print(f"  {name}: {dict(self.outcomes)}, longest pause {max(self.pauses, default=0):.2f} s", flush=True)
