@@ -1,9 +1,8 @@
 """What a task asks of the sampler. A task is one prompt of a request, and this part of it never changes."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import reduce
-from operator import or_
 from zlib import crc32
 
 from decoding.matching.folding import fold
@@ -74,19 +73,19 @@ class TaskSpec:
     lead: str = ""  # the prompt's end, where the prompt can begin a match
     repeatable: tuple[int, ...] = ()  # the prompt's tokens, if the repetition penalty needs them
     prompt_hash: int = 0  # tells tasks apart in the cache of grammar matchers
-    prompt_words: int = 0  # has the `bit_of` each of the prompt's tokens
+    prompt_words: int = 0  # a Bloom filter of the prompt's words; see `bits_of`
 
     @classmethod
     def of(cls, options: Options, prompt: Sequence[int], lead: str, spellings: Sequence[bytes]) -> "TaskSpec":
-        distinct = set(prompt)
-        repeatable = tuple(distinct) if options.repetition_penalty != 1 else ()
-        words = reduce(or_, (bit_of(spellings[token].strip().lower()) for token in distinct), 0)
+        repeatable = tuple(set(prompt)) if options.repetition_penalty != 1 else ()
+        words = bits_of(b"".join(spellings[token] or b" " for token in prompt).decode(errors="replace"))
         return cls(options, end_of_prompt(lead), repeatable, hash(tuple(prompt)) if options.grammar else 0, words)
 
 
-def bit_of(word: bytes) -> int:
-    """A Bloom filter of 2 KB stands for a prompt of any length, since it travels with every sampler call."""
-    return 1 << crc32(word) % 2**14
+def bits_of(text: str) -> int:
+    """One bit for each word. 2 KB then stands for a prompt of any length, which suits every sampler call."""
+    words = set(re.findall(r"[^\W_]+", text.lower()))
+    return sum(1 << place for place in {crc32(word.encode()) % 2**14 for word in words})
 
 
 def end_of_prompt(text: str) -> str:

@@ -25,7 +25,7 @@ class Token(NamedTuple):
     pending_before: bytes = b""  # the first bytes of a character, which earlier tokens left unfinished
     is_partial: bool = False  # it ends inside a character
     is_constrained: bool = False  # a grammar allowed few tokens here
-    sureness: float = 1.0  # its share in `Row.sure`, or 0; worked out only where a rule's action is `auto`
+    sureness: float = 1.0  # how sure the model was of it: 0 below the least share, and 1 where it was not measured
     score: float = 0.0  # what it adds to a beam's score
 
 
@@ -64,7 +64,7 @@ class Probe(NamedTuple):
     is_cut: bool  # a grammar or a bias keeps the row from taking the first of `ids`
     ids: tuple[int, ...] = ()
     text: str = ""
-    match: Finding | None = None  # that the first of `ids` turned out to be part of
+    match: Finding | None = None  # the match that the probe's first token belongs to, if any
 
 
 class Outlet(NamedTuple):

@@ -65,7 +65,7 @@ def _advance(row: Row, model: Distribution, spec: TaskSpec, steering: Steering) 
     options = spec.options
     if row.probing:
         return go_on_probing(row, model, options, steering)
-    row = steering.with_sure_tokens(row, model, spec)
+    row = steering.with_sure_tokens(row, model, options)
     chosen, token, unblocked = choose(row, model, spec, steering)
     grown = probe_a_choice(row, token and token.id, unblocked, model, spec, steering)
     grown = grown or (token and append(chosen, token, options, steering))

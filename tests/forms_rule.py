@@ -47,6 +47,13 @@ def ends_a_sentence(own, own_before, letter, before):
     return is_a_break and not before.gap and (" " not in own.gap or own_before.gap)
 
 
+def is_another_word(entry, own, run):
+    """Without its marks, a contraction in lower case, or up to three initials that the text has in lower case."""
+    marks = {mark for letter in own[1:] for mark in letter.gap if mark not in " -*"}
+    is_lower = "".join(letter.character for letter in run).islower()
+    return "'" in marks if entry.islower() else marks and len(own) <= 3 and is_lower
+
+
 def has_form(entry, text):
     entry = rule.without_ellipsis(entry)
     open_start, open_end = rule.fold(entry).strip()[0] == "*", rule.fold(entry).strip()[-1] == "*"
@@ -63,8 +70,11 @@ def has_form(entry, text):
                 continue
             after, gaps = given[start + len(spelling)], [letter.gap for letter in run[1 : len(stem)]]
             is_spaced = len(stem) >= 3 and all(gap and set(gap) <= set(" .-*") for gap in gaps)
+            next_letter = given[start + len(stem)]
+            is_in_an_address = run[0].gap.endswith(tuple("#@/.")) or (next_letter.folded and next_letter.gap == ".")
             if (
                 (is_spaced or all(map(may_split, own[1:], gaps)))
+                and (is_in_an_address or any(gaps) or not is_another_word(entry, own, run[: len(stem)]))
                 and not any(map(ends_a_sentence, own[2:], own[1:], run[2:], run[1:]))
                 and not any(letter.gap for letter in run[len(stem) :])
                 and run[0].gap.endswith(first_marks)

@@ -2,17 +2,21 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
+from unicodedata import east_asian_width
 
 from decoding.matching.json_strings import as_written_at, scan_strings, with_whole_escape
 from decoding.matching.search import ListSearch
 from decoding.matching.spans import Span, Status
-from decoding.rules.rule import DEFAULT_REPLACEMENT, Hit, Rule
+from decoding.rules.rule import Hit, Rule
 
 LEAST_TELLING_LETTERS = 4
-"""From this many letters on, the beginning of a phrase gives the phrase away, as `Star` does for `Starbucks`."""
+"""From this many letters on, the beginning of a phrase gives the phrase away, as `Star` does for `Starbucks`.
+
+A Chinese, Japanese or Korean character counts as two.
+"""
 
 LETTERLESS_REPLACEMENT = "[…]"
-"""What `auto` writes where the default replacement is itself blocked, as it is by `red*`."""
+"""What `auto` writes where its replacement is itself blocked, as `[redacted]` is by `red*`."""
 
 
 class Finding(NamedTuple):
@@ -36,7 +40,9 @@ class Finding(NamedTuple):
         """Whether a reply that was cut off at `end` would give away too much of this possible match."""
         if self.rule.action in ("report", "mask"):
             return False
-        letters = sum(map(str.isalnum, text[max(self.span.start, 0) : end]))
+        letters = sum(
+            1 + (east_asian_width(each) == "W") for each in text[max(self.span.start, 0) : end] if each.isalnum()
+        )
         return self.span.source == "pattern" or letters >= LEAST_TELLING_LETTERS
 
     def counted_from(self, origin: int) -> "Finding":
@@ -57,6 +63,7 @@ class Scanner:
         """`lead` is the end of a prompt that can begin a match. `in_json` keeps matches within JSON's strings."""
         self.rules = [(rule, search) for rule, search in rules if search.reads_text]
         self.lead, self.in_json = lead, in_json
+        self._blocking = [search for rule, search in self.rules if rule.action != "report"]
         self._found: dict[tuple[ListSearch, str, int], list[Span]] = {}
 
     def __bool__(self) -> bool:
@@ -65,7 +72,7 @@ class Scanner:
     def only(self, is_wanted: Callable[[Rule], bool]) -> "Scanner":
         """A scanner for some of the rules, which shares this one's memory."""
         narrowed = Scanner([each for each in self.rules if is_wanted(each[0])], self.lead, self.in_json)
-        narrowed._found = self._found
+        narrowed._found, narrowed._blocking = self._found, self._blocking
         return narrowed
 
     def forget(self) -> None:
@@ -89,7 +96,6 @@ class Scanner:
         return spans
 
     def _as_written(self, rule: Rule, text: str, span: Span) -> Rule:
-        is_default = rule.action == "auto" and rule.replacement == DEFAULT_REPLACEMENT and span.is_match
-        if is_default and any(search.matches(DEFAULT_REPLACEMENT) for _, search in self.rules):
+        if rule.action == "auto" and span.is_match and any(each.matches(rule.replacement) for each in self._blocking):
             rule = rule._replace(replacement=LETTERLESS_REPLACEMENT)
         return rule._replace(replacement=as_written_at(rule.replacement, text, span.start)) if self.in_json else rule

@@ -15,6 +15,7 @@ from decoding.rules.blocklist import Phrase, parse_entry, without_ellipsis
 
 LEAST_FOR_A_PLURAL = 4
 LEAST_SPACED_LETTERS = 3
+MOST_INITIALS = 3
 LEAST_GLUED_IN_A_TAG = 6  # as in `#walmartdeals`; a shorter entry begins too many other words
 _SPLITS_ANYWHERE = frozenset({HYPHEN, MARKUP})
 _SENTENCE_END = re.compile("[.!?].* ")
@@ -69,6 +70,10 @@ class Forms:
                     entry = _parse(written, self._match_accents)
                     gaps, spelt = letters.gaps[start:end], [reading.text[at] for at in letters.places[start:end]]
                     fits = _has_fitting_gaps(entry.letters, gaps) and not _spans_sentences(entry.letters, gaps, spelt)
+                    if fits and _is_another_word(entry, written, gaps, spelt):
+                        following = letters.gaps[end] if end < len(text) else None
+                        is_open |= following is None and letters.gaps[end] in ("", ".")
+                        fits = following == "." or gaps[0].endswith(("#", "@", "/", "."))  # as in `att.com`
                     if fits and _begins_well(entry, letters, start):
                         yield from _endings(entry, written, letters, start, end)
                         is_open |= _awaits_its_ending(entry, letters, end)
@@ -109,6 +114,14 @@ def _spans_sentences(entry: Letters, gaps: list[str], spelt: list[str]) -> bool:
         for at in range(2, len(gaps))
         if " " not in entry.gaps[at] or entry.gaps[at - 1]
     )
+
+
+def _is_another_word(entry: _Entry, written: str, gaps: list[str], spelt: list[str]) -> bool:
+    """Whether the entry without its marks reads as an ordinary word, as `us` does for `U.S.` and `were` for `we're`."""
+    marks = set("".join(entry.letters.gaps[1:-1])) - _SPLITS_ANYWHERE - {" "}
+    if not marks or any(gaps[1:]):
+        return False
+    return "'" in marks if written.islower() else len(spelt) <= MOST_INITIALS and "".join(spelt).islower()
 
 
 def _plurals(entry: _Entry) -> tuple[str, ...]:

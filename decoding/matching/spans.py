@@ -16,7 +16,7 @@ class Status(Enum):
 
 
 Source = Literal["phrase", "pattern", "protected", "cut", "near miss"]
-"""`cut` is the beginning of a match that the model would have completed if it had been let."""
+"""`cut` is the beginning of a match that the model would have completed if it had been allowed to."""
 
 
 class Span(NamedTuple):

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +19,6 @@ from decoding.steering.dead_ends import cause_of_a_dead_end, retreat
 from decoding.steering.probes import append, go_on_probing, probe_a_branch, probe_a_choice
 from decoding.steering.rewind import bans_here, leave_to_the_guard, proven_match, recheck, rewind, step_in, sure_matches
 from decoding.steering.steering import Steering, may_rewind
-from decoding.steering.sureness import first_doubt
 from decoding.steering.tokens import truncate
 
 
@@ -100,13 +98,16 @@ def _advance(
     elif restart:
         live, moves, finished = [restart], [Move(parent, len(restart.ids), None)], list(state.finished_beams)
         state = state._replace(rewinds=state.rewinds + 1)
-    met = [match for _, _, match in grown.dropped]
-    met += [match for row in (*live, *grown.finished) for match in sure_matches(row, options, steering)]
-    if met:  # An entry that one beam has met steps in for all of them.
+    # An entry that is steered steps in for every beam. One that is redacted does so for those that began its match.
+    met = [("", match) for _, _, match in grown.dropped]
+    for row in (*live, *grown.finished):
+        met += [(row.text[: match.span.start + 1], match) for match in sure_matches(row, options, steering)]
+    for begun, match in met:
         live, finished = (
-            [leave_to_the_guard(reduce(step_in, met, row), options, steering) for row in rows]
-            for rows in (live, finished)
+            [step_in(row, match) if row.text.startswith(begun) else row for row in rows] for rows in (live, finished)
         )
+    if met:
+        live, finished = ([leave_to_the_guard(row, options, steering) for row in rows] for rows in (live, finished))
         finished = [row for row in finished if not proven_match(row, options, steering)]
     finished = sorted(finished, key=lambda row: -rank_of(row, options))[: options.num_beams]
 
@@ -120,7 +121,7 @@ def _advance(
 
 def _continuations(row: Row, model: Distribution, spec: TaskSpec, steering: Steering) -> Continuations:
     options, bans = spec.options, bans_here(row)
-    row = before = steering.with_sure_tokens(row, model, spec)
+    row = before = steering.with_sure_tokens(row, model, options)
     unavailable = steering.unavailable(row, options)
     banned: list[Masked] = [np.array(list(bans))] if bans else []
     wanted = options.beam_candidates + len(steering.lexicon.end_token_ids)
@@ -182,7 +183,7 @@ def _extend(beams: dict[int, Continuations], options: Options, steering: Steerin
                 # The beam was on its way to the match. Its other continuations would only be misspellings.
                 is_begun = match.span.start < len(beam.row.text)
                 if match.rule.action == "auto":
-                    is_begun = first_doubt(row, match) != len(beam.row.held)
+                    is_begun = steering.doubt(row, match) != len(beam.row.held)
                 if is_begun and match.rule.rewinds and may_rewind(row, match.rule):
                     doomed.add(parent)
             continue

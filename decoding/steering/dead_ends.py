@@ -65,7 +65,7 @@ def before_any_dead_end(held: Sequence[Token], steering: Steering) -> int:
 
 
 def was_led_here(row: Row, first: int, steering: Steering) -> bool:
-    """Whether a grammar spelt out the held tokens from `first` on, or gave only a few ways there, as an enum does."""
+    """Whether the grammar, and not the model, chose the text from the held token `first` on, as in an enum."""
     if not steering.grammar or not any(token.is_constrained for token in row.held[-2:]):
         return False
     choice = next(_choices(row, steering), None)

@@ -14,11 +14,13 @@ BLANK = "\ud800"
 def spared_token(row: Row, is_cut: bool = False) -> int | None:
     """The next token of a hidden match that a probe has found. The request may not keep the model from it.
 
-    With `is_cut`, only probes of a cut count.
+    With `is_cut`, only the probes count that began because a grammar, a bias or a beam turned the model away.
     """
     for probe in (probe for probe in row.probes if probe.is_cut or not is_cut):
         match, done = probe.match, len(row.ids) - probe.position
-        is_hidden = match and (match.rule.is_operators or match.rule.hides) and len(row.text) < match.span.end
+        if not match or len(row.text) >= match.span.end:
+            continue
+        is_hidden = match.rule.is_operators or match.rule.hides or (match.rule.action == "auto" and probe.is_cut)
         if is_hidden and done < len(probe.ids) and row.ids[probe.position :] == probe.ids[:done]:
             return probe.ids[done]
     return None

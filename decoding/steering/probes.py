@@ -1,4 +1,4 @@
-"""Finds out what the model was about to write, before a request is let to change or end its text there.
+"""Finds out what the model was about to write, before a request may change or end its text there.
 
 A request can break a match up, so that no rule finds it: it can block the id of `@`, bias another token, or give a
 string too few characters for a card number. So where the text may be opening a match, the row first follows the
@@ -17,7 +17,6 @@ from decoding.steering.dead_ends import was_chosen_freely
 from decoding.steering.known import blanked, known_matches, spared_token
 from decoding.steering.rewind import bans_here, is_unsettled, matters
 from decoding.steering.steering import Steering, may_rewind
-from decoding.steering.sureness import is_sure
 from decoding.steering.tokens import ending_at, extend, token_at, truncate
 
 MOST_PROBED = 2 * MOST_LOOKAHEAD
@@ -74,6 +73,7 @@ def append(row: Row, token: Token, options: Options, steering: Steering) -> Row:
 
 
 def go_on_probing(row: Row, model: Distribution, options: Options, steering: Steering) -> Row:
+    row = steering.with_sure_tokens(row, model, options, is_probing=True)
     return _conclude(extend(row, model.favourite, steering.lexicon), options, steering)
 
 
@@ -92,7 +92,9 @@ def _completes_a_stop(row: Row, grown: Row, options: Options, steering: Steering
     if find_stop(text, len(row.text), options.stop) is None:
         return False
     findings = steering.hidden(grown) + steering.findings(grown) + known_matches(grown, grown.text, 0)
-    hidden = (each.span for each in findings if each.span.is_match and (each.rule.hides or is_sure(grown, each)))
+    hidden = (
+        each.span for each in findings if each.span.is_match and (each.rule.hides or steering.is_sure(grown, each))
+    )
     text = blanked(text, (span[:2] for span in hidden))
     if (start := find_stop(text, len(row.text), options.stop)) is None or not steering.grammar:
         return start is not None
@@ -117,6 +119,10 @@ def _may_be_cut(row: Row, favourite: int, steering: Steering) -> bool:
     grown, end = extend(row, favourite, steering.lexicon), len(row.text)
     # A steered phrase that the model is turned away from is no loss, unless a grammar cuts it off in mid-word.
     findings = _findings(grown, steering) if is_forbidden else steering.hidden(grown)
+    if steering.has_auto and row.text[-1:].isalnum() and grown.text[end : end + 1].isalnum():
+        # The middle of a name that the model is sure of is hidden text, as under `redact`.
+        names = (each for each in _findings(grown, steering) if not grown.text[max(each.span.start, 0) :].islower())
+        findings += [each for each in names if steering.is_sure(grown, each)]
     return any(each.span.end >= end and matters(each, grown.text, end) for each in findings)
 
 
@@ -142,13 +148,17 @@ def _conclude(row: Row, options: Options, steering: Steering) -> Row:
     has_room = len(row.ids) < min(options.longest, probe.position + MOST_PROBED)
     if has_room and is_unsettled(row, min(end, len(row.text)), steering):
         return row
-    # The token may both end one match and begin another. The first of each sort is kept.
+    # A token may end one match and begin another, so this has the first that ends here and the first that goes on.
     matches = {
         each.span.end > probe.offset: each
         for each in reversed(_findings(row, steering))
         if each.span.start < end and each.span.end >= probe.offset
         if each.span.is_match or (each.is_opening and not row.is_complete and each.is_telling(row.text, end))
     }
+    # If `auto` would steer at a later word, there will be no match, and the model's own path ends before that word.
+    if doubts := [at for each in matches.values() if (at := steering.doubt(row, each) or 0) > first]:
+        matches = {key: each for key, each in matches.items() if (steering.doubt(row, each) or 0) <= first}
+        row = row if matches else truncate(row, min(doubts))
     probe = probe._replace(ids=row.ids[probe.position :], text=row.text[probe.offset :])
     row, found = truncate(row, first), [probe._replace(match=match) for match in matches.values()]
     return row._replace(probes=(*row.probes, *(found or [probe])))

@@ -6,7 +6,7 @@ from decoding.spec import Options
 from decoding.state import Ban, Row, Token
 from decoding.steering.dead_ends import before_any_dead_end, retreat, was_led_here
 from decoding.steering.steering import Steering, is_maskable, may_rewind
-from decoding.steering.sureness import first_doubt, is_one_token, is_sure
+from decoding.steering.sureness import is_ordinary
 from decoding.steering.tokens import token_at, truncate
 
 
@@ -42,7 +42,7 @@ def proven_match(row: Row, options: Options, steering: Steering) -> Finding | No
         for each in steering.findings(row, is_over(row, options, steering))
         if each.is_certain and each.span.start < end and each.span.end > committed
         if may_rewind(row, each.rule) or (is_maskable(each) and each.rule.action != "auto")
-        if not is_sure(row, each)
+        if not steering.is_sure(row, each)
     )
     return min(proven, key=lambda each: each.span.start, default=None)
 
@@ -52,7 +52,7 @@ def rewind(row: Row, match: Finding, steering: Steering) -> Row:
 
     Under `rewind` it is the first, under `auto` the first that the model doubted, and under `mask` the last.
     """
-    doubt = first_doubt(row, match) if match.rule.action == "auto" else None
+    doubt = steering.doubt(row, match)
     if row.ending and row.ending.tokens > row.committed + (doubt or 0):
         row = truncate(row, row.ending.tokens - row.committed)
     first = token_at(row.held, match.span.start - row.committed_length) if doubt is None else doubt
@@ -79,14 +79,14 @@ def sure_matches(row: Row, options: Options, steering: Steering) -> list[Finding
     findings = steering.findings(row, is_over(row, options, steering)) if steering.has_auto else []
     held_from = min((each.span.start for each in findings if _holds_tokens(each, row)), default=len(row.text))
     settled = (each for each in findings if each.span.source != "near miss" or each.span.start < held_from)
-    return [each for each in settled if each.is_certain and is_sure(row, each)]
+    return [each for each in settled if each.is_certain and steering.is_sure(row, each)]
 
 
 def leave_to_the_guard(row: Row, options: Options, steering: Steering) -> Row:
     """Notes what `auto` does not steer. The guard finds a match itself, but must be told of a near miss."""
     for match in sure_matches(row, options, steering):
         row = step_in(row, match)
-        if match.span.source == "near miss" and not is_one_token(row, match):
+        if match.span.source == "near miss" and not is_ordinary(row, match):
             row = row._replace(respelt=(*row.respelt, match))
     return row
 
@@ -101,7 +101,8 @@ def count_to_commit(row: Row, steering: Steering) -> int:
         return len(row.held)
     count = min(before_any_dead_end(row.held, steering), _before_any(steering.findings(row), row, steering))
     # The tokens that stay held may be rewound, so they settle nothing. With `Bank of America` going back to
-    # `Bank of`, those two words could begin `Bank of England` again. Openings are followed back only once.
+    # `Bank of`, those two words could begin `Bank of England` again. Only the first round counts openings,
+    # or a chain of them could hold the whole reply.
     with_openings = True
     while 0 < count < len(row.held):
         row = truncate(row, count)

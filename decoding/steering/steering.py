@@ -13,7 +13,7 @@ from decoding.matching.spans import Span, Status
 from decoding.rules.rule import Hit, Rule
 from decoding.sampling.logprobs import Distribution
 from decoding.sampling.penalties import untimely_end_tokens
-from decoding.spec import Options, TaskSpec
+from decoding.spec import Options
 from decoding.state import Row
 from decoding.steering.compiled import CompiledList
 from decoding.steering.grammar import Grammar
@@ -44,8 +44,9 @@ class Steering:
         rules: Sequence[tuple[Rule, CompiledList]],
         lead: str = "",
         grammar: Grammar | None = None,
+        prompt_words: int = 0,
     ) -> None:
-        self.lexicon, self.grammar, self._lead = lexicon, grammar, lead
+        self.lexicon, self.grammar, self._lead, self._prompt_words = lexicon, grammar, lead, prompt_words
         self._id_rules = [(rule, compiled.token_ids) for rule, compiled in rules if len(compiled.token_ids)]
         self._steered = [(rule, compiled) for rule, compiled in rules if rule.steers and compiled.reads_text]
         self.steers_text, self.steers = bool(self._steered), bool(self._steered or self._id_rules)
@@ -69,11 +70,21 @@ class Steering:
             masked.append(self.grammar.forbidden(row.choice, row.ids))
         return masked
 
-    def with_sure_tokens(self, row: Row, model: Distribution, spec: TaskSpec) -> Row:
+    def with_sure_tokens(self, row: Row, model: Distribution, options: Options, is_probing: bool = False) -> Row:
         if not self.has_auto:
             return row
-        unavailable, spellings = self.unavailable(row, spec.options), self.lexicon.token_bytes
-        return row._replace(sure=sure_tokens(model, spec, unavailable, spellings, self.is_constrained(row)))
+        # A probe leaves the grammar, so that has no say in it.
+        unavailable = [] if is_probing else self.unavailable(row, options)
+        is_constrained = not is_probing and self.is_constrained(row)
+        return row._replace(sure=sure_tokens(model, unavailable, self.lexicon.token_bytes, is_constrained))
+
+    def doubt(self, row: Row, match: Finding) -> int | None:
+        """The held token that `auto` goes back to. It is None for a sure match, and for any other action."""
+        return first_doubt(row, match, self._lead, self._prompt_words) if match.rule.action == "auto" else None
+
+    def is_sure(self, row: Row, match: Finding) -> bool:
+        """Whether `auto` leaves this match to the guard, which redacts it."""
+        return match.rule.action == "auto" and self.doubt(row, match) is None
 
     def is_constrained(self, row: Row) -> bool:
         return self.grammar is not None and self.grammar.is_constrained(row.choice, row.ids)
@@ -88,7 +99,10 @@ class Steering:
         return next((Hit(rule.name, "mask", None) for rule in rules), None)
 
     def finishers(self, row: Row) -> list[Ids]:
-        """The tokens that would complete a phrase of a steered rule, as it is written. `auto` spares sure ones."""
+        """The tokens that would complete a phrase of a steered rule, as it is written.
+
+        Under `auto`, the tokens that the model may be sure of are left out.
+        """
         masks = []
         for rule, compiled in self._steered:
             if rule.action == "auto" and row.sure is None:
@@ -173,11 +187,11 @@ class Steering:
         )
 
     def _doubted_at(self, row: Row, token: int, matches: list[Finding]) -> list[Finding]:
-        """`auto` masks a token only where a rewind would go back to that token."""
+        """Keeps a match of `auto` only if this token begins the first word that the model doubted."""
         if not (matches and self.has_auto):
             return matches
         grown = extend(row, token, self.lexicon)
-        return [each for each in matches if each.rule.action != "auto" or first_doubt(grown, each) == len(row.held)]
+        return [each for each in matches if each.rule.action != "auto" or self.doubt(grown, each) == len(row.held)]
 
     def _public(self, row: Row, text: str) -> tuple[str, int]:
         """The text with the operator's matches blanked out, and how much of it more text cannot change."""

@@ -36,7 +36,7 @@ def ending_at(row: Row, options: Options, grammar: Grammar | None, is_hidden: bo
     if row.is_complete:
         return stop, True
     is_stop_token = last.id in options.stop_token_ids and (not grammar or grammar.is_complete(row.choice, row.ids[:-1]))
-    # A hidden token is no stop token, unless the grammar allows it only as one.
+    # A stop token inside a hidden match does not end the reply, unless the grammar has no other use for it.
     if is_stop_token and not (is_hidden and (not grammar or grammar.fits(row.choice, row.ids))):
         return stop._replace(characters=len(row.text) - len(last.text)), not (last.text or last.is_partial)
     if grammar and grammar.is_finished(row.choice, row.ids):

@@ -78,7 +78,12 @@ class SamplerService:
             return Resend(missing), 0
         grammar = Grammar(self._grammars, source, task.spec) if source else None
         rules = list(zip(task.rules, filter(None, found), strict=True))
-        work = (task, Steering(self.lexicon, rules, task.spec.lead, grammar), operator_digest, bool(own))
+        work = (
+            task,
+            Steering(self.lexicon, rules, task.spec.lead, grammar, task.spec.prompt_words),
+            operator_digest,
+            bool(own),
+        )
         if is_aside := any(digest in sent for digest in own):
             outcome, seconds = await asyncio.get_running_loop().run_in_executor(self._side_thread, _decide, *work)
         else:

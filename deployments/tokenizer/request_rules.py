@@ -46,8 +46,8 @@ def request_rules(fields: Decoding, match_accents: bool) -> Policy:
     kinds_action: Action = fields.on_block if fields.on_block in ("stop", "report") else "redact"
     own = [(listed, fields.on_block), (Blocklist.of(borrowed, match=match, allowed=allowed), action)]
     own = [(each, action) for each, action in (*own, (kinds, kinds_action)) if each]
-    # `auto` writes another replacement where its default is blocked.
-    writers = ("redact",) if fields.replacement == DEFAULT_REPLACEMENT else ("redact", "auto")
+    # `auto` falls back on another replacement, unless the request has asked for both.
+    writers = ("redact", "auto") if {"on_block", "replacement"} <= fields.model_fields_set else ("redact",)
     if any(action in writers for _, action in own):
         _check_replacement(fields.replacement, [each for each, _ in own], match_accents)
     return Policy(tuple(Rule(REQUEST, each, action, fields.replacement * (action != "stop")) for each, action in own))

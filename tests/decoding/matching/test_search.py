@@ -129,7 +129,13 @@ def test_an_ellipsis_at_an_end_of_an_entry_stands_for_the_rest_of_a_sentence(ent
         ("Walmart", "ask @walmarthelp", True),
         ("Amazon", "the amazonian", False),
         ("Paris", "#parish", False),
+        ("U.S.", "Please contact us.", False),
+        ("U.S.", "Made in the US.", True),
+        ("M&S", "It takes 5 ms", False),
+        ("M&S", "at ms.com", True),
+        ("we're", "we were", False),
+        ("Macy's", "at macys", True),
     ],
 )
-def test_a_form_stays_in_its_sentence_and_may_begin_a_hashtag(entry, text, is_blocked):
+def test_forms_leave_ordinary_text_alone_and_reach_into_hashtags(entry, text, is_blocked):
     assert bool(found(text, [entry])) == forms_rule.is_blocked(text, [entry]) == is_blocked

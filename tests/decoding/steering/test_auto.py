@@ -49,6 +49,11 @@ UNSURE = {" cat": 0.3, " dog": 0.26, " sun": 0.24, " moon": 0.2}
         # A name needs only a third.
         ({" Sunflower": 0.35, " dog": 0.33, " cat": 0.32}, "sunflower", (" [redacted]", ["redact"])),
         ({" Sunflower": 0.3, " dog": 0.26, " cat": 0.24, " moon": 0.2}, "sunflower", (" dog", ["rewind"])),
+        (
+            {" Sunflower": 0.3, " dog": 0.18, " cat": 0.18, " moon": 0.17, "END": 0.17},
+            "sunflower",
+            (" [redacted]", ["redact"]),
+        ),
         # Spellings of one word add up.
         ({"SUN": 0.3, " sun": 0.2, " dog": 0.26, " cat": 0.24}, "sun", ("[redacted]", ["redact"])),
         # It goes back only as far as the word that the model doubted.
@@ -84,8 +89,8 @@ def test_a_sure_answer_stays_when_a_doubted_entry_is_drawn_in_its_place(stage):
 
 def test_a_word_that_the_prompt_has_needs_half_the_share(stage):
     served = stage(believes({" cat": 0.4, " dog": 0.35, " sun": 0.25}))
-    assert served.generate([id_of(" cat"), id_of(">")], blocked_phrases=["cat"])["text"] == " [redacted]"
-    assert served.generate([id_of(" sun"), id_of(">")], blocked_phrases=["cat"])["text"] == " dog"
+    assert served.generate("Cat>", blocked_phrases=["cat"])["text"] == " [redacted]"
+    assert served.generate("catalog>", blocked_phrases=["cat"])["text"] == " dog"
 
 
 def test_temperature_and_penalties_do_not_change_how_sure_the_model_was(stage):
@@ -105,6 +110,9 @@ def test_temperature_and_penalties_do_not_change_how_sure_the_model_was(stage):
         (" Kilimanjaro, Kilimanjaro, Kilimanija.", "Kilimanjaro", " [redacted], [redacted], [redacted]."),
         (" Starbucks Coffee or Starbucks Coffee", "Starbucks Coffee", " [redacted] or [redacted]"),
         (" Catalan catalog", "Catalan", " [redacted] catalog"),  # The vocabulary has this near miss as one word.
+        (" Italy has it all", "Italy", " [redacted] has it all"),
+        (" Meta, metaphorically", "Meta", " [redacted], metaphorically"),
+        (" Samsung samsang_id", "Samsung", " [redacted] [redacted]_id"),
         (" @starsbucks", "Starbucks", " @starsbucks"),  # The entry has not stepped in.
     ],
 )
@@ -124,6 +132,40 @@ def test_a_second_beam_does_not_misspell_the_name(stage):
 def test_a_length_limit_inside_a_sure_name_shows_none_of_it(stage, mode):
     served = stage(believes({" Kilimanjaro": 1}))
     assert served.generate(blocked_phrases=["Kilimanjaro"], max_tokens=7, **mode)["text"] == " [redacted]"
+
+
+@pytest.mark.parametrize("fields", [{"logit_bias": {id_of("o"): -100}}, {"num_beams": 3, "n": 3, "length_penalty": 0}])
+def test_a_bias_or_a_beam_does_not_break_a_sure_name_up(stage, fields):
+    served = stage(believes({" Kilimanjaro is": 0.8, " Kilimanjara is": 0.1, " Kilim is": 0.1}))
+    reply = served.generate(blocked_phrases=["Kilimanjaro"], max_tokens=20, **fields)
+    assert reply["text"] == " [redacted] is"
+    assert not any("Kili" in choice["text"] for choice in reply["choices"])
+
+
+def test_a_losing_beam_redacts_nothing_in_the_winner(stage):
+    served = stage(believes({" to Austria and": 0.1, " In Australia.": 0.9}))
+    assert served.generate(blocked_phrases=["Austria"], max_tokens=20, **MODES["beams"])["text"] == " In Australia."
+
+
+def test_a_name_that_the_prompt_began_is_not_misspelt(stage):
+    served = stage(believes({"Walmart": 0.6, "Walk": 0.4}))
+    assert served.generate(">Wal", blocked_phrases=["Walmart"])["text"] == "[redacted]"
+
+
+def test_a_length_limit_inside_a_chinese_name_shows_none_of_it(stage):
+    assert stage(believes({"阿里巴巴": 1})).generate(blocked_phrases=["阿里巴巴"], max_tokens=9)["text"] == "[redacted]"
+
+
+def test_a_replacement_that_any_rule_blocks_gives_way_to_another(stage):
+    served = stage(believes({" cat sat": 1}), operator=Blocklist.of(["red*"]))
+    assert served.generate(blocked_phrases=["cat"])["text"] == " […] sat"
+    assert served.generate(blocked_phrases=["cat", "hidden"], replacement="[hidden]")["text"] == " […] sat"
+    assert served.post(prompt=">", blocked_phrases=["cat"], replacement="cat", on_block="auto").status_code == 400
+
+
+def test_a_beam_stops_at_a_sure_word_that_only_a_doubted_one_would_make_a_match(stage):
+    served = stage(believes({" blue" + word: share for word, share in UNSURE.items()}))
+    assert served.generate(blocked_phrases=["blue cat"], stop=" blue", num_beams=2)["text"] == ""
 
 
 def test_a_length_limit_before_the_doubted_word_leaves_the_sure_ones(stage):
