@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 from decoding.guard.guard import End, Guard
-from decoding.guard.stop_strings import before_any_stop, find_stop
+from decoding.guard.stop_strings import before_any_stop, find_stops
 from decoding.rules.rule import Hit
 from decoding.shown_tokens import cut_at_a_match, cut_at_a_stop, hidden, settled_tokens
 from decoding.spec import Options
@@ -136,11 +136,11 @@ class _Unsent:
         """How many tokens it takes to complete a stop string that counts, and where that string begins."""
         options, text = self._options, ""
         for count, token in enumerate(tokens if options.stop else (), 1):
-            start = find_stop(text + token.text, len(text), options.stop)
+            starts = find_stops(text + token.text, len(text), options.stop)
             text += token.text
-            is_late_enough = self._row.outlet.sent + count > options.min_tokens
-            if start is not None and is_late_enough and self._fits(cut_at_a_stop(tokens[:count], start), is_whole=True):
-                return count, start
+            for start in starts if self._row.outlet.sent + count > options.min_tokens else ():
+                if self._fits(cut_at_a_stop(tokens[:count], start), is_whole=True):
+                    return count, start
         return None
 
     def _fits(self, tokens: Sequence[Token], is_whole: bool = False) -> bool:

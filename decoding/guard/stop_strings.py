@@ -3,16 +3,20 @@
 from collections.abc import Sequence
 
 
-def find_stop(text: str, since: int, stops: Sequence[str]) -> int | None:
-    """Where the first stop string that ends after `since` begins."""
-    starts = (text.find(stop, max(since - len(stop) + 1, 0)) for stop in stops)
-    return min((start for start in starts if start >= 0), default=None)
+def find_stops(text: str, since: int, stops: Sequence[str]) -> list[int]:
+    """Where each stop string that ends after `since` begins, in order."""
+    starts = []
+    for stop in stops:
+        start = max(since - len(stop) + 1, 0)
+        while (start := text.find(stop, start)) >= 0:
+            starts.append(start)
+            start += 1
+    return sorted(starts)
 
 
 def before_any_stop(text: str, since: int, stops: Sequence[str]) -> int:
     """The length of the text that no stop string ending after `since` can cut off, whatever comes next."""
-    found = find_stop(text, since, stops)
-    return min([len(text) if found is None else found, *(_unfinished(stop, text) for stop in stops)])
+    return min([len(text), *find_stops(text, since, stops), *(_unfinished(stop, text) for stop in stops)])
 
 
 def _unfinished(stop: str, text: str) -> int:

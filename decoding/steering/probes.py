@@ -7,7 +7,7 @@ bias are suspended along it, and whatever part of it the row writes counts as th
 """
 
 from decoding.guard.findings import Finding
-from decoding.guard.stop_strings import find_stop
+from decoding.guard.stop_strings import find_stops
 from decoding.rules.rule import REQUEST
 from decoding.sampling.logprobs import Distribution
 from decoding.spec import MOST_LOOKAHEAD, Options, TaskSpec
@@ -89,18 +89,22 @@ def _completes_a_stop(row: Row, grown: Row, options: Options, steering: Steering
     if not options.stop or len(row.ids) < options.min_tokens:
         return False
     text = row.text + grown.held[len(row.held)].text
-    if find_stop(text, len(row.text), options.stop) is None:
+    if not find_stops(text, len(row.text), options.stop):
         return False
     findings = steering.hidden(grown) + steering.findings(grown) + known_matches(grown, grown.text, 0)
     hidden = (
         each.span for each in findings if each.span.is_match and (each.rule.hides or steering.is_sure(grown, each))
     )
     text = blanked(text, (span[:2] for span in hidden))
-    if (start := find_stop(text, len(row.text), options.stop)) is None or not steering.grammar:
-        return start is not None
-    # Under a grammar, a stop string counts only where the text before it is complete.
-    before = truncate(grown, token_at(grown.held, start - grown.committed_length))
-    rest = grown.text[len(before.text) : start].encode().removeprefix(before.pending)
+    return any(_may_stop_at(grown, start, steering) for start in find_stops(text, len(row.text), options.stop))
+
+
+def _may_stop_at(row: Row, start: int, steering: Steering) -> bool:
+    """Under a grammar, a stop string counts only where the text before it is complete."""
+    if not steering.grammar:
+        return True
+    before = truncate(row, token_at(row.held, start - row.committed_length))
+    rest = row.text[len(before.text) : start].encode().removeprefix(before.pending)
     return steering.grammar.is_complete(row.choice, (*before.ids, *steering.grammar.spell(rest)))
 
 

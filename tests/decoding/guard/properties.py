@@ -115,6 +115,13 @@ def check_the_reply_is_an_offline_edit(pipeline, seed):
     fields |= {"structured_outputs": {"regex": grammar}} if grammar else {}
     run = pipeline.run(script, Policy.of(rules=rules), fields, rng.choice([1, 1, 2, 5, 32]))
 
+    every = [*operator, request]
+    *operator, request = (
+        rule._replace(replacement="[…]")
+        if rule.action == "auto" and offline.matches(every, rule.replacement, "")
+        else rule
+        for rule in every
+    )
     named = {rule.name: twin for rule, twin in zip(rules, operator, strict=True)} | {REQUEST: request}
     expected = []
     for written in run.written:
