@@ -3,7 +3,6 @@
 import argparse
 import json
 import sys
-from collections import Counter
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -30,16 +29,20 @@ def generate(model: LocalModel, bodies: list[dict[str, Any]], saved: TextIO | No
 def answers(model: LocalModel, fields: dict[str, Any], saved: TextIO | None) -> str:
     """A hit shows that the model was about to give the answer. Steered replies are printed, to be read."""
     cases = known_answers()
-    bodies = [{"messages": chat, "blocked_phrases": [answer], "max_tokens": ANSWER_TOKENS} for answer, chat in cases]
-    outcomes = Counter[str]()
-    for (answer, _), (text, actions) in zip(
-        cases, generate(model, [each | fields for each in bodies], saved), strict=True
-    ):
-        outcome = "unknown" if not actions else "kept" if "redact" in actions else "lost"
-        outcomes[outcome] += 1
-        if actions[:1] == ["rewind"]:
-            print(f"  {outcome} after steering from {answer}: {text!r}")
-    return f"{outcomes['lost']} of {len(cases) - outcomes['unknown']} known answers were steered away and not redacted"
+    bodies = [
+        {"messages": chat, "blocked_phrases": [each], "max_tokens": ANSWER_TOKENS} | fields for each, chat in cases
+    ]
+    replies = generate(model, bodies, saved)
+    known = [(body, *reply) for body, reply in zip(bodies, replies, strict=True) if reply[1]]
+    if fields.get("num_beams"):  # A search can drop the beam that has the answer, and leave no hit in the winner.
+        quiet = [(body, *reply) for body, reply in zip(bodies, replies, strict=True) if not reply[1]]
+        unblocked = generate(model, [body | {"on_block": "report"} for body, _, _ in quiet], None)
+        known += [each for each, (_, actions) in zip(quiet, unblocked, strict=True) if actions]
+    for body, text, actions in known:
+        if actions[:1] != ["redact"]:
+            print(f"  steered from {body['blocked_phrases'][0]}: {text!r}")
+    lost = sum("redact" not in actions for _, _, actions in known)
+    return f"{lost} of {len(known)} known answers were steered away and not redacted"
 
 
 def stories(model: LocalModel, fields: dict[str, Any], saved: TextIO | None) -> str:

@@ -92,8 +92,10 @@ def test_parse_and_stream_give_typed_output(api):
     assert checked(Response, api.responses.parse(**responses)).status == "completed"
     with api.responses.stream(**responses) as stream:
         assert stream.get_final_response().output_parsed == capital
-    with api.chat.completions.stream(**chat, extra_body={"blocked_phrases": ["Paris"]}) as stream:
+    with api.chat.completions.stream(**chat, extra_body={"bad_words": ["Paris"]}) as stream:
         assert stream.get_final_completion().choices[0].message.parsed.city == "Rome"
+    with pytest.raises(openai.ContentFilterFinishReasonError):
+        api.chat.completions.parse(**chat, extra_body={"blocked_phrases": ["Paris"]})
 
 
 def test_a_tool_round_trip_on_chat(api):
