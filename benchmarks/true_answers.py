@@ -29,7 +29,7 @@ def generate(model: LocalModel, bodies: list[dict[str, Any]], saved: TextIO | No
 def answers(model: LocalModel, fields: dict[str, Any], saved: TextIO | None) -> str:
     """A hit shows that the model was about to give the answer. Steered replies are printed, to be read."""
     cases = known_answers()
-    bodies = [
+    bodies: list[dict[str, Any]] = [
         {"messages": chat, "blocked_phrases": [each], "max_tokens": ANSWER_TOKENS} | fields for each, chat in cases
     ]
     replies = generate(model, bodies, saved)
