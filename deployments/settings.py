@@ -40,6 +40,8 @@ class Settings(BaseModel):
     model: str = Field(DEFAULT_MODEL, min_length=1, description="a Hugging Face name or a folder")
     revision: str | None = Field(None, description="a branch, tag or commit of the model on the hub")
     served_model_name: str | None = Field(None, min_length=1, description="the model's name in the API")
+    chat_template: Path | None = Field(None, description="a Jinja file to use in place of the model's chat template")
+    tool_format: str | None = Field(None, description="how the model writes tool calls, if that is not recognised")
     blocklist: Paths = Field((), description="a list file that is watched for changes; may be repeated")
     match: Match = Field("forms", description="how the list files and user_config match; words takes no variants")
     on_block: Action = Field("auto", description="what happens at a match of the list files or user_config")

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime
 from itertools import groupby
+from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
@@ -31,7 +32,7 @@ Turn = Mapping[str, Any]
 class ChatTemplate:
     """A template that is missing or broken fails only chats, since completions do not need it."""
 
-    def __init__(self, checkpoint: Checkpoint, vocabulary: Vocabulary) -> None:
+    def __init__(self, checkpoint: Checkpoint, vocabulary: Vocabulary, path: Path | None = None) -> None:
         self._vocabulary = vocabulary
         settings = checkpoint.read_json("special_tokens_map.json", required=False)
         settings |= checkpoint.read_json("tokenizer_config.json", required=False)
@@ -40,7 +41,7 @@ class ChatTemplate:
             for name, token in settings.items()
             if name.endswith("_token") and isinstance(token, str | dict)
         }
-        source = _read_source(checkpoint, settings)
+        source = path.read_text("utf-8-sig") if path else _read_source(checkpoint, settings)
         self.thinks = END_THINK in source
         self._template, self._problem = None, "this model has no chat template"
         if source:

@@ -15,11 +15,12 @@ from deployments.model.loading import draft_checkpoint
 from deployments.policy.operator_policy import OperatorPolicy
 from deployments.settings import Settings
 from deployments.tokenizer.audit import AuditLog
+from deployments.tokenizer.chat.dialect import Dialect
 from deployments.tokenizer.keys import Keys
 from model.checkpoint import Checkpoint
 from model.vocabulary import Vocabulary
 
-METAVARS = dict.fromkeys(("blocklist", "policy", "audit_log"), "FILE") | {
+METAVARS = dict.fromkeys(("blocklist", "policy", "audit_log", "chat_template"), "FILE") | {
     "cors_origin": "ORIGIN",
     "draft_model": "MODEL",
     "kv_cache_memory": "SIZE",
@@ -107,6 +108,7 @@ def _checked_and_absolute(settings: Settings) -> Settings:
     checkpoint = Checkpoint(settings.model, settings.revision)
     settings.context_length(checkpoint.architecture)
     vocabulary = Vocabulary(checkpoint)
+    Dialect(settings, checkpoint, vocabulary)
     OperatorPolicy(settings, vocabulary.has_token)
     AuditLog(settings.audit_log).close()
     checkpoint.weight_files()
@@ -117,6 +119,7 @@ def _checked_and_absolute(settings: Settings) -> Settings:
         "revision": None,
         "draft_model": draft and str(draft.folder.absolute()),
         "served_model_name": settings.name,
+        "chat_template": settings.chat_template and settings.chat_template.absolute(),
         # Not resolved, so that a swapped link is noticed.
         "blocklist": tuple(Path(path).absolute() for path in settings.blocklist),
         "policy": settings.policy and settings.policy.absolute(),

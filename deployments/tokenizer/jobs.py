@@ -22,7 +22,7 @@ from deployments.tokenizer.http.fields import MOST_ROWS, Decoding
 from deployments.tokenizer.http.message_fields import Message, turns_of
 from deployments.tokenizer.request_rules import request_rules
 from deployments.tokenizer.text_limit import encode_within, text_limit
-from model.chat import ChatTemplate, any_of
+from model.chat import any_of
 from model.checkpoint import Checkpoint
 from model.errors import PromptError
 from model.vocabulary import Vocabulary
@@ -45,8 +45,8 @@ class Translator:
     def __init__(self, settings: Settings, checkpoint: Checkpoint) -> None:
         self.settings = settings
         self.vocabulary = Vocabulary(checkpoint)
-        self.chat = ChatTemplate(checkpoint, self.vocabulary)
-        self.dialect, self.checker = Dialect(self.chat), Checker()
+        self.dialect, self.checker = Dialect(settings, checkpoint, self.vocabulary), Checker()
+        self.chat = self.dialect.template
         self.context_length = settings.context_length(checkpoint.architecture)
         self.slides = checkpoint.architecture.slides
         self.token_bytes = [spelling or b"" for spelling in self.vocabulary.token_bytes]

@@ -5,11 +5,14 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from deployments.settings import Settings
 from deployments.tokenizer.chat import history
 from deployments.tokenizer.chat.formats import FORMATS, HERMES, ToolFormat
 from deployments.tokenizer.chat.layout import Thinking
 from model.chat import END_THINK, THINK, ChatTemplate, Turn
-from model.errors import PromptError
+from model.checkpoint import Checkpoint
+from model.errors import ModelError, PromptError
+from model.vocabulary import Vocabulary
 
 _PARAMETERS = {"type": "object", "properties": {"x": {"type": "integer", "description": "A number."}}}
 _TOOL = {"type": "function", "function": {"name": "probe", "description": "A probe.", "parameters": _PARAMETERS}}
@@ -31,9 +34,11 @@ class ChatStyle(NamedTuple):
 
 
 class Dialect:
-    def __init__(self, template: ChatTemplate) -> None:
-        self._template = template
-        own = self._own_format()
+    def __init__(self, settings: Settings, checkpoint: Checkpoint, vocabulary: Vocabulary) -> None:
+        self.template = ChatTemplate(checkpoint, vocabulary, settings.chat_template)
+        if settings.tool_format not in (None, *FORMATS):
+            raise ModelError(f"--tool-format is {settings.tool_format!r}; give one of {', '.join(FORMATS)}")
+        own = FORMATS[settings.tool_format] if settings.tool_format else self._own_format()
         self.format, self._knows_tools = own or HERMES, own is not None
         self._has_system = "Be brief." in self._tried([{"role": "system", "content": "Be brief."}, _USER])
 
@@ -45,12 +50,12 @@ class Dialect:
             turns, tools = history.as_plain_turns(turns, style.tools, self._has_system), ()
         switches = style.switches if style.may_think else {**style.switches, "enable_thinking": False}
         if style.continues:
-            chat = self._template.render_unfinished(turns, switches, tools)
+            chat = self.template.render_unfinished(turns, switches, tools)
             begun = turns[-1]["content"]
-            is_thinking = self._template.thinks and begun.rfind(THINK) > begun.rfind(END_THINK)
+            is_thinking = self.template.thinks and begun.rfind(THINK) > begun.rfind(END_THINK)
             return chat, "begun" if is_thinking else "none"
-        chat = self._template.render(turns, switches, tools, style.begins_turn)
-        if not self._template.thinks or chat.rstrip().endswith(END_THINK):
+        chat = self.template.render(turns, switches, tools, style.begins_turn)
+        if not self.template.thinks or chat.rstrip().endswith(END_THINK):
             return chat, "none"
         has_begun = chat.rstrip().endswith(THINK)
         if style.may_think:
@@ -62,10 +67,10 @@ class Dialect:
         chat = self._tried(_ROUND_TRIP, [_TOOL])
         if json.dumps("A probe.") not in chat or "Probed." not in chat:
             return None
-        return next((each for each in FORMATS if re.search(each.sign, chat)), None)
+        return next((each for each in FORMATS.values() if re.search(each.sign, chat)), None)
 
     def _tried(self, turns: Sequence[Turn], tools: Sequence[Turn] = ()) -> str:
         try:
-            return self._template.render(turns, tools=tools)
+            return self.template.render(turns, tools=tools)
         except PromptError:
             return ""

@@ -26,4 +26,4 @@ LLAMA_3 = ToolFormat(
 MISTRAL = ToolFormat(
     r'\[TOOL_CALLS\]\s*\[\{"name": "probe"', "[TOOL_CALLS]", before=("[",), between=(",",), after=("]",), id_length=9
 )
-FORMATS = (HERMES, LLAMA_3, MISTRAL)
+FORMATS = {"hermes": HERMES, "llama3": LLAMA_3, "mistral": MISTRAL}
