@@ -40,10 +40,10 @@ class _Unsent:
         self._tokens = tokens[: ending.tokens - row.outlet.sent] if ending else tokens
         edges = accumulate((len(token.text) for token in self._tokens), initial=0)
         self._edges = [min(at, end.at) if end else at for at in edges]
+        self._settled = settled_tokens(self._tokens, self._edges, self._draft, whole_characters=steering.blocks_text)
 
     def release(self) -> tuple[Row, Delta]:
-        draft, edges, ending = self._draft, self._edges, self._ending
-        settled = settled_tokens(self._tokens, edges, draft, whole_characters=self._steering.blocks_text)
+        draft, edges, ending, settled = self._draft, self._edges, self._ending, self._settled
         length, is_cut = len(text_of(settled)), len(settled) < len(self._tokens)
         # The next token may be settled in part. If the reply ends there, that part is shown, with any stop message.
         part = [hidden(self._tokens[len(settled)], draft.text[length:])] if is_cut and draft.text[length:] else []
@@ -112,7 +112,9 @@ class _Unsent:
         last_hits = (hit._replace(at=start + len(text)) for hit in causes)
         row, delta = _sent(row, tokens, start, [*closed.hits, *last_hits])
         # A cut counts as one intervention. A last token that shows only part of its text has counted it already.
-        is_counted = is_cut and bool(tokens) and tokens[-1].id == HIDDEN and tokens[-1].intervened
+        is_counted = (
+            is_cut and tokens != self._settled[: len(tokens)] and tokens[-1].id == HIDDEN and tokens[-1].intervened
+        )
         interventions = delta.interventions + ((is_cut or reason == "content_filter") and not is_counted)
         text = delta.text + closed.text[len(text) :]
         return row, delta._replace(text=text, finish_reason=reason, interventions=interventions)
