@@ -107,7 +107,29 @@ def serve_graph(settings: Settings, host: str, port: int, model_replicas: int) -
 
 
 def wait_while_ray_lives() -> NoReturn:
-    """Raises `CommandError` when a process ends that Ray cannot replace."""
+    """Raises `CommandError` when a process ends that Ray cannot replace. A signal lets running requests finish."""
+    try:
+        _watch_vital_processes()
+    except KeyboardInterrupt:
+        _drain()
+        raise
+
+
+def _drain() -> None:
+    """Each request ends by its own timeout at the latest. A second signal ends the wait."""
+    from ray import serve
+
+    with suppress(Exception):  # The signal may have ended Ray's processes too, or closed the terminal.
+        tokenizer = serve.get_deployment_handle("tokenizer", "bridle", _check_exists=False)
+        print("stopping once the running requests have finished; press Ctrl-C to stop now", flush=True)
+        drained = tokenizer.drain.remote()
+        while True:
+            with suppress(TimeoutError):
+                drained.result(timeout_s=1)
+                return
+
+
+def _watch_vital_processes() -> NoReturn:
     children = psutil.Process().children(recursive=True)
     vital = {name: process for process in children if (name := _name_of(process)) in VITAL_PROCESSES}
     while True:

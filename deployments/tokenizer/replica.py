@@ -15,6 +15,7 @@ from deployments.cluster.status_board import StatusBoard
 from deployments.policy.watch import POLL_SECONDS
 from deployments.settings import Settings
 from deployments.tokenizer.audit import AuditLog
+from deployments.tokenizer.drain import Drain
 from deployments.tokenizer.http.app import build_app
 from deployments.tokenizer.jobs import Translator
 from deployments.tokenizer.keys import Keys, Tenants
@@ -42,13 +43,16 @@ class TokenizerReplica:
             AuditLog(settings.audit_log),
             Controller().condition,
         )
-        self._app = build_app(translator, relay, lambda: asyncio.to_thread(board.read), keys)
+        self._app = Drain(build_app(translator, relay, lambda: asyncio.to_thread(board.read), keys))
         self._watching = asyncio.create_task(_watch_keys(keys, store, last_good)) if settings.policy else None
         prepare_replica()
         await hand_over("tokenizer", fingerprint, store)
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         return self._app
+
+    async def drain(self) -> None:
+        await self._app.wait()
 
 
 async def _watch_keys(keys: Keys, store: RolloutStore, saved: Tenants | None) -> None:

@@ -20,6 +20,7 @@ from packaging.utils import canonicalize_name, parse_wheel_filename
 from packaging.version import Version
 
 from deployments.cli.main import main
+from tests.scripted import read_events
 from tests.servers import server
 
 ROOT = Path(__file__).parents[2]
@@ -128,7 +129,10 @@ def check_serves(command, environment, workplace, stop_with, health_check=None):
             probe = [part.replace("http://127.0.0.1:8000", running.url) for part in health_check]
             subprocess.run(probe, env=os.environ | environment, check=True)
         processes = running.processes
-        running.process.send_signal(stop_with)
+        fields = {"prompt": "the", "max_tokens": 600, "stream": True}
+        with httpx.stream("POST", f"{running.url}/generate", json=fields, timeout=60) as response:
+            running.process.send_signal(stop_with)
+            assert len(read_events(response.read().decode())[-1]["text"]) == 600
         assert running.process.wait(60) == 0
         log = running.log.read_text()
     assert not [p for p in psutil.wait_procs(processes, 5)[1] if p.status() != psutil.STATUS_ZOMBIE]
