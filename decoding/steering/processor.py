@@ -2,15 +2,16 @@
 
 import operator
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 import numpy as np
 from llguidance import LLTokenizer
 
-from decoding.rules.blocklist import Blocklist
+from decoding.rules.blocklist import Blocklist, Match
 from decoding.spec import end_of_prompt
 from decoding.steering.compiled import CompiledList
 from decoding.steering.lexicon import Lexicon
+from decoding.steering.other_forms import OtherForms
 from decoding.steering.tokens import spell
 
 if TYPE_CHECKING:
@@ -24,15 +25,24 @@ class BlocklistProcessor:
     """
 
     def __init__(
-        self, tokenizer: Any, phrases: Iterable[str] = (), token_ids: Iterable[int] = (), match_accents: bool = False
+        self,
+        tokenizer: Any,
+        phrases: Iterable[str] = (),
+        token_ids: Iterable[int] = (),
+        match_accents: bool = False,
+        match: Match = "forms",
     ) -> None:
+        if match not in get_args(Match):
+            raise ValueError(f'match is {match!r}; give "forms" or "words"')
         if isinstance(phrases, str):
             raise TypeError("phrases must be a list of texts, and not one text")
         self._lexicon = Lexicon(_token_bytes(tokenizer), (), match_accents)
-        blocklist, size = Blocklist.of(phrases, map(operator.index, token_ids)), len(self._lexicon.token_bytes)
+        blocklist = Blocklist.of(phrases, map(operator.index, token_ids), match=match)
+        size = len(self._lexicon.token_bytes)
         for token in (token for token in blocklist.token_ids if not 0 <= token < size):
             raise ValueError(f"the blocked token id {token} is out of range; ids run from 0 to {size - 1}")
         self._list = CompiledList(blocklist, self._lexicon)
+        self._other_forms = OtherForms(blocklist, self._list, self._lexicon) if self._list.forms else None
         self._end_token = tokenizer.eos_token_id
         self._prompt_length = 0
         self._seen: set[int] = set()  # a hash of each row that this call of `generate` has shown
@@ -48,10 +58,12 @@ class BlocklistProcessor:
 
         is_masked = np.zeros((len(scores), max(scores.shape[1], len(self._lexicon.token_bytes))), bool)
         for flags, ids in zip(is_masked, rows, strict=True):
-            lead = self._bytes(ids[: self._prompt_length]).decode(errors="replace")
+            lead = end_of_prompt(self._bytes(ids[: self._prompt_length]).decode(errors="replace"))
             text, pending = spell(b"", self._bytes(ids[self._prompt_length :]))
-            for masked in (self._list.token_ids, *self._list.finishers(text, pending, end_of_prompt(lead))):
+            for masked in (self._list.token_ids, *self._list.finishers(text, pending, lead)):
                 flags[masked] = True
+            if self._other_forms:
+                flags[list(self._other_forms.finishers(text, pending, lead, flags))] = True
         legal = scores.masked_fill(torch.from_numpy(is_masked[:, : scores.shape[1]]).to(scores.device), -np.inf)
         # With no token left, `generate` would pick any, a blocked one included.
         if (is_stuck := legal.isneginf().all(1)).any():

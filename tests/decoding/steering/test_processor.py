@@ -1,8 +1,12 @@
+import random
+
 import pytest
 import torch
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from decoding import BlocklistProcessor
+from decoding.matching.search import ListSearch
+from decoding.rules.blocklist import Blocklist
 from model.checkpoint import Checkpoint
 from model.vocabulary import Vocabulary
 from tests import rule
@@ -64,6 +68,54 @@ def test_it_knows_the_prompts_end_when_a_call_goes_back_or_a_new_one_has_the_nex
     is_masked([*prompt, *start, 9], last)
     assert is_masked(prompt + start, last)
     assert is_masked(tokenizer.encode(" a" * (len(prompt + start) - 1) + " city<|im_end|>"), *tokenizer.encode("Paris"))
+
+
+@pytest.fixture(scope="module")
+def with_forms():
+    tokenizer = AutoTokenizer.from_pretrained(Checkpoint(SMOL).folder)
+    return tokenizer, BlocklistProcessor(tokenizer, ["Walmart", "New York", "apple", "C++", "star wars*"])
+
+
+@pytest.mark.parametrize(
+    ("text", "token", "is_masked"),
+    [
+        ("at Wal-", "Mart", True),
+        ("at **Wal**", "mart", True),
+        ("at W a l m a r", " t", True),
+        ("#Walmar", "ter", True),
+        ("in NewY", "ork", True),
+        ("in New\\nY", "ork", True),
+        ("at Walmar\\u007", "4", True),
+        ("two", " apples", True),
+        ("an \u0430pp", "le", True),
+        ("Star-w", "arse", True),
+        ("at Wal-", "Mar", False),
+        ("in New", " Jersey", False),
+        ("a pine", "apple", False),
+    ],
+)
+def test_a_phrases_other_forms_are_masked_and_nothing_else(with_forms, text, token, is_masked):
+    tokenizer, processor = with_forms
+    (id_,) = tokenizer.encode(token)
+    ids = [2, *tokenizer.encode(text)]
+    processor(torch.tensor([[0]]), torch.zeros(1, len(tokenizer)))
+    for count in range(1, len(ids) + 1):
+        scores = processor(torch.tensor([ids[:count]]), torch.zeros(1, len(tokenizer)))
+    assert scores[0, id_].isneginf() == is_masked
+
+
+def test_the_mask_equals_a_search_of_every_token(pair):
+    _, tokenizer = pair
+    phrases, rng = ["the cat", "sunflower", "北", "at*", "log", "*low"], random.Random(0)
+    processor, search = BlocklistProcessor(tokenizer, phrases), ListSearch(Blocklist.of(phrases, match="forms"), False)
+    spellings = [each.decode(errors="replace") for each in processor._lexicon.token_bytes]
+    for _ in range(25):
+        lead = "".join(rng.choices(["the", " ", "-", "*", "ca", "c", "sun", "Sun", "flowe", "#", "l", "o", "\\"], k=3))
+        ids = tokenizer.encode(f"x {lead}", add_special_tokens=False)
+        processor._seen.clear()
+        masked = processor(torch.tensor([ids]), torch.zeros(1, len(tokenizer)))[0].isneginf().tolist()
+        lead = processor._bytes(ids).decode()
+        assert masked == [any(span.is_match for span in search.scan(each, 0, lead)) for each in spellings], lead
 
 
 def test_with_no_token_left_the_text_ends(pair):
