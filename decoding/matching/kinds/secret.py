@@ -1,4 +1,4 @@
-"""Vendors' prefixed API keys, JSON web tokens and private keys."""
+"""Vendors' prefixed API keys, JSON web tokens, private keys and the passwords in URLs."""
 
 import re
 from collections.abc import Iterator
@@ -40,7 +40,13 @@ _BLOCK = regex.compile(
 _UNFINISHED_BLOCK = regex.compile(rf"(?>{_BLOCK.pattern})[^\s\S]")
 _KEY_DATA = re.compile(r"[A-Za-z\d+/]{16}|\b(?:MI[IG]|MHc|MC4|b3Bl)")
 
-# Every secret has this many such characters in a row, and prose has hardly any, so prefixes are sought only there.
+# As in `postgres://ada:hunter2@db`. A password that has a template's marks is a variable, and no secret.
+_LOGIN = re.compile(r"://[\w.~%+@-]{0,80}:")
+_AFTER_A_LOGIN = re.compile(rf"{_LOGIN.pattern}\Z")
+_REST_OF_AUTHORITY = re.compile(r"[^\s/?\"'`<>{}\[\]\\]{0,128}")
+_PLACEHOLDER = re.compile(r"(?i)(?:my|your|the|db)?[_-]?(?:pass\w*|pwd?|secret|token|key)|[*x.…]+|\$.*|%[s(].*|.{0,2}")
+
+# Every key has this many such characters in a row, and prose has hardly any, so prefixes are sought only there.
 _LONG_WORD = re.compile(r"(?<![\w.+/=-])[\w.+/=-]{19,}|-----BEGIN ", re.ASCII)
 
 
@@ -49,10 +55,13 @@ def _starts(text: str, since: int) -> Iterator[int]:
     stretches = [(since, since + 20), *(found.span() for found in _LONG_WORD.finditer(text, since)), (last, len(text))]
     places = {found.start() for start, end in stretches for found in _PREFIX.finditer(text, start, end + 20)}
     places.update(at for at in range(last, len(text)) if text[at:] in _BEGINNINGS)
-    return (at for at in sorted(places) if _AT_AN_EDGE.match(text, at))
+    passwords = {found.end() for found in _LOGIN.finditer(text, max(since - 84, 0)) if since <= found.end() < len(text)}
+    return iter(sorted({at for at in places if _AT_AN_EDGE.match(text, at)} | passwords))
 
 
 def _extent(text: str, start: int) -> int:
+    if _AFTER_A_LOGIN.search(text, max(start - 84, 0), start):
+        return max(found.end() for each in (_REST_OF_AUTHORITY, _EXTENT) if (found := each.match(text, start)))
     if text[start] != "-":
         return found.end() if (found := _EXTENT.match(text, start)) else start
     if _UNFINISHED_BLOCK.match(text, start, partial=True):
@@ -60,7 +69,11 @@ def _extent(text: str, start: int) -> int:
     return block.end() - 1 if (block := _BLOCK.match(text, start)) else start
 
 
-def _judge(_: str, text: str) -> Verdict | None:
+def _judge(before: str, text: str) -> Verdict | None:
+    if _AFTER_A_LOGIN.search(before) and (authority := _REST_OF_AUTHORITY.match(text)):
+        password = authority[0].rpartition("@")[0]
+        if not _PLACEHOLDER.fullmatch(password):
+            return Verdict(len(password))
     if block := _BLOCK.match(text):
         return Verdict(block.end()) if _KEY_DATA.search(block[0]) else None
     prefix = _PREFIX.match(text)

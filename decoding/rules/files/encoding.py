@@ -6,11 +6,14 @@ from typing import NamedTuple
 
 import chardet
 
+from decoding.matching.folding import fold
+
 _WIDE = ("utf-16", "utf-32")
 _UNICODE = ("ascii", "utf-8", "utf-8-sig", *(name + order for name in _WIDE for order in ("", "-le", "-be")))
-# Only cp1252 is read. The others are offered so that chardet does not take them for it. The Polish cp1250 is left out,
-# because chardet would choose it for many short Western lists, such as one with "Hermès".
+# Only cp1252 is read. The others are offered so that chardet does not take them for it. cp1250 and cp1257 must have a
+# clear lead, because chardet would choose them for many short Western lists, such as one with "Hermès".
 _LEGACY = (*(f"cp{page}" for page in (866, 932, 949, *range(1251, 1257))), "koi8-r", "gb18030", "big5hkscs")
+_LATIN, _CLEAR_LEAD = ("cp1250", "cp1252", "cp1254", "cp1257"), 2.2
 _BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive, or a document such as .xlsx or .docx; unpack it, or save it as CSV or plain text",
@@ -84,10 +87,23 @@ def _as_windows_1252(data: bytes, detected: str) -> str:
         problem = "the file may be in cp1250"
     elif _TURKISH.search(accented):
         problem = "the file may be in cp1254"
+    elif rival := _likelier_latin_page(accented):
+        problem = f"the file may be in {rival}"
     else:
         return _strictly(data, "cp1252")
     remedy = f"{_REMEDY} (Western European text is usually windows-1252)"
     raise EncodingError(f"line {_line_of_fault(data, 'utf-8')} is not UTF-8, and {problem}; {remedy}")
+
+
+def _likelier_latin_page(accented: str) -> str | None:
+    """English lines would outvote a few Latvian ones, so chardet ranks the pages on the accented words alone."""
+    if not (words := "\n".join(word for word in re.findall(r"\w+", accented) if not word.isascii())):
+        return None
+    data, text = words.encode("cp1252"), fold(words)
+    ranked = chardet.detect_all(data, ignore_threshold=True, include_encodings=_LATIN, compat_names=False)
+    western = max((each["confidence"] for each in ranked if each["encoding"] == "cp1252"), default=0)
+    ahead = (each["encoding"] for each in ranked if each["confidence"] > _CLEAR_LEAD * western)
+    return next((page for page in ahead if page and fold(data.decode(page, "replace")) != text), None)
 
 
 def _as_named(data: bytes, named: str, detected: str) -> str:

@@ -33,6 +33,7 @@ LEGACY = {
     "cp1255": "שלום\nמתחרים\n",
     "cp1256": "مرحبا\nالمنافس\n",
     "cp1254": "değil\nkarşılaştırma\nışık\n",
+    "cp1257": "Rīga\nkļūda\nsāncensis\nmuļķis\n",
 }
 
 
