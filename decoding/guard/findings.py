@@ -1,6 +1,8 @@
 """Searches a text for several rules at once, and says which rule found what."""
 
 from collections.abc import Callable, Iterable, Sequence
+from copy import copy
+from functools import cache
 from typing import NamedTuple
 from unicodedata import east_asian_width
 
@@ -63,7 +65,8 @@ class Scanner:
         """`lead` is the end of a prompt that can begin a match. `in_json` keeps matches within JSON's strings."""
         self.rules = [(rule, search) for rule, search in rules if search.reads_text]
         self.lead, self.in_json = lead, in_json
-        self._blocking = [search for rule, search in self.rules if rule.action != "report"]
+        blocking = [search for rule, search in self.rules if rule.action != "report"]
+        self._is_blocked = cache(lambda replacement: any(search.matches(replacement) for search in blocking))
         self._found: dict[tuple[ListSearch, str, int], list[Span]] = {}
 
     def __bool__(self) -> bool:
@@ -71,8 +74,8 @@ class Scanner:
 
     def only(self, is_wanted: Callable[[Rule], bool]) -> "Scanner":
         """A scanner for some of the rules, which shares this one's memory."""
-        narrowed = Scanner([each for each in self.rules if is_wanted(each[0])], self.lead, self.in_json)
-        narrowed._found, narrowed._blocking = self._found, self._blocking
+        narrowed = copy(self)
+        narrowed.rules = [each for each in self.rules if is_wanted(each[0])]
         return narrowed
 
     def forget(self) -> None:
@@ -96,6 +99,6 @@ class Scanner:
         return spans
 
     def _as_written(self, rule: Rule, text: str, span: Span) -> Rule:
-        if rule.action == "auto" and span.is_match and any(each.matches(rule.replacement) for each in self._blocking):
+        if rule.action == "auto" and span.is_match and self._is_blocked(rule.replacement):
             rule = rule._replace(replacement=LETTERLESS_REPLACEMENT)
         return rule._replace(replacement=as_written_at(rule.replacement, text, span.start)) if self.in_json else rule

@@ -1,5 +1,6 @@
 """A text as its folded letters and digits, with the gaps and the word edges between them."""
 
+import re
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ HYPHEN, MARKUP = "-", "*"
 _GAP_MARKS = dict.fromkeys("-\u2010\u2011\u2013_", HYPHEN) | dict.fromkeys("*~`", MARKUP)
 # A change of case, or between letters and digits, is a word edge.
 _LOWER, _UPPER, _CASELESS, _DIGIT = range(4)
+_WORD_AFTER_SPACES, _LONGEST_CACHED = re.compile(r" *[^ ]+| +"), 24
 
 
 class Letters(NamedTuple):
@@ -19,6 +21,19 @@ class Letters(NamedTuple):
 
 
 def letters_of(text: str, match_accents: bool) -> Letters:
+    """A stream's last words are searched again at every step, so each word is read once and then looked up."""
+    letters, places, gaps, edges, at = "", list[int](), [""], list[bool](), 0
+    for word in _WORD_AFTER_SPACES.findall(text):
+        read = (_cached if len(word) <= _LONGEST_CACHED else _read)(word, match_accents)
+        letters += read.text
+        places += map(at.__add__, read.places)
+        gaps[-1:] = gaps[-1] + read.gaps[0], *read.gaps[1:]
+        edges += read.edges[:-1]
+        at += len(word)
+    return Letters(letters, places, gaps, [*edges, True])
+
+
+def _read(text: str, match_accents: bool) -> Letters:
     letters, places, gaps, edges = [], [], [], []
     gap, last_kind, last_traits = "", _CASELESS, 0
     for at, character in enumerate(text):
@@ -33,6 +48,9 @@ def letters_of(text: str, match_accents: bool) -> Letters:
             gaps.append(gap)
             gap, last_kind, last_traits = "", kind, joins_after
     return Letters("".join(letters), places, [*gaps, gap], [*edges, True])
+
+
+_cached = lru_cache(2**12)(_read)
 
 
 def bare(text: str, match_accents: bool) -> str:

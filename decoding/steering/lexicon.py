@@ -44,6 +44,7 @@ class Lexicon:
         self, token_bytes: Sequence[bytes | None], end_token_ids: Sequence[int], match_accents: bool = False
     ) -> None:
         self.token_bytes = [token or b"" for token in token_bytes]
+        self.words = [token.strip().lower() for token in self.token_bytes]  # ` Apple` and `apple` are one word.
         self.end_token_ids = tuple(end_token_ids)
         self.match_accents = match_accents
         self.missing_ids: Ids = np.flatnonzero([token is None for token in token_bytes])

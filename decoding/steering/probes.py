@@ -160,9 +160,9 @@ def _conclude(row: Row, options: Options, steering: Steering) -> Row:
         if each.span.is_match or (each.is_opening and not row.is_complete and each.is_telling(row.text, end))
     }
     # If `auto` would steer at a later word, there will be no match, and the model's own path ends before that word.
-    if doubts := [at for each in matches.values() if (at := steering.doubt(row, each) or 0) > first]:
-        matches = {key: each for key, each in matches.items() if (steering.doubt(row, each) or 0) <= first}
-        row = row if matches else truncate(row, min(doubts))
+    if doubts := {key: at for key, each in matches.items() if (at := steering.doubt(row, each) or 0) > first}:
+        matches = {key: each for key, each in matches.items() if key not in doubts}
+        row = row if matches else truncate(row, min(doubts.values()))
     probe = probe._replace(ids=row.ids[probe.position :], text=row.text[probe.offset :])
     row, found = truncate(row, first), [probe._replace(match=match) for match in matches.values()]
     return row._replace(probes=(*row.probes, *(found or [probe])))

@@ -76,7 +76,7 @@ class Steering:
         # A probe leaves the grammar, so that has no say in it.
         unavailable = [] if is_probing else self.unavailable(row, options)
         is_constrained = not is_probing and self.is_constrained(row)
-        return row._replace(sure=sure_tokens(model, unavailable, self.lexicon.token_bytes, is_constrained))
+        return row._replace(sure=sure_tokens(model, unavailable, self.lexicon.words, is_constrained))
 
     def doubt(self, row: Row, match: Finding) -> int | None:
         """The held token that `auto` goes back to. It is None for a sure match, and for any other action."""

@@ -5,8 +5,8 @@ A rewind gives the model's second choice, and where the model was sure of a fact
 
 import math
 import re
+from collections import defaultdict
 from collections.abc import Sequence
-from heapq import nlargest
 
 from decoding.arrays import Masked
 from decoding.guard.findings import Finding
@@ -32,7 +32,7 @@ _IN_PROSE = re.compile(r"(?<![^\s(\"“])[^\W_]+(?![\w@/]|\.\w)")
 
 
 def sure_tokens(
-    model: Distribution, unavailable: Sequence[Masked], spellings: Sequence[bytes], is_constrained: bool
+    model: Distribution, unavailable: Sequence[Masked], words: Sequence[bytes], is_constrained: bool
 ) -> dict[int, float]:
     """The next tokens that the model may be sure of, with their shares before temperature, truncation and penalties.
 
@@ -40,8 +40,7 @@ def sure_tokens(
     prefixes and extensions.
     """
     logits = model.raw.without(unavailable).best(COMPARED)
-    peak, words = max(logits.values(), default=0), {token: spellings[token].strip().lower() for token in logits}
-    weights = dict.fromkeys(words.values(), 0.0)
+    peak, weights = next(iter(logits.values()), 0), defaultdict[bytes, float](float)
     for token, logit in logits.items():
         weights[words[token]] += math.exp(logit - peak)
     if is_constrained:
@@ -49,14 +48,15 @@ def sure_tokens(
         least = SURE_OF_A_NAME * sum(weights.values())
         shares = {word: 1.0 for word in weights if _weight_of_overlapping(word, weights) >= least}
     else:
-        total, runner_up = sum(weights.values()), min(nlargest(2, weights.values()), default=0)
+        total, runner_up = sum(weights.values()), min(sorted(weights.values())[-2:], default=0)
         leading = max(CLEAR_LEAD * runner_up, LEAST_LEADING_SHARE * total)
+        least = SURE_OF_A_NAME * total / PROMPTS_WEIGHT
         shares = {
             word: max(weight / total, SURE_OF_A_NAME * (weight >= leading))
             for word, weight in weights.items()
-            if PROMPTS_WEIGHT * weight >= SURE_OF_A_NAME * total
+            if weight >= least
         }
-    return {token: shares[word] for token, word in words.items() if word in shares}
+    return {token: shares[words[token]] for token in logits if words[token] in shares}
 
 
 def _weight_of_overlapping(word: bytes, weights: dict[bytes, float]) -> float:
