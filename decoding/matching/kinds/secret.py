@@ -44,7 +44,9 @@ _KEY_DATA = re.compile(r"[A-Za-z\d+/]{16}|\b(?:MI[IG]|MHc|MC4|b3Bl)")
 _LOGIN = re.compile(r"://[\w.~%+@-]{0,80}:")
 _AFTER_A_LOGIN = re.compile(rf"{_LOGIN.pattern}\Z")
 _REST_OF_AUTHORITY = re.compile(r"[^\s/?\"'`<>{}\[\]\\]{0,128}")
-_PLACEHOLDER = re.compile(r"(?i)(?:my|your|the|db)?[_-]?(?:pass\w*|pwd?|secret|token|key)|[*x.…]+|\$.*|%[s(].*|.{0,2}")
+_PLACEHOLDER = re.compile(
+    r"(?i)(?:my|your|the|db)?[_-]?(?:pass\w*|pwd?|secret|token|key)|guest|[*x.…]+|\$.*|%[s(].*|.{0,2}"
+)
 
 # Every key has this many such characters in a row, and prose has hardly any, so prefixes are sought only there.
 _LONG_WORD = re.compile(r"(?<![\w.+/=-])[\w.+/=-]{19,}|-----BEGIN ", re.ASCII)
