@@ -5,7 +5,7 @@ import json
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator
-from functools import cache
+from functools import cache, lru_cache
 
 # Korean has spaces, but glues particles to its words.
 SCRIPTS_WITHOUT_WORD_EDGES = (
@@ -53,6 +53,7 @@ def fold_character(character: str) -> str:
     return character.translate(PLAIN_PUNCTUATION)
 
 
+@lru_cache(2**10)
 def fold(text: str) -> str:
     folded = "".join(map(fold_character, text))
     while "  " in folded:
@@ -74,6 +75,7 @@ def is_word_edge(text: str, at: int) -> bool:
     return not (is_in_word(before) and is_in_word(after)) and not (before.isalpha() and finishes_a_syllable)
 
 
+@cache
 def without_ellipsis(entry: str) -> str:
     trimmed = re.sub(r"^(\.\.\.+|…+)|(\.\.\.+|…+)$", "", entry.strip())
     return trimmed if any(map(str.isalnum, trimmed)) else entry

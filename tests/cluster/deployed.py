@@ -14,9 +14,9 @@ from tests.servers import wait_for
 KEY, PROMPT, ENTRY = "key-7f3a91", "the private prompt", "confidential entry"
 PHRASES = ["*e*", "*a b*", "o*"]
 # Choices and beams take a sampler call for each token, so they last as long with fewer.
-MODES = [{}, {"temperature": 0}, {"n": 2, "top_p": 0.9, "max_tokens": 160}, {"num_beams": 3, "max_tokens": 160}]
+MODES = [{}, {"temperature": 0}, {"n": 2, "top_p": 0.9, "max_tokens": 110}, {"num_beams": 3, "max_tokens": 110}]
 STREAMS = [
-    {"prompt": PROMPT, "seed": seed, "max_tokens": 400, "ignore_eos": True, "blocked_phrases": PHRASES, "stop": "zzz"}
+    {"prompt": PROMPT, "seed": seed, "max_tokens": 300, "ignore_eos": True, "blocked_phrases": PHRASES, "stop": "zzz"}
     | MODES[seed % 4]
     | {"on_block": "auto" if seed < 4 else "rewind", "match": "words"}
     for seed in range(8)

@@ -26,6 +26,8 @@ class Cluster:
         self.folder = folder
         self._port, self._gcs_port, self._dashboard = free_port(), free_port(), free_port()
         self._token = secrets.token_hex(32)
+        self._bearer, self._deployed = {"Authorization": f"Bearer {self._token}"}, set[Path]()
+        self._applications = f"http://127.0.0.1:{self._dashboard}/api/serve/applications/"
         self._http = httpx.Client(timeout=60)
         self._nodes: dict[str, psutil.Process] = {}
         self._metrics_ports = {HEAD: free_port(), WORKER: free_port()}
@@ -95,14 +97,17 @@ class Cluster:
                 deployment[name] = deployment[name] | value if name == "autoscaling_config" else value
             if deployment["name"] == "tokenizer":
                 deployment["ray_actor_options"]["resources"] = {"head": 0.1}
+        if config_file in self._deployed:  # This is the request that `serve deploy` sends, after seconds of imports.
+            self._http.put(self._applications, json=config, headers=self._bearer).raise_for_status()
+            return
+        self._deployed.add(config_file)
         path = self.folder / "serve_config.yaml"
         path.write_text(yaml.safe_dump(config))
         command = [str(BIN / "serve"), "deploy", str(path), "--address", f"http://127.0.0.1:{self._dashboard}"]
         subprocess.run(command, env=self._env, cwd=self.folder, check=True, capture_output=True)
 
     def application(self, may_have_failed: bool = False) -> dict[str, Any]:
-        url = f"http://127.0.0.1:{self._dashboard}/api/serve/applications/"
-        application: dict[str, Any] = self._ask_ray(url).json()["applications"]["bridle"]
+        application: dict[str, Any] = self._ask_ray(self._applications).json()["applications"]["bridle"]
         if application["status"] == "DEPLOY_FAILED" and not may_have_failed:
             raise RuntimeError(str(application))
         return application
@@ -131,7 +136,7 @@ class Cluster:
         return "".join(self._ask_ray(f"http://{node}:{self._metrics_ports[node]}/metrics").text for node in self._nodes)
 
     def _ask_ray(self, url: str) -> httpx.Response:
-        return self._http.get(url, headers={"Authorization": f"Bearer {self._token}"}).raise_for_status()
+        return self._http.get(url, headers=self._bearer).raise_for_status()
 
 
 def _is_live(replica: Mapping[str, Any]) -> bool:

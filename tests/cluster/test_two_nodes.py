@@ -106,12 +106,11 @@ def test_streams_stay_on_their_model_replica_when_the_sampler_is_killed(deployed
 
 
 def test_the_dashboard_asks_only_for_metrics_that_exist(deployed, undisturbed):
-    """It needs an earlier test's resume, since Ray exports a counter only once it has counted something."""
+    """It needs the earlier tests' streams and resume, since Ray exports a counter only once it has counted something."""
     dashboard = json.loads((Path(__file__).parents[2] / "deploy/grafana.json").read_text())
     queries = " ".join(target["expr"] for panel in dashboard["panels"] for target in panel["targets"])
     wanted = set(re.findall(r"ray_\w+", queries))
     assert len(wanted) >= 16
-    deployed.streams()
     deployed.stream({"prompt": PROMPT, "max_tokens": 200, "logit_bias": {70: 100}})  # A repetition gets drafts.
     missing = wanted.copy()
 
