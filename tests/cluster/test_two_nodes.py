@@ -106,7 +106,7 @@ def test_streams_stay_on_their_model_replica_when_the_sampler_is_killed(deployed
 
 
 def test_the_dashboard_asks_only_for_metrics_that_exist(deployed, undisturbed):
-    """It needs the earlier tests' streams and resume, since Ray exports a counter only once it has counted something."""
+    """It needs earlier tests' streams and resume, since Ray exports a counter only once it has counted."""
     dashboard = json.loads((Path(__file__).parents[2] / "deploy/grafana.json").read_text())
     queries = " ".join(target["expr"] for panel in dashboard["panels"] for target in panel["targets"])
     wanted = set(re.findall(r"ray_\w+", queries))
