@@ -13,9 +13,8 @@ from typing import Any, Self
 from tqdm.auto import tqdm
 
 from deployments.messages import Accepted, Declined, Failed, Job, Progress, Refused
-from deployments.model.admission import most_new_tokens
 from deployments.model.loading import load_model
-from deployments.model.service import ModelService
+from deployments.model.service import JobService
 from deployments.policy.operator_policy import OperatorPolicy
 from deployments.settings import DEFAULT_MODEL, Settings
 from deployments.tokenizer.audit import AuditLog
@@ -26,7 +25,6 @@ from deployments.tokenizer.http.fields import GenerateFields
 from deployments.tokenizer.http.generate import GenerateWriter, generate_job
 from deployments.tokenizer.jobs import Translator
 from deployments.tokenizer.transcript import Transcript
-from model.checkpoint import Checkpoint
 
 QUEUE_SECONDS = 0.05
 
@@ -38,12 +36,13 @@ class LocalModel:
         given = Settings(model=str(model), **settings)
         if "request_timeout" in settings:
             raise ValueError("request_timeout is only for a server; leave it out, and interrupt a call to end it")
-        checkpoint = Checkpoint(given.model, given.revision)
+        checkpoint = given.checkpoint()
         self._translator, self._tenant = Translator(given, checkpoint), tenant
         policy = OperatorPolicy(given, self._translator.vocabulary.has_token).policy
         if not policy.knows(tenant):
             raise ValueError(f"the policy has no tenant {tenant!r}")
-        self._service = load_model(given, checkpoint, self._translator.vocabulary, policy, _has_gpu())
+        has_gpu = not given.upstream and _has_gpu()
+        self._service = load_model(given, checkpoint, self._translator.vocabulary, policy, has_gpu)
         self._audit, self._room = AuditLog(given.audit_log), asyncio.Semaphore(given.max_batch_size)
         # On a thread of its own, since a notebook's thread is already running an event loop.
         self._loop, stopped = asyncio.new_event_loop(), asyncio.Event()
@@ -53,6 +52,11 @@ class LocalModel:
         self._thread.start()
         self._stop = weakref.finalize(self, _stop, self._loop, stopped, self._audit, self._translator.checker)
         atexit.register(_stop_and_wait, self._stop, self._thread)
+        try:
+            asyncio.run_coroutine_threadsafe(self._service.start(), self._loop).result()
+        except BaseException:
+            self.close()
+            raise
 
     def generate(self, **fields: Any) -> dict[str, Any]:
         """Takes the fields of `/generate`, and returns its reply. A mistake in them raises `ValueError`."""
@@ -86,7 +90,7 @@ class LocalModel:
             if fields.stream:
                 raise bad_field("stream", "LocalModel returns whole replies; leave it out")
             job = generate_job(self._translator, fields).of_tenant(self._tenant)
-            if isinstance(refused := most_new_tokens(job, self._service.scheduler), Refused):
+            if isinstance(refused := self._service.most_new_tokens(job), Refused):
                 raise bad_field(refused.param, refused.message)
             return fields, job
         except ApiError as error:
@@ -141,9 +145,9 @@ def _has_gpu() -> bool:
     return torch.cuda.is_available()
 
 
-def _run(loop: asyncio.AbstractEventLoop, service: ModelService, stopped: asyncio.Event) -> None:
+def _run(loop: asyncio.AbstractEventLoop, service: JobService, stopped: asyncio.Event) -> None:
     async def until_stopped() -> None:
-        engine = asyncio.create_task(service.engine.run())
+        engine = asyncio.create_task(service.run())
         await stopped.wait()
         engine.cancel()
 

@@ -6,7 +6,7 @@ a sampler one `Call` and gets an `Outcome` for each task in it.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from decoding.arrays import Scores
 from decoding.rules.blocklist import EMPTY_BLOCKLIST, Blocklist
@@ -16,6 +16,7 @@ from decoding.sampling.shortlist import Shortlist
 from decoding.spec import TaskSpec
 from decoding.state import Decision, Delta, State
 from decoding.steering.alternatives import PromptScore
+from deployments.observations import Checked, Observed
 
 HEARTBEAT_SECONDS = 2.0
 """A job that was accepted gets an item at least this often, so that silence means a hung replica."""
@@ -123,7 +124,7 @@ class Update(NamedTuple):
     task: int
     deltas: list[Delta]
     state: State
-    cached_tokens: int
+    cached_tokens: int | None  # None until an upstream engine has said
     prompt_scores: list[PromptScore] | None = None  # in the task's first update, if they were asked for
 
     @property
@@ -142,6 +143,7 @@ class Refused(NamedTuple):
 
     param: str
     message: str
+    code: str = "invalid_value"
 
 
 class Declined(NamedTuple):
@@ -158,6 +160,7 @@ BUSY = Declined("the model replicas had no place for it", is_full=True)
 class Failed(NamedTuple):
     message: str
     may_resume: bool = False
+    code: Literal["failed", "unavailable", "queue_full"] = "failed"
 
 
 Item = Accepted | Progress | Refused | Declined | Failed
@@ -175,7 +178,7 @@ class TaskSteps(NamedTuple):
 
     spec: TaskSpec
     state: State
-    steps: Sequence[Step]
+    steps: Sequence[Step] | Observed
     rules: Sequence[Rule] = ()
 
 
@@ -197,4 +200,4 @@ class Resend(NamedTuple):
     digests: tuple[str, ...] = ()
 
 
-Outcome = Decision | Resend | Failed
+Outcome = Decision | Checked | Resend | Failed

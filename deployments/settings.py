@@ -2,13 +2,24 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
+from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, PositiveInt
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    PositiveInt,
+    model_validator,
+)
 
 from decoding.rules.blocklist import Match
 from decoding.rules.files.options import ReadOptions
 from decoding.rules.rule import Action
+from model.checkpoint import Checkpoint
 from model.errors import ModelError
 from model.networks.architecture import Architecture
 
@@ -33,15 +44,37 @@ def _origin(given: str) -> str:
 Origins = Annotated[tuple[Annotated[str, AfterValidator(_origin)], ...], ONE_OR_MORE]
 
 
+def _engine_address(given: str) -> str:
+    """Takes an OpenAI client's base URL too, which ends in /v1."""
+    parts = urlsplit(given.strip())
+    if "@" in given or parts.query or parts.fragment:
+        raise ValueError("an engine's URL may hold no password and no query; put its key in BRIDLE_UPSTREAM_API_KEY")
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError("an engine's URL begins with http:// or https://, as in http://127.0.0.1:8080")
+    return parts.geturl().rstrip("/").removesuffix("/v1")
+
+
+Addresses = Annotated[
+    tuple[Annotated[str, AfterValidator(_engine_address)], ...],
+    ONE_OR_MORE,
+    AfterValidator(lambda addresses: tuple(dict.fromkeys(addresses))),
+]
+OWN_ENGINES_SETTINGS = ("device", "precision", "drafts", "draft_model", "threads", "kv_cache_memory")
+
+
 class Settings(BaseModel):
     # Ray logs these and restarts every replica when they change, so secrets and list entries do not belong here.
-    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False)
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False, hide_input_in_errors=True
+    )
 
     model: str = Field(DEFAULT_MODEL, min_length=1, description="a Hugging Face name or a folder")
     revision: str | None = Field(None, description="a branch, tag or commit of the model on the hub")
     served_model_name: str | None = Field(None, min_length=1, description="the model's name in the API")
     chat_template: Path | None = Field(None, description="a Jinja file to use in place of the model's chat template")
     tool_format: str | None = Field(None, description="how the model writes tool calls, if that is not recognised")
+    upstream: Addresses = Field((), description="a llama-server or vLLM that runs the model; may be repeated")
+    upstream_model: str | None = Field(None, min_length=1, description="the engine's name for it, if it has several")
     blocklist: Paths = Field((), description="a list file that is watched for changes; may be repeated")
     match: Match = Field("forms", description="how the list files and user_config match; words takes no variants")
     on_block: Action = Field("auto", description="what happens at a match of the list files or user_config")
@@ -64,6 +97,20 @@ class Settings(BaseModel):
     kv_cache_memory: ByteSize | None = Field(None, gt=0, description="of each model replica, such as 2GiB")
     request_timeout: float = Field(600, gt=0, description="the seconds that a request may take, queueing included")
     cors_origin: Origins = Field((), description="an origin whose web pages may call the API; may be repeated")
+
+    @model_validator(mode="after")
+    def _fit_the_engine(self) -> Self:
+        if self.upstream_model and not self.upstream:
+            raise ValueError("upstream_model names a model of an upstream engine; give that engine's URL too")
+        for name in OWN_ENGINES_SETTINGS if self.upstream else ():
+            if getattr(self, name) != type(self).model_fields[name].default:
+                raise ValueError(
+                    f"{name} is a setting of Bridle's own engine; an upstream engine has its own flags, so leave it out"
+                )
+        return self
+
+    def checkpoint(self) -> Checkpoint:
+        return Checkpoint(self.model, self.revision, runs_elsewhere=bool(self.upstream))
 
     @property
     def name(self) -> str:

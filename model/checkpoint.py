@@ -8,9 +8,9 @@ from typing import Any
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
 
-from model.errors import ModelError
+from model.errors import ModelError, suggesting_upstream
 from model.networks.architecture import Architecture, UnknownNetworkError, read_architecture
-from model.networks.foreign import read_foreign_architecture, text_config
+from model.networks.foreign import read_foreign_architecture, read_outline, text_config
 
 WEIGHTS = "model.safetensors"
 SMALL_FILES = [
@@ -28,12 +28,18 @@ SMALL_FILES = [
 class Checkpoint:
     """A model's folder. From the hub, the weights are fetched only when they are asked for."""
 
-    def __init__(self, model: str, revision: str | None = None) -> None:
-        self.name, self._revision = model, revision
+    def __init__(self, model: str, revision: str | None = None, runs_elsewhere: bool = False) -> None:
+        """With `runs_elsewhere`, another engine has the weights, so any network will do."""
+        self.name, self._revision, self._runs_elsewhere = model, revision, runs_elsewhere
         local = Path(model).expanduser()
         self._is_local = local.is_dir()
         if self._is_local and revision is not None:
             raise ModelError(f"{model} is a folder, and a revision applies only to a model on the hub")
+        if not self._is_local and model.lower().endswith(".gguf"):
+            raise ModelError(
+                f"{model} is a GGUF file; run it in llama-server, and steer that with "
+                "`bridle serve MODEL --upstream URL`, where MODEL is the name or folder that it was converted from"
+            )
         if not self._is_local and (local.exists() or model.startswith((".", "/", "~"))):
             raise ModelError(f"{model} is not a folder; give a model's folder or its Hugging Face name")
         self.folder = local if self._is_local else self._download(SMALL_FILES)
@@ -41,13 +47,18 @@ class Checkpoint:
     @cached_property
     def architecture(self) -> Architecture:
         """An `OwnArchitecture` if Bridle implements the network. Any other is left to transformers."""
+        if self._runs_elsewhere and not (self.folder / "config.json").is_file():
+            raise ModelError(f"{self.name} has no config.json; name the model that the engine's was converted from")
         config = self.read_json("config.json")
-        try:
-            return read_architecture(config)
-        except UnknownNetworkError:
-            if "bridle" in config:  # Only Bridle's own networks slide their context.
-                raise
-        return read_foreign_architecture(config)
+        if self._runs_elsewhere:
+            return read_outline(config)
+        with suggesting_upstream(self.name):
+            try:
+                return read_architecture(config)
+            except UnknownNetworkError:
+                if "bridle" in config:  # Only Bridle's own networks slide their context.
+                    raise
+            return read_foreign_architecture(config)
 
     def special_token_ids(self, setting: str) -> tuple[int, ...]:
         """Reads `bos_token_id` or `eos_token_id`. A config may give no id, one id or a list."""

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from model.checkpoint import Checkpoint
 from model.cores import usable_cores
-from model.errors import ModelError
+from model.errors import ModelError, suggesting_upstream
 from model.kernels.machine import find_library
 from model.kernels.stepper import NativeStepper
 from model.networks.architecture import OwnArchitecture
@@ -64,7 +64,10 @@ class Runner:
         self._device, self._shape = torch.device(device), checkpoint.architecture
         self.threads = usable_cores() if threads is None else threads
         try:
-            kernels, self._stepper = _choose_stepper(checkpoint, precision, self._device, context_length, self.threads)
+            with suggesting_upstream(checkpoint.name):
+                kernels, self._stepper = _choose_stepper(
+                    checkpoint, precision, self._device, context_length, self.threads
+                )
         except torch.OutOfMemoryError:
             raise ModelError(f"the weights of {checkpoint.name} do not fit in the GPU's free memory") from None
         automatic = "bfloat16" if self._device.type == "cuda" else "float16"

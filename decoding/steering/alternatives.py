@@ -8,6 +8,7 @@ import numpy as np
 from decoding.arrays import Masked, Scores
 from decoding.guard.guard import GuardState
 from decoding.sampling.logprobs import Distribution
+from decoding.sampling.shortlist import Shortlist
 from decoding.state import Outlet, Row
 from decoding.steering.steering import Steering
 from decoding.steering.tokens import spell
@@ -44,7 +45,7 @@ class PromptScorer:
         self._prompt, self._alternatives = prompt, alternatives
         self._row = Row()
 
-    def read(self, start: int, logits: Iterable[Scores], steering: Steering) -> None:
+    def read(self, start: int, logits: Iterable[Scores | Shortlist], steering: Steering) -> None:
         lexicon = steering.lexicon
         for position, row in enumerate(logits, start):
             # A prompt that was recomputed gives some positions twice.

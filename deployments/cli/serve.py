@@ -1,6 +1,7 @@
 """`bridle serve`: checks the settings, starts a private Ray, and serves the graph until it is stopped."""
 
 import argparse
+import asyncio
 import json
 import os
 import socket
@@ -17,7 +18,7 @@ from deployments.settings import Settings
 from deployments.tokenizer.audit import AuditLog
 from deployments.tokenizer.chat.dialect import Dialect
 from deployments.tokenizer.keys import Keys
-from model.checkpoint import Checkpoint
+from deployments.upstream.service import survey
 from model.vocabulary import Vocabulary
 
 METAVARS = dict.fromkeys(("blocklist", "policy", "audit_log", "chat_template"), "FILE") | {
@@ -26,6 +27,7 @@ METAVARS = dict.fromkeys(("blocklist", "policy", "audit_log", "chat_template"), 
     "kv_cache_memory": "SIZE",
     "removal_delay": "SECONDS",
     "request_timeout": "SECONDS",
+    "upstream": "URL",
 }
 
 
@@ -76,7 +78,7 @@ def run(arguments: argparse.Namespace) -> int:
     try:
         print("starting Ray", flush=True)
         with private_ray(arguments.max_replicas, arguments.metrics_port):
-            print("loading the model", flush=True)
+            print("starting the replicas" if settings.upstream else "loading the model", flush=True)
             serve_graph(settings, arguments.host, arguments.port, arguments.max_replicas)
             _announce(arguments.host, arguments.port, needs_key)
             is_ready = True
@@ -97,21 +99,27 @@ def _read_settings(arguments: argparse.Namespace) -> Settings:
         return Settings(**given)
     except ValidationError as invalid:
         error = invalid.errors()[0]
+        problem = error["msg"].removeprefix("Value error, ")
+        if not error["loc"]:  # It is about two settings, and begins with the name of one.
+            name, _, rest = problem.partition(" ")
+            raise CommandError(f"{_flag(name)} {rest}") from None
         name = str(error["loc"][0])
-        raise CommandError(
-            f"{'MODEL' if name == 'model' else _flag(name)} is {given[name]!r}: {error['msg']}"
-        ) from None
+        value = "not usable" if name == "upstream" else repr(given[name])  # A URL may hold a password.
+        raise CommandError(f"{'MODEL' if name == 'model' else _flag(name)} is {value}: {problem}") from None
 
 
 def _checked_and_absolute(settings: Settings) -> Settings:
     """Finds most mistakes before Ray starts, and fetches the weights where their progress can be seen."""
-    checkpoint = Checkpoint(settings.model, settings.revision)
+    checkpoint = settings.checkpoint()
     settings.context_length(checkpoint.architecture)
     vocabulary = Vocabulary(checkpoint)
     Dialect(settings, checkpoint, vocabulary)
     OperatorPolicy(settings, vocabulary.has_token)
     AuditLog(settings.audit_log).close()
-    checkpoint.weight_files()
+    if settings.upstream:
+        _look_for_engines(settings, vocabulary)
+    else:
+        checkpoint.weight_files()
     if draft := draft_checkpoint(settings, vocabulary):
         draft.weight_files()
     changes = {
@@ -126,6 +134,12 @@ def _checked_and_absolute(settings: Settings) -> Settings:
         "audit_log": settings.audit_log and settings.audit_log.absolute(),
     }
     return settings.model_copy(update=changes)
+
+
+def _look_for_engines(settings: Settings, vocabulary: Vocabulary) -> None:
+    for each in asyncio.run(survey(settings, vocabulary)):
+        found = f"found {each.engine} at {each.url}, with {each.model} and a context of {each.context_length} tokens"
+        print(f"warning: {each.error}; it will be used once it answers" if each.error else found, flush=True)
 
 
 def _check_port_is_free(flag: str, host: str, port: int) -> None:

@@ -14,17 +14,29 @@ class BlocklistStatus(BaseModel):
     waiting: str | None = None  # what a file has dropped is still in force
 
 
+class UpstreamStatus(BaseModel):
+    url: str
+    error: str | None  # why it is not used now
+    # None until it has answered.
+    engine: str | None
+    model: str | None
+    context_length: int | None
+    requests: int  # for tokens, since the replica started
+    tokens: int  # that came back, including those that were thrown away
+
+
 class ReplicaStatus(BaseModel):
     id: str
     blocklist: BlocklistStatus
     running: int
     waiting: int
-    pages: int
-    free_pages: int
-    # None for a replica of the previous release.
+    pages: int = 0
+    free_pages: int = 0
+    # None for a replica of the previous release, and with an upstream engine.
     device: str | None = None
     precision: str | None = None
     kernels: str | None = None
+    upstreams: list[UpstreamStatus] = []
 
 
 class Rollout(BaseModel):

@@ -1,6 +1,7 @@
 """Whether a replica takes a job: its tenant must have room for it, and it must fit in the KV cache when alone."""
 
 from bisect import bisect_right
+from collections.abc import Collection
 
 from deployments.messages import BUSY, Declined, Job, Refused
 from model.scheduling.batch import PAGE_SIZE
@@ -11,13 +12,12 @@ QUEUED_BATCHES = 10
 LEAST_QUEUED_ROWS = 320
 
 
-def lack_of_room(job: Job, scheduler: Scheduler) -> Declined | None:
-    """Only the job's own tenant counts. Wide jobs never use up the rows for a narrow one."""
-    others = scheduler.rows_by_job(job.cache).values()
+def lack_of_room(job: Job, others: Collection[int], max_rows: int) -> Declined | None:
+    """`others` has the rows of the other jobs of its tenant. Wide jobs never use up the rows for a narrow one."""
     # Half a batch waits here, to take a row at the step that frees it. A job that has lost its replica never waits.
-    if len(others) >= 1.5 * scheduler.max_rows and not job.seen_list:
+    if len(others) >= 1.5 * max_rows and not job.seen_list:
         return BUSY
-    if job.rows > 1 and not has_room(job.rows, others, max(QUEUED_BATCHES * scheduler.max_rows, LEAST_QUEUED_ROWS)):
+    if job.rows > 1 and not has_room(job.rows, others, max(QUEUED_BATCHES * max_rows, LEAST_QUEUED_ROWS)):
         return Declined("the queue was full", is_full=True)
     return None
 

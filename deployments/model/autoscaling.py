@@ -1,17 +1,16 @@
 """Scales the model on rows, since a request with 16 choices is as much work as 16 requests."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from ray.serve.config import AutoscalingContext
 
-from model.scheduling.scheduler import Scheduler
-
 EXTRA_ROWS = "extra_rows"
 
 
-def autoscaling_stats(scheduler: Scheduler) -> dict[str, float]:
+def autoscaling_stats(rows_by_job: Iterable[int], max_rows: int) -> dict[str, float]:
     """Ray counts each request once. A request stays on one replica, so it never counts for more than one batch."""
-    return {EXTRA_ROWS: sum(min(rows, scheduler.max_rows) - 1 for rows in scheduler.rows_by_job().values())}
+    return {EXTRA_ROWS: sum(min(rows, max_rows) - 1 for rows in rows_by_job)}
 
 
 def by_rows(context: AutoscalingContext) -> tuple[float, dict[str, Any]]:

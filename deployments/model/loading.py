@@ -10,9 +10,10 @@ from deployments.model.engine.draft_model import DraftModel
 from deployments.model.engine.drafts import Drafter
 from deployments.model.engine.grammar_masks import GrammarMasks
 from deployments.model.sampler_client import Sample
-from deployments.model.service import ModelService
+from deployments.model.service import JobService, ModelService
 from deployments.sampler.local import LocalSampler
 from deployments.settings import Settings
+from deployments.upstream.service import UpstreamService
 from model.checkpoint import Checkpoint
 from model.errors import ModelError
 from model.scheduling.pages import PagePool
@@ -35,8 +36,13 @@ def load_model(
     policy: Policy,
     has_gpu: bool,
     sample: Sample | None = None,
-) -> ModelService:
+) -> JobService:
     """Without `sample`, the sampler runs in this process."""
+    local = LocalSampler(vocabulary, settings.match_accents)
+    sample = with_fallback(sample, local) if sample else local
+    if settings.upstream:
+        return UpstreamService(settings, vocabulary, sample, local.steering, policy)
+
     from model.device import choose_device  # Here, so that only model replicas load torch.
 
     device = choose_device(settings.device, settings.precision, has_gpu)
@@ -49,8 +55,6 @@ def load_model(
         draft_model = DraftModel(*small, grammars, draft_context)
     runner, scheduler = _load(settings, checkpoint, device, context_length, settings.kv_cache_memory)
     drafter = Drafter(MOST_TOKENS_WITH_DRAFTS[device] * (settings.drafts == "auto"), draft_model)
-    local = LocalSampler(vocabulary, settings.match_accents)
-    sample = with_fallback(sample, local) if sample else local
     return ModelService(runner, scheduler, sample, local.steering, policy, grammars, settings.run_ahead, drafter)
 
 

@@ -5,7 +5,7 @@ from dataclasses import fields, replace
 from ray.serve.metrics import Counter, Gauge
 
 from deployments.cluster.process import count
-from deployments.cluster.status import ReplicaStatus
+from deployments.cluster.status import ReplicaStatus, UpstreamStatus
 from deployments.model.engine.loop import Totals
 
 
@@ -26,7 +26,13 @@ class ReplicaMetrics:
         self._kv_use = Gauge("bridle_kv_cache_use", "The share of the KV cache's pages that requests hold.")
         self._version = Gauge("bridle_blocklist_version", "1 for the version in force.", ("version",))
         self._load_error = Gauge("bridle_blocklist_load_error", "1 while a source of the list cannot be loaded.")
+        self._upstream_up = Gauge("bridle_upstream_up", "1 while an upstream engine can be used.", ("url",))
+        self._upstream_totals = {
+            "requests": Counter("bridle_upstream_requests", "Requests for tokens sent to an engine.", ("url",)),
+            "tokens": Counter("bridle_upstream_tokens", "Tokens that came back, kept or thrown away.", ("url",)),
+        }
         self._reported = Totals()
+        self._reported_upstreams: dict[str, UpstreamStatus] = {}
         self._reported_version: str | None = None
 
     def report(self, status: ReplicaStatus, totals: Totals) -> None:
@@ -34,7 +40,14 @@ class ReplicaMetrics:
             count(self._totals[field.name], getattr(totals, field.name) - getattr(self._reported, field.name))
         self._running.set(status.running)
         self._waiting.set(status.waiting)
-        self._kv_use.set(1 - status.free_pages / status.pages)
+        if status.pages:
+            self._kv_use.set(1 - status.free_pages / status.pages)
+        for upstream in status.upstreams:
+            self._upstream_up.set(int(upstream.error is None), {"url": upstream.url})
+            for name, counter in self._upstream_totals.items():
+                before = getattr(self._reported_upstreams.get(upstream.url), name, 0)
+                count(counter, getattr(upstream, name) - before, url=upstream.url)
+            self._reported_upstreams[upstream.url] = upstream
         self._load_error.set(int(status.blocklist.error is not None))
         if self._reported_version not in (None, status.blocklist.version):
             self._version.set(0, {"version": str(self._reported_version)})

@@ -3,7 +3,7 @@
 import asyncio
 from contextlib import suppress
 
-from deployments.messages import HEARTBEAT_SECONDS, Failed, Update
+from deployments.messages import HEARTBEAT_SECONDS, Failed, Refused, Update
 
 # The pause between a stream's items grows with the batch, since relaying an item costs more than making a token.
 LEAST_PAUSE_SECONDS, PAUSE_SECONDS_PER_REQUEST, MOST_PAUSE_SECONDS = 0.04, 0.007, 0.25
@@ -15,7 +15,7 @@ class Outbox:
     def __init__(self, tasks: int, streams: bool, never_waits: bool = False) -> None:
         """With `never_waits`, every update leaves at once."""
         self.unfinished = tasks
-        self.failure: Failed | None = None
+        self.failure: Failed | Refused | None = None
         self._streams, self._never_waits = streams, never_waits
         self._updates: dict[int, Update] = {}
         self._due = asyncio.Event()
@@ -40,7 +40,7 @@ class Outbox:
             elif not self._timer:
                 self._timer = asyncio.get_running_loop().call_at(self._quiet_until, self._due.set)
 
-    def fail(self, failure: Failed) -> None:
+    def fail(self, failure: Failed | Refused) -> None:
         self.failure = failure
         self._due.set()
 

@@ -33,7 +33,6 @@ from deployments.policy.operator_policy import OperatorPolicy
 from deployments.policy.sources import LastGood
 from deployments.policy.watch import POLL_SECONDS
 from deployments.settings import Settings
-from model.checkpoint import Checkpoint
 from model.vocabulary import Vocabulary
 
 logger = logging.getLogger("ray.serve")
@@ -49,7 +48,7 @@ class ModelReplica:
         self._saved: dict[str, LastGood[Any]] = {}
         self._has_started = False
 
-        checkpoint = Checkpoint(settings.model, settings.revision)
+        checkpoint = settings.checkpoint()
         vocabulary = Vocabulary(checkpoint)
         self._operator = OperatorPolicy(settings, vocabulary.has_token, recall=self._recall)
         self._adopting = asyncio.Lock()
@@ -58,10 +57,11 @@ class ModelReplica:
         self._fingerprint = job_fingerprint(vocabulary, settings)
         sample = None if sampler is None else SamplerHandle(sampler, fingerprint_of(vocabulary, settings.match_accents))
         self._model = load_model(settings, checkpoint, vocabulary, self._operator.policy, has_gpu, sample)
-        self._model.weights = weights_hash(checkpoint)
+        self._model.weights = "" if settings.upstream else weights_hash(checkpoint)
+        await self._model.start()
         prepare_replica()
         # Started here, since a task started in a request would be cancelled with it.
-        loops = (self._model.engine.run(), self._watch_policy(), self._report())
+        loops = (self._model.run(), self._watch_policy(), self._report())
         self._loops = [asyncio.create_task(loop) for loop in loops]
         await hand_over("model", self._fingerprint, self._store)
 
@@ -88,14 +88,14 @@ class ModelReplica:
         await self._post()
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
-        return autoscaling_stats(self._model.scheduler)
+        return autoscaling_stats(self._model.rows_by_job().values(), self._model.max_rows)
 
     async def check_health(self) -> None:
         """Ray's first call comes after the first `reconfigure`, and before any request."""
         for loop in self._loops:
             if loop.done():
                 raise RuntimeError("a loop of the model replica has ended") from loop.exception()
-        if self._model.engine.is_stuck:
+        if self._model.is_stuck:
             raise RuntimeError("a step of the model has not ended")
         if not self._has_started:
             await self._save_last_good()
@@ -158,14 +158,14 @@ class ModelReplica:
             fingerprint=self._fingerprint,
             rollout=self._rollout,
         )
-        self._metrics.report(status, self._model.engine.totals)
+        self._metrics.report(status, self._model.totals)
         try:
             await asyncio.to_thread(self._board.post, self._posted)
         except Exception as error:  # Requests go on while Ray's head is away.
             logger.warning("The replica's status was not posted (%s)", type(error).__name__)
 
     def _status(self) -> ReplicaStatus:
-        policy, scheduler = self._model.policy, self._model.scheduler
+        policy = self._model.policy
         return ReplicaStatus(
             id=self._id,
             blocklist=BlocklistStatus(
@@ -176,9 +176,5 @@ class ModelReplica:
                 warning=self._operator.warning,
                 waiting=self._operator.waiting,
             ),
-            running=len(scheduler.running),
-            waiting=len(scheduler.waiting),
-            pages=scheduler.pool.size,
-            free_pages=scheduler.pool.free,
-            **self._model.runner.description._asdict(),
+            **self._model.status,
         )

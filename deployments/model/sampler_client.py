@@ -4,21 +4,22 @@ import asyncio
 import logging
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Coroutine, Iterable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Coroutine, Iterable, Iterator, Sequence
 from contextlib import asynccontextmanager, nullcontext, suppress
+from typing import Generic, Protocol, TypeVar
 
 from decoding.rules.policy import Policy
 from decoding.rules.rule import Rule
 from decoding.state import Decision, Delta
+from decoding.steering.alternatives import PromptScorer
 from decoding.steering.steering import Steering
-from deployments.messages import Call, Failed, Job, Outcome, Resend, Step, TaskSteps
-from deployments.model.engine.tasks import RunningTask, RunningTasks, Undecided
+from deployments.messages import Call, Failed, Job, Outcome, Resend, Step, Task, TaskSteps
+from deployments.observations import Checked, Observed
 
 logger = logging.getLogger("ray.serve")
 
 Sample = Callable[[Call], Awaitable[list[Outcome]]]
 MakeSteering = Callable[[Sequence[Rule], Call], Awaitable[Steering]]
-Ready = dict[RunningTask, Undecided]
 
 SMALL_LISTS_AT_ONCE, LARGEST_SMALL_LIST = 2, 1000
 REST_AFTER_A_LARGE_LIST = 3
@@ -27,8 +28,29 @@ REST_AFTER_A_LARGE_LIST = 3
 NO_SAMPLER = Failed("no sampler replica answered")
 
 
-class SamplerClient:
-    def __init__(self, tasks: RunningTasks, sample: Sample, make_steering: MakeSteering, policy: Policy) -> None:
+class Running(Protocol):
+    task: Task
+    job: Job
+    scorer: PromptScorer | None
+
+
+R = TypeVar("R", bound=Running)
+U = TypeVar("U", contravariant=True)
+
+
+class Tasks(Protocol[R, U]):
+    """An engine's running tasks. `U` is what one of them has computed since its last decision."""
+
+    def __contains__(self, running: R, /) -> bool: ...
+    def __iter__(self) -> Iterator[R]: ...
+    def steps_of(self, undecided: U, is_whole: bool) -> Sequence[Step] | Observed: ...
+    def decided(self, running: R, undecided: U, outcome: Decision | Checked) -> None: ...
+    def fail(self, running: R, failed: Failed) -> None: ...
+    def fail_with(self, running: R, error: Exception) -> None: ...
+
+
+class SamplerClient(Generic[R, U]):
+    def __init__(self, tasks: Tasks[R, U], sample: Sample, make_steering: MakeSteering, policy: Policy) -> None:
         self.policy = policy
         self.seconds_waited = 0.0
         self._tasks, self._sample, self._make_steering = tasks, sample, make_steering
@@ -37,11 +59,11 @@ class SamplerClient:
         self._announced: Collection[str] = ()
         self._background: set[asyncio.Task[None]] = set()
 
-    async def decide(self, ready: Ready, resend: Resend | None = None) -> None:
+    async def decide(self, ready: dict[R, U], resend: Resend | None = None) -> None:
         """Never raises: a fault ends only the tasks that have it."""
-        for running in ready:
+        for running, undecided in ready.items():
             if not running.task.spec.options.max_tokens:
-                self._end_without_tokens(running)
+                self._end_without_tokens(running, undecided)
             elif not self.policy.knows(running.job.tenant):
                 self._tasks.fail(running, Failed("this request's tenant is no longer in the policy"))
         ready = {running: undecided for running, undecided in ready.items() if running in self._tasks}
@@ -52,13 +74,13 @@ class SamplerClient:
         except Exception as error:
             self._after_a_failed_call(ready, resend, error)
             return
-        again: dict[tuple[str | None, Resend], Ready] = defaultdict(dict)
+        again: dict[tuple[str | None, Resend], dict[R, U]] = defaultdict(dict)
         for running, outcome in outcomes.items():
             if isinstance(outcome, Resend):
                 wanted = Resend(outcome.digests + (resend.digests if resend else ()))
                 again[running.job.tenant, wanted][running] = ready[running]
             else:
-                self._apply(running, outcome, ready[running].steps)
+                self._apply(running, outcome, ready[running])
         # In the background, so that only these tasks wait while their lists compile or their whole rows travel.
         for (_, wanted), waiting in again.items():
             self._in_background(self._decide_again(waiting, wanted))
@@ -69,7 +91,7 @@ class SamplerClient:
         with suppress(Exception):  # If no sampler answers, the first task that needs a list sends it again.
             await self._sample(Call([], policy.digest, lists))
             self._announced = set(policy.lists)
-        if any(running.scorer for running in self._tasks.by_scheduled.values()):
+        if any(running.scorer for running in self._tasks):
             await self._make_steering((), Call([], policy.digest, tuple(policy.lists.values())))
         self.policy = policy
 
@@ -83,7 +105,7 @@ class SamplerClient:
         rules = self._rules(job)
         return await self._make_steering(rules, self._call([], [job], {rule.blocklist.digest for rule in rules}))
 
-    async def _decide_again(self, ready: Ready, resend: Resend) -> None:
+    async def _decide_again(self, ready: dict[R, U], resend: Resend) -> None:
         async with self._lane_for(next(iter(ready)).job) if resend.digests else nullcontext():
             await self.decide(ready, resend)
 
@@ -100,29 +122,28 @@ class SamplerClient:
         try:
             yield
         finally:
-            if is_large and any(each.job.tenant != job.tenant for each in self._tasks.by_scheduled.values()):
+            if is_large and any(each.job.tenant != job.tenant for each in self._tasks):
                 asyncio.get_running_loop().call_later(
                     REST_AFTER_A_LARGE_LIST * (time.monotonic() - began), lane.release
                 )
             else:
                 lane.release()
 
-    def _end_without_tokens(self, running: RunningTask) -> None:
+    def _end_without_tokens(self, running: R, undecided: U) -> None:
         state = running.task.state._replace(rows=(), operator_digest=self.policy.digest)
         deltas = [Delta(choice, (), "", "length") for choice in range(running.task.spec.options.n)]
-        self._apply(running, Decision(state, deltas, []), [])
+        self._apply(running, Decision(state, deltas, []), undecided)
 
-    def _apply(self, running: RunningTask, outcome: Decision | Failed, steps: list[Step]) -> None:
+    def _apply(self, running: R, outcome: Decision | Checked | Failed, undecided: U) -> None:
         try:
             if isinstance(outcome, Failed):
                 self._tasks.fail(running, outcome)
             else:
-                self._tasks.rate_guesses(running, steps, outcome)
-                self._tasks.apply(running, outcome)
+                self._tasks.decided(running, undecided, outcome)
         except Exception as error:
             self._tasks.fail_with(running, error)
 
-    def _after_a_failed_call(self, ready: Ready, resend: Resend | None, error: Exception) -> None:
+    def _after_a_failed_call(self, ready: dict[R, U], resend: Resend | None, error: Exception) -> None:
         async def each_alone() -> None:
             timeouts = self._timeouts
             for running, undecided in ready.items():
@@ -146,7 +167,7 @@ class SamplerClient:
         self._background.add(task)
         task.add_done_callback(self._background.discard)
 
-    async def _ask(self, ready: Ready, resend: Resend | None) -> list[Outcome]:
+    async def _ask(self, ready: dict[R, U], resend: Resend | None) -> list[Outcome]:
         began = time.monotonic()
         try:
             tasks = [
@@ -162,11 +183,9 @@ class SamplerClient:
         own = {each.digest: each for job in jobs for each in (*job.rules.lists.values(), job.system)}
         return Call(tasks, self.policy.digest, operators, tuple(own[digest] for digest in own if digest in wanted))
 
-    def _steps(self, running: RunningTask, undecided: Undecided, is_whole: bool) -> TaskSteps:
+    def _steps(self, running: R, undecided: U, is_whole: bool) -> TaskSteps:
         _, spec, state = running.task
-        first, *rest = undecided.steps
-        first = first._replace(logits=list(undecided.whole_rows())) if is_whole else first
-        return TaskSteps(spec, state, [first, *rest], self._rules(running.job))
+        return TaskSteps(spec, state, self._tasks.steps_of(undecided, is_whole), self._rules(running.job))
 
     def _rules(self, job: Job) -> list[Rule]:
         rules = [*self.policy.rules_for(job.tenant, job.system), *job.rules.rules]

@@ -5,13 +5,12 @@ from deployments.cluster.process import prepare_replica
 from deployments.messages import Outcome
 from deployments.sampler.local import LocalSampler
 from deployments.settings import Settings
-from model.checkpoint import Checkpoint
 from model.vocabulary import Vocabulary
 
 
 class SamplerReplica:
     async def __init__(self, settings: Settings) -> None:  # type: ignore[misc]  # Ray awaits it.
-        vocabulary = Vocabulary(Checkpoint(settings.model, settings.revision))
+        vocabulary = Vocabulary(settings.checkpoint())
         self._sampler = await LocalSampler(vocabulary, settings.match_accents).load()
         self._fingerprint = fingerprint_of(vocabulary, settings.match_accents)
         prepare_replica()

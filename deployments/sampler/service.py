@@ -21,6 +21,8 @@ from decoding.steering.lexicon import Lexicon
 from decoding.steering.steering import Steering
 from decoding.step import send, step
 from deployments.messages import Call, Failed, Outcome, Resend, TaskSteps
+from deployments.observations import Checked, Observed
+from deployments.sampler.checking import CheckingSteering
 from deployments.sampler.lists import Compiled, CompiledLists
 
 logger = logging.getLogger("ray.serve")
@@ -78,12 +80,9 @@ class SamplerService:
             return Resend(missing), 0
         grammar = Grammar(self._grammars, source, task.spec) if source else None
         rules = list(zip(task.rules, filter(None, found), strict=True))
-        work = (
-            task,
-            Steering(self.lexicon, rules, task.spec.lead, grammar, task.spec.prompt_words),
-            operator_digest,
-            bool(own),
-        )
+        kind = CheckingSteering if isinstance(task.steps, Observed) else Steering
+        steering = kind(self.lexicon, rules, task.spec.lead, grammar, task.spec.prompt_words)
+        work = task, steering, operator_digest, bool(own)
         if is_aside := any(digest in sent for digest in own):
             outcome, seconds = await asyncio.get_running_loop().run_in_executor(self._side_thread, _decide, *work)
         else:
@@ -128,7 +127,9 @@ def _decide(task: TaskSteps, steering: Steering, operator_digest: str, has_own_l
     return outcome, time.thread_time() - began
 
 
-def _decide_steps(task: TaskSteps, steering: Steering, operator_digest: str, has_own_lists: bool) -> Decision | Resend:
+def _decide_steps(
+    task: TaskSteps, steering: Steering, operator_digest: str, has_own_lists: bool
+) -> Decision | Checked | Resend:
     """Returns the deltas of every step that it decided, with the state and the moves of the last.
 
     If the request's own lists are slow, the later steps are left undecided, so that other calls get their turn.
@@ -136,6 +137,13 @@ def _decide_steps(task: TaskSteps, steering: Steering, operator_digest: str, has
     began, options = time.thread_time(), task.spec.options
     decision: Decision | None = None
     limit = MOST_DECISION_SECONDS if has_own_lists else None
+
+    def is_slow() -> bool:
+        return has_own_lists and time.thread_time() - began > SLOW_DECISION_SECONDS
+
+    if isinstance(task.steps, Observed):
+        assert isinstance(steering, CheckingSteering)
+        return steering.check(task.spec, task.state, task.steps, operator_digest, limit, is_slow)
     for logits, guess in task.steps:
         state, deltas = (decision.state, decision.deltas) if decision else (task.state, [])
         try:
@@ -144,8 +152,7 @@ def _decide_steps(task: TaskSteps, steering: Steering, operator_digest: str, has
         except TooShortError:
             break
         decision = decision._replace(deltas=deltas + decision.deltas)
-        is_slow = has_own_lists and time.thread_time() - began > SLOW_DECISION_SECONDS
-        if is_slow or guess is None or decision.moves != [Move(0, len(state.rows[0].ids), guess)]:
+        if is_slow() or guess is None or decision.moves != [Move(0, len(state.rows[0].ids), guess)]:
             break
     with budget(limit):
         return send(decision, options, steering) if decision else Resend()

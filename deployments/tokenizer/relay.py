@@ -12,7 +12,7 @@ from decoding.state import Delta
 from deployments.cluster.condition import Condition
 from deployments.messages import HEARTBEAT_SECONDS, Accepted, Declined, Failed, Item, Job, Progress, Refused
 from deployments.tokenizer.audit import AuditLog
-from deployments.tokenizer.errors import ApiError, bad_field
+from deployments.tokenizer.errors import ApiError
 from deployments.tokenizer.retries import Declines, Losses, queue_full, unavailable
 from deployments.tokenizer.transcript import Transcript
 
@@ -91,7 +91,7 @@ class Relay:
                                 if deltas := _record(transcript, item, weights):
                                     yield deltas
                             case Refused():
-                                raise bad_field(item.param, item.message)
+                                raise ApiError(400, f"{item.param}: {item.message}", item.param, item.code)
                             case Declined() if item is QUEUE_FULL and is_new:
                                 raise queue_full()
                             case Declined():
@@ -124,7 +124,8 @@ class Relay:
             if time.monotonic() < deadline - CLOCK_SLACK_SECONDS:
                 yield Failed("the model replica stopped answering", may_resume=True)
                 return
-            because = f" ({declines.last})" if declines.last else ""
+            cause = declines.last or (await self.condition()).outage
+            because = f" ({cause})" if cause else ""
             message = f"the request passed the server's limit of {self.timeout:g} s{because}"
             raise ApiError(503, message, code="timeout") from None
 

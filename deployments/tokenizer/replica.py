@@ -12,6 +12,7 @@ from deployments.cluster.process import Handle, prepare_replica
 from deployments.cluster.rollout import RolloutStore
 from deployments.cluster.status import Rollout
 from deployments.cluster.status_board import StatusBoard
+from deployments.cluster.upstreams import UpstreamWatch
 from deployments.policy.watch import POLL_SECONDS
 from deployments.settings import Settings
 from deployments.tokenizer.audit import AuditLog
@@ -23,7 +24,6 @@ from deployments.tokenizer.metrics import RequestMetrics
 from deployments.tokenizer.model_client import ModelClient
 from deployments.tokenizer.queues import TenantQueues
 from deployments.tokenizer.relay import Relay
-from model.checkpoint import Checkpoint
 
 TENANTS = "tenants"
 
@@ -33,15 +33,21 @@ class TokenizerReplica:
         board, store = StatusBoard(), RolloutStore(rollout)
         last_good = store.recall(TENANTS)
         keys = Keys(os.environ.get("BRIDLE_API_KEY"), settings.policy, last_good=last_good)
-        translator = Translator(settings, Checkpoint(settings.model, settings.revision))
+        translator = Translator(settings, settings.checkpoint())
         fingerprint = job_fingerprint(translator.vocabulary, settings)
-        metrics = RequestMetrics()
+        metrics, longest = RequestMetrics(), translator.context_length
+
+        def fit_context(engines: int) -> None:
+            translator.context_length = min(longest, engines)
+
+        upstreams = UpstreamWatch(lambda: board.read()[1], Controller().condition, fit_context)
+        self._following = asyncio.create_task(upstreams.run()) if settings.upstream else None
         relay = Relay(
             TenantQueues(ModelClient(model, fingerprint), settings.max_batch_size, metrics.queued),
             metrics,
             settings.request_timeout,
             AuditLog(settings.audit_log),
-            Controller().condition,
+            upstreams.condition,
         )
         self._app = Drain(build_app(translator, relay, lambda: asyncio.to_thread(board.read), keys))
         self._watching = asyncio.create_task(_watch_keys(keys, store, last_good)) if settings.policy else None

@@ -43,7 +43,7 @@ class Losses:
         self._total += 1
         self._since_trial += 1
         if not failed.may_resume:
-            raise ApiError(503, failed.message, code="failed")
+            raise ApiError(429 if failed.code == "queue_full" else 503, failed.message, code=failed.code)
         if self._trial_steps_left:
             message = f"{failed.message}, and the request was tried {self._total} times"
             raise ApiError(503, message, code="failed", headers=NO_RETRY)

@@ -42,7 +42,8 @@ class Transcript:
             if update.is_last:
                 del tasks[update.task]
             self._states[update.task] = update.state
-            self._cached_tokens.setdefault(update.task, min(update.cached_tokens, len(self.prompts[update.task])))
+            if update.cached_tokens is not None:
+                self._cached_tokens.setdefault(update.task, min(update.cached_tokens, len(self.prompts[update.task])))
             self.list_version = version_of(update.state.operator_digest)
             if update.prompt_scores is not None:
                 self.prompt_scores[update.task] = update.prompt_scores

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from model.errors import ModelError
+from model.errors import ModelError, UnsupportedModelError
 
 FORMAT_VERSION = 1
 """The format of the folders that Bridle writes. config.json keeps it under `bridle.format_version`."""
@@ -55,7 +55,7 @@ class Rope:
 class Architecture:
     """What every process knows of a model, whichever back end runs it."""
 
-    family: Literal["llama", "gpt2", "transformers"]
+    family: Literal["llama", "gpt2", "transformers", "upstream"]
     vocab_size: int
     context_length: int  # unless the operator asks for another
     longest_context: int  # the most that the operator may ask for, which rope scaling can extend
@@ -106,13 +106,14 @@ def check_decoder(config: Mapping[str, Any]) -> None:
     """Refuses what no back end can run, as far as config.json alone shows it."""
     for name, implemented in DECODER_SETTINGS.items():
         if config.get(name) not in (None, implemented):
-            raise ModelError(_refusal(name, config[name], repr(implemented)))
+            error = UnsupportedModelError if name == "quantization_config" else ModelError
+            raise error(_refusal(name, config[name], repr(implemented)))
     for name in config.get("architectures") or ():
         if not name.endswith(("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")):
             raise ModelError(_refusal("architectures", name, "causal language models"))
     for kind in config.get("layer_types") or ():
         if kind not in (*LAYER_TYPES, "attention"):  # "attention" is the older name of "full_attention"
-            raise ModelError(
+            raise UnsupportedModelError(
                 f"this {config.get('model_type')} model has layers of the type {kind!r}, "
                 f"which Bridle does not implement (it has: {', '.join(LAYER_TYPES)})"
             )

@@ -1,9 +1,10 @@
-"""The little that must be known, without importing transformers, of a network that only transformers implements."""
+"""The little that must be known, without importing transformers, of a network that Bridle does not implement."""
 
+import sys
 from collections.abc import Mapping
 from typing import Any
 
-from model.errors import ModelError
+from model.errors import ModelError, UnsupportedModelError
 from model.networks.architecture import Architecture, check_decoder
 
 # transformers' defaults for the settings that published configs leave out.
@@ -16,6 +17,9 @@ OMITTED_SETTINGS = {
         "head_dim": 256,
     }
 }
+
+UNSTATED_CONTEXT = 2**20
+"""A recurrent network has no limit of its own."""
 
 
 def text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -32,9 +36,8 @@ def read_foreign_architecture(config: Mapping[str, Any]) -> Architecture:
     text = {**OMITTED_SETTINGS.get(str(text.get("model_type")), {}), **text}
 
     def size(*names: str, default: int | None = None) -> int:
-        found = next((text[name] for name in names if isinstance(text.get(name), int) and text[name] > 0), default)
-        if found is None:
-            raise ModelError(
+        if (found := _first_size(text, *names) or default) is None:
+            raise UnsupportedModelError(
                 f"config.json sets model_type to {config.get('model_type')!r} and gives no {names[0]}, "
                 "so it is not an attention decoder that Bridle can run"
             )
@@ -56,6 +59,21 @@ def read_foreign_architecture(config: Mapping[str, Any]) -> Architecture:
         kv_heads=size("num_key_value_heads", default=heads),
         head_size=size("head_dim", default=width // heads),
     )
+
+
+def read_outline(config: Mapping[str, Any]) -> Architecture:
+    """For a network that another engine runs. That engine has the last word on the context, and no layer matters."""
+    text = text_config(config)
+    text = {**config, **OMITTED_SETTINGS.get(str(text.get("model_type")), {}), **text}
+    if not (vocab_size := _first_size(text, "vocab_size", "padded_vocab_size")):
+        raise ModelError("config.json gives no vocab_size")
+    no_layers = dict.fromkeys(("layers", "width", "mlp_width", "heads", "kv_heads", "head_size"), 0)
+    stated = _first_size(text, "max_position_embeddings", "n_positions") or UNSTATED_CONTEXT
+    return Architecture("upstream", vocab_size, stated, sys.maxsize, False, **no_layers)
+
+
+def _first_size(config: Mapping[str, Any], *names: str) -> int | None:
+    return next((config[name] for name in names if isinstance(config.get(name), int) and config[name] > 0), None)
 
 
 def _context_lengths(config: Mapping[str, Any], stated: int) -> tuple[int, int]:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from model.checkpoint import Checkpoint
-from model.errors import ModelError
+from model.errors import ModelError, UnsupportedModelError
 from model.networks.architecture import OwnArchitecture
 from model.networks.linear import activation_dtype, build_linear
 from model.networks.network import Network
@@ -102,7 +102,7 @@ class StoredTensors:
 
 def check_unquantised(name: str, tensor: Tensor) -> None:
     if not tensor.is_floating_point() or tensor.element_size() < 2:
-        raise ModelError(f"the tensor {name} is quantised ({tensor.dtype}), which Bridle does not implement")
+        raise UnsupportedModelError(f"the tensor {name} is quantised ({tensor.dtype}), which Bridle does not implement")
 
 
 class SkipInitialisers(TorchFunctionMode):

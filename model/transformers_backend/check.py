@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from model.errors import ModelError
+from model.errors import ModelError, UnsupportedModelError
 from model.scheduling.batch import Batch, Chunk
 from model.torch_backend.stepper import PagedStepper
 from model.transformers_backend.decoder import IMPLEMENTATION, use_attention
@@ -36,7 +36,7 @@ def check_network(network: Any, stepper: PagedStepper, context_length: int, is_r
     for stage, some in (("prefill", errors[:-STEPS]), ("decode step", errors[-STEPS:])):
         # The median, because rounding can send one token to another expert.
         if len(some) and not some.median() <= (ROUNDED_TOLERANCE if is_rounded else FLOAT32_TOLERANCE):
-            raise ModelError(
+            raise UnsupportedModelError(
                 f"Bridle cannot run {type(network).__name__} correctly: the logits of a {stage} differ "
                 f"from transformers' own by {float(some.median()):.1%} of their standard deviation"
             )
@@ -77,7 +77,7 @@ def _check_rows_stay_apart(network: Any, stepper: PagedStepper) -> None:
             hooks.enter_context(module.register_forward_hook(partial(watch, name)))
         logits = stepper.next_logits(Batch([Chunk([0], 0, (row,), True) for row in rows], fresh_pages=rows), rows)
     if logits[others].isnan().any():
-        raise ModelError(
+        raise UnsupportedModelError(
             f"the layer {carriers[0]} mixes tokens outside attention, which Bridle does not implement "
             "(it has plain and sliding attention)"
         )

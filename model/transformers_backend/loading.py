@@ -13,7 +13,7 @@ from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 from transformers.utils import logging as transformers_logging
 
 from model.checkpoint import Checkpoint
-from model.errors import ModelError
+from model.errors import ModelError, UnsupportedModelError
 from model.networks.architecture import check_decoder
 from model.networks.weights import DERIVED_TENSORS, check_unquantised
 
@@ -68,7 +68,7 @@ def load_pretrained(checkpoint: Checkpoint, dtype: torch.dtype, context_length: 
 def _read_config(checkpoint: Checkpoint, context_length: int) -> Any:
     model_type = checkpoint.read_json("config.json").get("model_type")
     if model_type not in CONFIG_MAPPING or CONFIG_MAPPING[model_type] not in MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise ModelError(
+        raise UnsupportedModelError(
             f"config.json sets model_type to {model_type!r}, which neither Bridle nor transformers implements "
             "as a causal language model; Bridle never runs code that comes with a checkpoint"
         )

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from model.errors import ModelError
+from model.errors import UnsupportedModelError
 from model.torch_backend.cache import LayerShape
 from model.transformers_backend.decoder import use_attention
 
@@ -44,7 +44,9 @@ def probe(network: nn.Module, context_length: int) -> Findings:
         positions = torch.arange(TOKENS)[None]
         network(input_ids=torch.zeros_like(positions), position_ids=positions, use_cache=False)
     if not findings.layers:
-        raise ModelError(f"{type(network).__name__} has no attention layer that transformers lets Bridle replace")
+        raise UnsupportedModelError(
+            f"{type(network).__name__} has no attention layer that transformers lets Bridle replace"
+        )
     return findings
 
 
@@ -61,10 +63,12 @@ def _attention(
     findings, layer = _findings.get(), type(module).__name__
     for name in sorted(settings.keys() - KNOWN_TENSORS):
         if isinstance(settings[name], Tensor):
-            raise ModelError(f"the layer {layer} passes {name} to its attention, which Bridle does not implement")
+            raise UnsupportedModelError(
+                f"the layer {layer} passes {name} to its attention, which Bridle does not implement"
+            )
     rule = next((rule for blank, rule in findings.masks if blank is attention_mask), None)
     if rule is None or key.shape[2] != TOKENS:
-        raise ModelError(f"the layer {layer} makes its own mask or keys, which Bridle does not implement")
+        raise UnsupportedModelError(f"the layer {layer} makes its own mask or keys, which Bridle does not implement")
     window = _window(rule, findings.context_length, layer)
     findings.layers.append(LayerShape(query.shape[1], key.shape[1], key.shape[3], value.shape[3], window))
     return query.new_zeros((1, TOKENS, query.shape[1], value.shape[3])), None
@@ -77,7 +81,9 @@ def _window(rule: MaskRule, context_length: int, layer: str) -> int | None:
     seen = rule(zero, zero, queries, keys).expand(len(queries), -1)
     window = int(seen[-1].sum())
     if not torch.equal(seen, (keys <= queries) & (keys > queries - window)):
-        raise ModelError(f"the layer {layer} has attention that is neither causal nor a causal sliding window")
+        raise UnsupportedModelError(
+            f"the layer {layer} has attention that is neither causal nor a causal sliding window"
+        )
     return window if window < context_length else None
 
 

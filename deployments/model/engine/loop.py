@@ -20,7 +20,7 @@ from deployments.model.engine.drafts import Drafter
 from deployments.model.engine.grammar_masks import GrammarMasks
 from deployments.model.engine.reading import Logits
 from deployments.model.engine.run_ahead import RunAhead
-from deployments.model.engine.tasks import RunningTask, RunningTasks, log_fault
+from deployments.model.engine.tasks import RunningTask, RunningTasks, Undecided, log_fault
 from deployments.model.sampler_client import SamplerClient
 from model.scheduling.batch import Chunk
 from model.scheduling.scheduler import Plan
@@ -38,6 +38,7 @@ LEAST_ROWS_FOR_TWO_THREADS = 4
 USUAL_SCORING_SECONDS, MOST_SCORING_SECONDS = 0.25, 3.0
 """Of processor time, to score one chunk of a prompt under the request's own lists."""
 COSTLY_SCORING = "this request's own list took too long on its prompt; send fewer long phrases that overlap"
+SLOW_PATTERN = "a pattern of the operator's policy took too long on this prompt"
 
 
 @dataclass
@@ -57,7 +58,7 @@ class Engine:
         self,
         runner: "Runner",
         tasks: RunningTasks,
-        sampler: SamplerClient,
+        sampler: SamplerClient[RunningTask, Undecided],
         drafter: Drafter,
         grammars: GrammarMasks,
     ) -> None:
@@ -169,7 +170,7 @@ class Engine:
             except LogitsError as error:
                 self._tasks.fail(running, Failed(f"the model failed on this request: {error}"))
             except SlowPatternError:
-                self._tasks.fail(running, Failed("a pattern of the operator's policy took too long on this prompt"))
+                self._tasks.fail(running, Failed(SLOW_PATTERN))
 
     def _find_the_culprit(self, plan: Plan) -> None:
         """A job fails only if it was alone in the step. Otherwise the scheduler now runs each of the jobs alone."""

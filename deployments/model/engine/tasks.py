@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
@@ -15,6 +15,7 @@ from decoding.steering.alternatives import PromptScorer
 from deployments.messages import Failed, Job, Step, Task, Update
 from deployments.model.engine.reading import Logits
 from deployments.model.outbox import Outbox
+from deployments.observations import Checked
 from model.scheduling.scheduler import Scheduler
 from model.scheduling.task import ScheduledTask
 
@@ -76,6 +77,9 @@ class RunningTasks:
     def __contains__(self, running: RunningTask) -> bool:
         return running.scheduled in self.by_scheduled
 
+    def __iter__(self) -> Iterator[RunningTask]:
+        return iter(self.by_scheduled.values())
+
     def add(self, index: int, job: Job, outbox: Outbox) -> RunningTask:
         task = job.tasks[index]
         options, is_new = task.spec.options, not task.state.operator_digest
@@ -105,6 +109,15 @@ class RunningTasks:
     def fail_with(self, running: RunningTask, error: Exception) -> None:
         log_fault("A request", error)
         self.fail(running, Failed("the model replica failed on this request; the server's log has the cause"))
+
+    def steps_of(self, undecided: Undecided, is_whole: bool) -> list[Step]:
+        first, *rest = undecided.steps
+        return [first._replace(logits=list(undecided.whole_rows())) if is_whole else first, *rest]
+
+    def decided(self, running: RunningTask, undecided: Undecided, outcome: Decision | Checked) -> None:
+        assert isinstance(outcome, Decision)
+        self.rate_guesses(running, undecided.steps, outcome)
+        self.apply(running, outcome)
 
     def apply(self, running: RunningTask, decision: Decision) -> None:
         if running not in self:

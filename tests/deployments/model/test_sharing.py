@@ -136,10 +136,11 @@ def test_rows_count_towards_autoscaling():
     scheduler = Scheduler(PagePool(10), 32, 64)
     for prompts, width in [(8, 16), (1, 15), (1, 1)]:
         add_job(scheduler, prompts, width)
+    stats = autoscaling_stats(scheduler.rows_by_job().values(), scheduler.max_rows)
     context = SimpleNamespace(
         current_num_replicas=1,
         total_num_requests=3,
-        aggregated_metrics={name: {"replica": value} for name, value in autoscaling_stats(scheduler).items()},
+        aggregated_metrics={name: {"replica": value} for name, value in stats.items()},
         config=AutoscalingConfig(target_ongoing_requests=24),
     )
     assert by_rows(context)[0] == (32 + 15 + 1) / 24
