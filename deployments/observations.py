@@ -91,7 +91,7 @@ class Among(NamedTuple):
     after: Tokens
     allowed: Flags
     sampling: Sampling
-    count: int = 1  # of different tokens
+    draws: int = 1  # each of another token
     is_optional: bool = False  # some allowed tokens are known, and Bridle can draw among those
 
 

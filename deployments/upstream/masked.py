@@ -19,7 +19,7 @@ async def draw_among(engine: Access, request: Request, wanted: Among, position: 
     """Returns the position with what was found."""
     allowed, logprobs, draws = wanted.allowed.copy(), dict(position.logprobs), list(position.draws)
     rounds, is_final = 1 if wanted.is_optional else MOST_BANNING_ROUNDS, position.is_final
-    for _ in range(wanted.count):
+    for _ in range(wanted.draws):
         seen = await _draw(engine, request, allowed, logprobs, rounds)
         if seen and seen.token is not None:
             draws.append(Draw(wanted.sampling, seen.token, int(np.count_nonzero(allowed))))
