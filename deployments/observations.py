@@ -83,6 +83,7 @@ class Likeliest(NamedTuple):
 
     after: Tokens
     positions: int = 1
+    may_wait: bool = False  # they are only to be reported, and decide nothing
 
 
 class Among(NamedTuple):

@@ -62,6 +62,8 @@ class Reported(Distribution):
         return _Offered(self, TaskSpec(Options(0, temperature=0)))
 
     def logprob(self, token: int) -> float:
+        if not self.position.logprobs:
+            raise UnknownError(Likeliest(self.after, may_wait=True))
         if token not in self.logprobs:
             raise UnknownError(Among(self.after, np.arange(len(self.lexicon.token_bytes)) == token, GREEDY))
         return max(min(self.logprobs[token], 0.0), LOWEST_LOGPROB)

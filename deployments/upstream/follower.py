@@ -74,6 +74,8 @@ class Follower:
         """Returns as soon as a stream has news, or once any other work has ended."""
         line = self.line
         if not self._is_coming(wanted[0]):
+            if self._may_wait(wanted[0]):
+                await line.wait_until_idle()
             await line.stop()
             self._drop_the_rest_of_the_stream()
             await line.start(partial(self._fetch, wanted))
@@ -86,6 +88,12 @@ class Follower:
         if isinstance(wanted, Stream):
             return wanted.sampling == self._stream.sampling
         return isinstance(wanted, Likeliest) and self._stream.with_logprobs
+
+    def _may_wait(self, wanted: Wanted) -> bool:
+        """An engine that reads a reply again rounds in another way, so a greedy stream is kept whole where it can be."""
+        options = self.task.spec.options
+        is_unhurried = options.is_greedy and not (self.job.stream or options.stop or self._has_looked)
+        return isinstance(wanted, Likeliest) and wanted.may_wait and is_unhurried
 
     def _drop_the_rest_of_the_stream(self) -> None:
         """How far a stream got before it was closed is a matter of timing, on which a seed's text must not depend."""
@@ -157,6 +165,7 @@ class Follower:
             request = request._replace(sampling=wanted.sampling)
             self._positions[after] = await draw_among(engine, request, wanted, self._positions.get(after, Position()))
         elif wanted.positions == 1:
+            request = request._replace(most_tokens=0)
             self._record(after, request, await engine.one(request))
         else:
             most = min(wanted.positions, max(self.task.spec.options.longest - len(after), 1))
@@ -169,7 +178,8 @@ class Follower:
     def _record(self, after: Tokens, request: Request, seen: Seen) -> None:
         draws, logprobs, is_final = self._positions.get(after, Position())
         draws += () if seen.token is None else (Draw(request.sampling, seen.token),)
-        self._positions[after] = Position(draws, seen.logprobs | logprobs, is_final or seen.token is None)
+        is_final |= seen.token is None and request.most_tokens > 0
+        self._positions[after] = Position(draws, seen.logprobs | logprobs, is_final)
         self.line.made_progress()
 
     def _request(self, after: Tokens) -> Request:

@@ -67,7 +67,7 @@ class Access(NamedTuple):
             raise EngineError(f"the engine at {server.connection.url} sent no token", 502)
 
     async def one(self, request: Request) -> Seen:
-        """The request is for one token and its log-probabilities."""
+        """The request is for one position and its log-probabilities."""
         seen = [each async for each in self.generate(request)][0]  # noqa: RUF015  # The stream is read to its end.
         if not seen.logprobs:
             raise EngineError(f"the engine at {self.server.connection.url} sent no log-probabilities", 502)

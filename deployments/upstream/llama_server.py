@@ -64,7 +64,7 @@ class LlamaServer:
     async def generate(self, request: Request) -> AsyncGenerator[Seen | Cached]:
         written: list[int] = []
         ways: list[Tokens] = [()]  # in which the tokens that were last left out could have been spelt
-        if not self._spellings.end_inside_a_character(request.prompt[-4:] + request.reply[-4:]):
+        if request.most_tokens and not self._spellings.end_inside_a_character(request.prompt[-4:] + request.reply[-4:]):
             async with aclosing(self._events(request)) as events:
                 async for event in events:
                     if progress := event.get("prompt_progress"):
@@ -124,7 +124,8 @@ class LlamaServer:
         rewarded = [token for token, bias in request.sampling.logit_bias if bias > 0]
         is_whole = bool(request.allowed or len(request.banned) >= LOGPROBS or rewarded)
         body = self._body(Request(request.prompt, request.reply, GREEDY, allowed=[self._spellings.letter]))
-        body["n_probs"] = self._spellings.size if is_whole else LOGPROBS_TO_DRAW_FROM
+        if request.most_tokens:
+            body["n_probs"] = self._spellings.size if is_whole else LOGPROBS_TO_DRAW_FROM
         logprobs = _logprobs_of(await self._connection.ask(COMPLETION, body))
         allowed, banned = set(request.allowed or logprobs), set(request.banned)
         usable = (token for token in logprobs if token in allowed and token not in banned)

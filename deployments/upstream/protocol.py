@@ -28,7 +28,7 @@ class Request(NamedTuple):
     prompt: Tokens
     reply: Tokens = ()  # so far
     sampling: Sampling = GREEDY
-    most_tokens: int = 1
+    most_tokens: int = 1  # 0 asks only for the position's log-probabilities
     with_logprobs: bool = True
     seed: int = 0  # below 2**31
     # These two are only hints. The sampler checks every token, so an engine may ignore them.
@@ -90,7 +90,7 @@ class Adapter(Protocol):
     async def detokenize(self, tokens: Sequence[int]) -> str: ...
 
     def generate(self, request: Request) -> AsyncGenerator[Seen | Cached]:
-        """May end early. A request for one token with log-probabilities always gets them."""
+        """May end early. A request for at most one token with log-probabilities always gets them."""
 
     async def score(self, request: Request) -> list[dict[int, float]]:
         """The log-probabilities at each of the prompt's tokens after the first, that token's included."""

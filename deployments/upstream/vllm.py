@@ -103,7 +103,7 @@ class Vllm:
         body: dict[str, object] = {
             "model": self._card["id"],
             "prompt": request.prompt + request.reply,
-            "max_tokens": request.most_tokens,
+            "max_tokens": max(request.most_tokens, 1),
             "seed": request.seed,
             "temperature": sampling.temperature,
             "top_k": sampling.top_k or -1,
