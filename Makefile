@@ -2,6 +2,7 @@ PYTHON ?= python3
 # cpu, or a CUDA build such as cu130. Left empty, pip picks its default, which on most machines brings CUDA.
 TORCH ?=
 BIN := .venv/bin
+CONDA ?= $(firstword $(shell command -v micromamba; command -v mamba; command -v conda))
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 STAGE := $(BIN)/pip download --quiet --disable-pip-version-check
 # torch is pinned and large, so the install tests reuse the copy in .venv.
@@ -18,7 +19,7 @@ export PLAYWRIGHT_BROWSERS_PATH := 0
 serve: .venv/.serves
 	$(BIN)/bridle serve $(ARGS)
 
-setup: .venv/.tests .venv/.staged .venv/.browser
+setup: .venv/.tests .venv/.staged .venv/.browser .venv/.llama
 
 test: lint pytest
 
@@ -74,6 +75,15 @@ endif
 		apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends chromium; \
 	else $(BIN)/playwright install --only-shell chromium; fi
 	touch $@
+
+# The tests of --upstream run a real llama-server, and are skipped without one.
+.venv/.llama: .venv/.made
+ifeq ($(CONDA),)
+	@echo "There is no micromamba, mamba or conda to fetch llama-server with, so the tests use one on the path, if any."
+else
+	$(CONDA) create --quiet --yes --prefix "$(CURDIR)/.venv/llama" --override-channels --channel conda-forge 'llama.cpp=9222=cpu*'
+	touch $@
+endif
 
 # The manifest ends with a copy of the Serve config that listens on every address.
 deploy/rayservice.yaml: serve_config.yaml

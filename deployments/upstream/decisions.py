@@ -13,7 +13,7 @@ from deployments.observations import Checked, Observed, Wanted
 from deployments.upstream.follower import Follower
 from deployments.upstream.line import EndedError
 
-LEAST_WAIT_SECONDS, WAIT_SECONDS_PER_REQUEST, MOST_WAIT_SECONDS = 0.06, 0.01, 0.2
+LEAST_WAIT_SECONDS, WAIT_SECONDS_PER_REQUEST, MOST_WAIT_SECONDS = 0.15, 0.025, 0.5
 """How long a streamed token may stay undecided. A longer wait costs less, and throws more tokens away at a rewind."""
 
 FAULT = Failed("the model replica failed on this request; the server's log has the cause")
@@ -46,9 +46,10 @@ class Decisions:
         finally:
             del self._questions[follower]
 
-    def hurry(self, follower: Follower) -> None:
-        if follower in self._questions:
-            self._questions[follower].is_urgent = True
+    def hurry(self, follower: Follower, with_the_others: bool) -> None:
+        if question := self._questions.get(follower):
+            question.is_urgent = True
+            question.since -= MOST_WAIT_SECONDS * with_the_others
             self._asked.set()
 
     async def run(self) -> None:

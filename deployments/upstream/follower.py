@@ -29,6 +29,9 @@ from deployments.upstream.protocol import EngineError, Request, Seen
 STEADY_TOKENS = 8
 """After a stream that went fewer tokens than this, the next is kept short, since it may well be refused too."""
 
+MOST_UNDECIDED, UNDECIDED_AFTER_A_LOOK = 12, 3
+"""So many streamed tokens go to the sampler without further wait. The second is for a reply that is being steered."""
+
 
 class Follower:
     scorer: PromptScorer | None = None  # A prompt is scored before any follower is decided.
@@ -40,16 +43,16 @@ class Follower:
         pool: Pool,
         party: Party,
         on_cached: Callable[[int], object],
-        on_idle: Callable[["Follower"], object],
+        hurry: Callable[["Follower", bool], object],
     ) -> None:
-        self.task, self.job, self._on_cached = task, job, on_cached
+        self.task, self.job, self._on_cached, self._hurry = task, job, on_cached, hurry
         blocks, rows = pool.blocks_of(job.cache, task.prompt), task.spec.options.num_beams
         seat = Seat(party, rows, blocks, lambda: self.line.interrupt())
-        self.line: Line = Line(pool, seat, self._note_cached, partial(on_idle, self))
+        self.line: Line = Line(pool, seat, self._note_cached, partial(hurry, self, False))
         self._prompt_hash = zlib.crc32(repr(task.prompt).encode())
         self._positions: dict[Tokens, Position] = {}
         self._shown: dict[Tokens, Position] = {}  # as the sampler last saw them
-        self._pieces_of_work, self._has_looked = 0, False
+        self._pieces_of_work, self._undecided, self._has_looked = 0, 0, False
         # Of the last stream.
         self._stream: Stream | None = None
         self._open_request: Request | None = None
@@ -68,6 +71,7 @@ class Follower:
 
     def observed(self, most_steps: int) -> Observed:
         self._shown, shared = dict(self._positions), min(row.committed for row in self.task.state.rows)
+        self._undecided = 0
         return Observed(shared, {after[shared:]: each for after, each in self._shown.items()}, most_steps)
 
     async def _obtain(self, wanted: tuple[Wanted, ...]) -> None:
@@ -90,7 +94,7 @@ class Follower:
         return isinstance(wanted, Likeliest) and self._stream.with_logprobs
 
     def _may_wait(self, wanted: Wanted) -> bool:
-        """An engine that reads a reply again rounds in another way, so a greedy stream is kept whole where it can be."""
+        """An engine rounds differently when it reads a reply again, so a greedy stream is kept whole if it can be."""
         options = self.task.spec.options
         is_unhurried = options.is_greedy and not (self.job.stream or options.stop or self._has_looked)
         return isinstance(wanted, Likeliest) and wanted.may_wait and is_unhurried
@@ -156,6 +160,9 @@ class Follower:
                 self._record(self._head, request, seen)
                 self._streamed.append(self._head)
                 self.line.news.set()
+                self._undecided += 1
+                if self._undecided >= (UNDECIDED_AFTER_A_LOOK if self._has_looked else MOST_UNDECIDED):
+                    self._hurry(self, not self._has_looked)
                 self._head += () if seen.token is None else (seen.token,)
         self._open_request = None
 
