@@ -31,7 +31,9 @@ Replies = list[tuple[str, str]]
 """For each case, the text and the reason that it ended."""
 
 
-def from_bridle(model: str, methods: list[str], modes: list[str]) -> Iterator[tuple[str, str, Replies]]:
+def from_bridle(
+    model: str, upstream: list[str], methods: list[str], modes: list[str]
+) -> Iterator[tuple[str, str, Replies]]:
     bodies = [
         {
             "messages": [{"role": "user", "content": prompt}],
@@ -41,7 +43,7 @@ def from_bridle(model: str, methods: list[str], modes: list[str]) -> Iterator[tu
         }
         for seed, (name, prompt) in enumerate(CASES)
     ]
-    with LocalModel(model, precision="int8") as local:
+    with LocalModel(model, upstream=upstream, precision="auto" if upstream else "int8") as local:
         for method, mode in product(methods, modes):
             replies = local.generate_many(
                 (body | METHODS[method] | MODES[mode] for body in bodies), sys.stderr.isatty()
@@ -98,11 +100,12 @@ def main() -> None:
     parser.add_argument("model", nargs="?", default=DEFAULT_MODEL)
     parser.add_argument("--methods", nargs="+", choices=[*METHODS, BAD_WORDS], default=[*METHODS, BAD_WORDS][1:])
     parser.add_argument("--modes", nargs="+", choices=MODES, default=list(MODES))
+    parser.add_argument("--upstream", action="append", default=[], metavar="URL", help="an engine that runs the model")
     parser.add_argument("--dtype", default="float32", help="of transformers' weights (default: %(default)s)")
     parser.add_argument("--save", type=Path, metavar="FILE", help="appends every reply as a JSON line, for reading")
     arguments = parser.parse_args()
     ours = [method for method in arguments.methods if method != BAD_WORDS]
-    for result in from_bridle(arguments.model, ours, arguments.modes) if ours else ():
+    for result in from_bridle(arguments.model, arguments.upstream, ours, arguments.modes) if ours else ():
         report(*result, arguments.save)
     for result in (
         from_transformers(arguments.model, arguments.dtype, arguments.modes) if BAD_WORDS in arguments.methods else ()
