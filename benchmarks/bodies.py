@@ -23,6 +23,7 @@ from typing import Any
 import psutil
 
 from deployments.settings import DEFAULT_MODEL, Settings
+from deployments.tokenizer.chat.lark import Ladder
 from deployments.tokenizer.errors import ApiError
 from deployments.tokenizer.http import fields
 from deployments.tokenizer.http.body import LARGEST_BODY, validate
@@ -192,7 +193,7 @@ def checker_seconds() -> float:
 def measure(translator: Translator, route: str, body: bytes) -> tuple[float, float, str]:
     kind, handle, _ = ROUTES[route]
     if re.search(rb'"(tools|response_format|structured_outputs)":', body):
-        translator.checker.check([("", '"a"')])  # A server starts this process only once.
+        translator.checker.check([Ladder("", ('"a"',))])  # A server starts this process only once.
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     mib, checked, began = status_mib("VmRSS"), checker_seconds(), time.process_time()
     try:

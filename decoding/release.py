@@ -1,11 +1,13 @@
 """Takes a row's committed tokens through the guard, and ends the reply where the reader's text calls for it."""
 
+import re
 from bisect import bisect_left
 from collections.abc import Sequence
 from itertools import accumulate
 
 from decoding.guard.guard import End, Guard
-from decoding.guard.stop_strings import before_any_stop, find_stops
+from decoding.guard.stop_strings import StopStrings
+from decoding.matching.marks import MARK, has_marks, number_of, unmarked
 from decoding.rules.rule import Hit
 from decoding.shown_tokens import cut_at_a_match, cut_at_a_stop, hidden, settled_tokens
 from decoding.spec import Options
@@ -14,7 +16,7 @@ from decoding.steering.known import known_matches
 from decoding.steering.rewind import is_unsettled
 from decoding.steering.steering import Steering
 
-_SPECIAL = "\ud800"  # In `Outlet.spelling`, a special token's id stands between two of these.
+_MARKS = re.compile(f"({MARK.pattern})")
 
 
 def release(row: Row, options: Options, steering: Steering, is_last: bool = False) -> tuple[Row, Delta]:
@@ -34,6 +36,7 @@ class _Unsent:
             end = End(ending.characters - since, row.is_complete, not is_unsettled(row, ending.characters, steering))
         known = [each.counted_from(since) for each in known_matches(row, row.text[: since + len(source)], since)]
         self._guard = Guard(steering.operator, steering.request, row.outlet.guard)
+        self._stops = StopStrings(options.stop, options.syntax, row.outlet.guard.sent[-1].state)
         self._draft = self._guard.draft(source, end, known)
         self._is_edited = row.outlet.is_edited or bool(self._draft.hidden) or self._draft.stops
         # The guard has read the tokens that ran on past the ending, and from here on they are left out.
@@ -62,7 +65,7 @@ class _Unsent:
             return self._close(tokens, edges[-1], ending.reason, is_cut, is_all=not is_cut, causes=causes)
         if draft.stops:
             return self._close(tokens, edges[-1], "content_filter", is_cut=True)
-        length = before_any_stop(draft.text, length, self._options.stop)
+        length = self._stops.before_any(draft.text, length)
         return self._send(settled, length) or self._close(
             cut_at_a_stop(settled + part, length), edges[-1], "content_filter", is_cut=True
         )
@@ -85,7 +88,7 @@ class _Unsent:
             guard=guard.state,
             hidden=(*outlet.hidden, *(span for span in edits if span[0] < until)),
             is_edited=outlet.is_edited or any(token.id == HIDDEN for token in tokens),
-            spelling=self._spelling(tokens) if self._steering.grammar else "",
+            spelling=outlet.spelling + text_of(tokens) if self._steering.grammar else "",
         )
         return _sent(row._replace(outlet=outlet), tokens, self._row.outlet.guard.shown_length, sent.hits)
 
@@ -109,14 +112,14 @@ class _Unsent:
         reason = "content_filter" if closed.is_stopped or is_invalid else reason
 
         start = row.outlet.guard.shown_length
-        last_hits = (hit._replace(at=start + len(text)) for hit in causes)
+        last_hits = (hit._replace(at=start + len(unmarked(text))) for hit in causes)
         row, delta = _sent(row, tokens, start, [*closed.hits, *last_hits])
         # A cut counts as one intervention. A last token that shows only part of its text has counted it already.
         is_counted = (
             is_cut and tokens != self._settled[: len(tokens)] and tokens[-1].id == HIDDEN and tokens[-1].intervened
         )
         interventions = delta.interventions + ((is_cut or reason == "content_filter") and not is_counted)
-        text = delta.text + closed.text[len(text) :]
+        text = delta.text + unmarked(closed.text[len(text) :])
         return row, delta._replace(text=text, finish_reason=reason, interventions=interventions)
 
     def _broken_character(self) -> str:
@@ -138,7 +141,8 @@ class _Unsent:
         """How many tokens it takes to complete a stop string that counts, and where that string begins."""
         options, text = self._options, ""
         for count, token in enumerate(tokens if options.stop else (), 1):
-            starts = find_stops(text + token.text, len(text), options.stop)
+            has_ended = self._ending is not None and count == len(tokens)
+            starts = self._stops.find(text + token.text, len(text), has_ended)
             text += token.text
             for start in starts if self._row.outlet.sent + count > options.min_tokens else ():
                 if self._fits(cut_at_a_stop(tokens[:count], start), is_whole=True):
@@ -149,21 +153,14 @@ class _Unsent:
         """Whether the reader's text, up to the end of these tokens, follows the request's grammar."""
         if not (grammar := self._steering.grammar):
             return True
-        parts = enumerate(self._spelling(tokens).split(_SPECIAL))
-        ids = [id_ for at, part in parts for id_ in ([int(part)] if at % 2 else grammar.spell(part.encode()))]
+        pieces = enumerate(_MARKS.split(self._row.outlet.spelling + text_of(tokens)))
+        ids = [id_ for at, piece in pieces for id_ in ([number_of(piece)] if at % 2 else grammar.spell(piece.encode()))]
         return (grammar.is_complete if is_whole else grammar.fits)(("shown", self._row.choice), ids)
-
-    def _spelling(self, tokens: Sequence[Token]) -> str:
-        lexicon = self._steering.lexicon
-        unmarked = (HIDDEN, *lexicon.end_token_ids, *self._options.stop_token_ids)
-        return self._row.outlet.spelling + "".join(
-            token.text if token.id in unmarked or lexicon.token_bytes[token.id] else f"{_SPECIAL}{token.id}{_SPECIAL}"
-            for token in tokens
-        )
 
 
 def _sent(row: Row, tokens: Sequence[Token], start: int, guards_hits: Sequence[Hit]) -> tuple[Row, Delta]:
-    """`start` is the place of the first token in the reader's text."""
+    """`start` is the place of the first token in the reader's text, which has no marks."""
+    tokens = [each._replace(text=unmarked(each.text)) if has_marks(each.text) else each for each in tokens]
     places = accumulate((len(token.text) for token in tokens), initial=start)
     steered = [token.hit._replace(at=at) for token, at in zip(tokens, places, strict=False) if token.hit]
     end = start + len(text_of(tokens))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from zlib import crc32
 
 from decoding.matching.folding import fold
+from decoding.parts.syntax import Syntax
 from decoding.rules.blocklist import LONGEST_PHRASE
 from decoding.sampling.nucleus import COLDEST
 
@@ -37,6 +38,7 @@ class Options:
     length_penalty: float = 1.0
     grammar: str | None = None  # in a form that llguidance reads; the model's text follows it
     required: tuple[tuple[str, ...], ...] = ()  # The grammar makes every reply hold one text from each of these.
+    syntax: Syntax | None = None  # how the reply falls into thinking, content and calls, if it does
     lookahead: int = 0  # as much of MOST_LOOKAHEAD as the context and the KV cache have room for
     top_logprobs: int | None = 0  # None where the reply has no log-probabilities, which are then not worked out
 

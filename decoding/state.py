@@ -21,7 +21,7 @@ class Token(NamedTuple):
     intervened: bool  # the reply departs here from what the model would have written
     alternatives: tuple[tuple[int, float], ...]
     hit: Hit | None = None  # the match that it stands in place of
-    text: str = ""  # the whole characters that it adds
+    text: str = ""  # the whole characters that it adds; until it is sent, a special token has its mark here
     pending_before: bytes = b""  # the first bytes of a character, which earlier tokens left unfinished
     is_partial: bool = False  # it ends inside a character
     is_constrained: bool = False  # a grammar allowed few tokens here
@@ -75,7 +75,7 @@ class Outlet(NamedTuple):
     sent: int = 0  # tokens
     hidden: tuple[tuple[int, int], ...] = ()  # where the operator's rules redacted the model's text
     is_edited: bool = False
-    spelling: str = ""  # under a grammar, the reader's text with its special tokens
+    spelling: str = ""  # under a grammar, the reader's text with its marks
     score: float = 0.0  # of the tokens that the reader has seen
 
 

@@ -12,7 +12,7 @@ import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from model.checkpoint import Checkpoint
-from model.errors import PromptError
+from model.errors import ModelError, PromptError
 from model.vocabulary import Vocabulary
 
 THINK, END_THINK = "<think>", "</think>"
@@ -27,6 +27,7 @@ _CUT = "Bridle0cuts0the0chat0here "
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end|)generation(\s*[-+]?%\})")
 
 Turn = Mapping[str, Any]
+Fit = Callable[[list[Turn], Sequence[Turn]], tuple[list[Turn], Sequence[Turn]]]
 
 
 class ChatTemplate:
@@ -41,26 +42,29 @@ class ChatTemplate:
             for name, token in settings.items()
             if name.endswith("_token") and isinstance(token, str | dict)
         }
-        source = path.read_text("utf-8-sig") if path else _read_source(checkpoint, settings)
-        self.thinks = END_THINK in source
-        self._template, self._problem = None, "this model has no chat template"
-        if source:
-            try:
-                # Jinja has no {% generation %} tag. It only marks text for training, so a no-op `with` replaces it.
-                self._template = _sandbox().from_string(_GENERATION_TAG.sub(r"\1\2with\3", source))
-            except jinja2.TemplateError as error:
-                self._problem = f"this model's chat template cannot be read ({error})"
+        sources = {"default": _read_file(path)} if path else _read_sources(checkpoint, settings)
+        self.source = source = "".join(sources.values())
+        self._templates, self._problem = {}, "this model has no chat template"
+        try:
+            # Jinja has no {% generation %} tag. It only marks text for training, so a no-op `with` replaces it.
+            self._templates = {
+                name: _sandbox().from_string(_GENERATION_TAG.sub(r"\1\2with\3", text)) for name, text in sources.items()
+            }
+        except jinja2.TemplateSyntaxError as error:
+            if path:
+                raise ModelError(f"{path}, line {error.lineno}: this is no Jinja template: {error.message}") from None
+            self._problem = f"this model's chat template cannot be read ({error})"
         names = set(_control_tokens(vocabulary, settings.get("chat_control_tokens"), source))
         self._control = any_of(names)
         # The assistant wrote its thinking tags as tokens, and the template looks for them in its turns.
-        self._assistant_control = any_of(names - {THINK, END_THINK}) if self.thinks else self._control
+        self._assistant_control = any_of(names - {THINK, END_THINK}) if END_THINK in source else self._control
         self._fenced = re.compile(f"{_OPEN}({self._control.pattern}){_CLOSE}|[{_OPEN}{_CLOSE}]")
         # A template that prints a dict, or JSON in ASCII, writes the brackets as escapes.
         self._escaped = re.compile(rf"\\ud800({self._control.pattern})\\ud801")
 
     @property
     def is_usable(self) -> bool:
-        return self._template is not None
+        return "default" in self._templates
 
     def render(
         self,
@@ -68,33 +72,40 @@ class ChatTemplate:
         variables: Mapping[str, object] | None = None,
         tools: Sequence[Turn] = (),
         add_generation_prompt: bool = True,
+        fit: Fit | None = None,
     ) -> str:
-        """The text for `encode_rendered`, in which the client's control tokens are still bracketed."""
-        if self._template is None:
+        """The text for `encode_rendered`, in which the client's control tokens are still bracketed.
+
+        `fit` rewrites the messages and the tools after that bracketing, so the markers that it adds are real tokens.
+        """
+        if not self.is_usable:
             raise PromptError(f"{self._problem}; send a prompt to /v1/completions or /generate instead")
         fence = _Fence()
-        fixed = {
-            "messages": [
-                fence(message, self._assistant_control if message["role"] == "assistant" else self._control)
-                for message in messages
-            ],
-            "tools": fence(tools, self._control) or None,
-            "add_generation_prompt": add_generation_prompt,
-            "documents": None,
-        }
+        turns = [
+            fence(message, self._assistant_control if message["role"] == "assistant" else self._control)
+            for message in messages
+        ]
+        tools, variables = fence(tools, self._control), fence(variables or {}, self._control)
+        turns, tools = fit(turns, tools) if fit else (turns, tools)
+        fixed = {"messages": turns, "tools": tools or None, "add_generation_prompt": add_generation_prompt}
+        template = self._templates.get("tool_use" if tools else "default", self._templates["default"])
         try:
-            chat = self._template.render({**(variables or {}), **self._variables, **fixed})
+            chat = template.render({"documents": None, **self._variables, **variables, **fixed})
         except Exception as error:  # A template is a program, and can raise anything.
             cause = _SURROGATE.sub("", str(error))
             raise PromptError(f"the model's chat template refused them: {cause:.500}") from None
         return self._escaped.sub(f"{_OPEN}\\1{_CLOSE}", chat) if fence.count else chat
 
     def render_unfinished(
-        self, messages: Sequence[Turn], variables: Mapping[str, object] | None = None, tools: Sequence[Turn] = ()
+        self,
+        messages: Sequence[Turn],
+        variables: Mapping[str, object] | None = None,
+        tools: Sequence[Turn] = (),
+        fit: Fit | None = None,
     ) -> str:
         """Ends inside the last message, so that the model goes on with it."""
         last = {**messages[-1], "content": messages[-1]["content"] + _CUT}
-        chat, cut, rest = self.render([*messages[:-1], last], variables, tools, False).rpartition(_CUT.rstrip())
+        chat, cut, rest = self.render([*messages[:-1], last], variables, tools, False, fit).rpartition(_CUT.rstrip())
         if not cut:
             raise PromptError("the model's chat template leaves out the last message, so it cannot be continued")
         return chat if rest.startswith(" ") else chat.rstrip()  # as the template trims
@@ -165,12 +176,26 @@ def any_of(names: Iterable[str]) -> re.Pattern[str]:
     return re.compile(tree(ordered) if ordered else "(?!)")
 
 
-def _read_source(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> str:
-    path = checkpoint.folder / "chat_template.jinja"
-    source = path.read_text("utf-8") if path.is_file() else settings.get("chat_template")
-    if isinstance(source, list):
-        source = {entry["name"]: entry["template"] for entry in source}.get("default")
-    return source or ""
+def _read_sources(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> dict[str, str]:
+    """A model may have a second template, for chats with tools."""
+    listed = settings.get("chat_template") or ""
+    sources = {"default": listed} if isinstance(listed, str) else {each["name"]: each["template"] for each in listed}
+    files = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
+    for name, file in files.items():
+        if (path := checkpoint.folder / file).is_file():
+            sources[name] = path.read_text("utf-8")
+    return {name: sources[name] for name in files if sources.get(name)}
+
+
+def _read_file(path: Path) -> str:
+    data = path.read_bytes()
+    try:
+        source = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError:
+        raise ModelError(f"{path} is not UTF-8; save the chat template as that") from None
+    if "messages" not in source or source.lstrip().startswith(('{"', "{\n", "{\r")):
+        raise ModelError(f"{path} is no chat template; give a Jinja file that renders `messages`")
+    return source
 
 
 def _control_tokens(vocabulary: Vocabulary, declared: Sequence[str] | None, source: str) -> list[str]:
@@ -191,6 +216,7 @@ def _sandbox() -> jinja2.Environment:
     )
     # Jinja's own filter escapes for HTML.
     sandbox.filters["tojson"] = lambda value, **style: json.dumps(value, **{"ensure_ascii": False} | style)
+    sandbox.filters["from_json"] = json.loads
     sandbox.globals["raise_exception"] = refuse
     sandbox.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
     return sandbox

@@ -47,6 +47,11 @@ class Vocabulary:
                 spelled.append(None if name is None else self._spell(name))
         return spelled
 
+    @cached_property
+    def special_ids(self) -> dict[str, int]:
+        added = self.tokenizer.get_added_tokens_decoder().items()
+        return {token.content: id_ for id_, token in added if token.special and id_ < self.size}
+
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         if self._characters is not None and not self._characters.issuperset(text):
             raise PromptError(_describe_unknown_characters(text, self._characters))

@@ -2,13 +2,16 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from copy import copy
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 from unicodedata import east_asian_width
 
-from decoding.matching.json_strings import as_written_at, scan_strings, with_whole_escape
+from decoding.matching.json_strings import as_written_at, end_of, scan_strings, with_whole_escape
+from decoding.matching.marks import Find, find_across_marks
 from decoding.matching.search import ListSearch
-from decoding.matching.spans import Span, Status
+from decoding.matching.spans import Search, Span, Status
+from decoding.parts.syntax import Syntax
+from decoding.parts.views import NOTHING, Before, View, Views
 from decoding.rules.rule import Hit, Rule
 
 LEAST_TELLING_LETTERS = 4
@@ -58,16 +61,32 @@ def settled(findings: Iterable[Finding]) -> list[Finding]:
     return [Finding(span._replace(status=Status.CERTAIN), rule) for span, rule in findings if span.is_match]
 
 
+class _Found(NamedTuple):
+    span: Span
+    json_text: str | None = None  # the JSON that holds it, if a replacement must be written as that
+    json_start: int = 0
+
+
 class Scanner:
     """Remembers its searches, since steering and the guard ask about the same texts."""
 
-    def __init__(self, rules: Sequence[tuple[Rule, ListSearch]] = (), lead: str = "", in_json: bool = False) -> None:
-        """`lead` is the end of a prompt that can begin a match. `in_json` keeps matches within JSON's strings."""
+    def __init__(
+        self,
+        rules: Sequence[tuple[Rule, ListSearch]] = (),
+        lead: str = "",
+        in_json: bool = False,
+        syntax: Syntax | None = None,
+    ) -> None:
+        """`lead` is the end of a prompt that can begin a match. `in_json` keeps matches within JSON's strings.
+
+        With a `syntax`, each part of the text is searched apart, as the reader will get it.
+        """
         self.rules = [(rule, search) for rule, search in rules if search.reads_text]
-        self.lead, self.in_json = lead, in_json
+        self.lead, self.in_json, self.syntax = lead, in_json, syntax
         blocking = [search for rule, search in self.rules if rule.action != "report"]
         self._is_blocked = cache(lambda replacement: any(search.matches(replacement) for search in blocking))
-        self._found: dict[tuple[ListSearch, str, int], list[Span]] = {}
+        self._found: dict[tuple[ListSearch, str, int, Before], list[_Found]] = {}
+        self._views: dict[tuple[str, Before], Views] = {}
 
     def __bool__(self) -> bool:
         return bool(self.rules)
@@ -80,25 +99,76 @@ class Scanner:
 
     def forget(self) -> None:
         self._found.clear()
+        self._views.clear()
 
-    def scan(self, text: str, since: int) -> list[Finding]:
+    def scan(self, text: str, since: int, before: Before = NOTHING) -> list[Finding]:
         """Every match that ends after `since`, and every place where more text could complete one."""
+        findings = []
+        for rule, search in self.rules:
+            if (found := self._found.get(key := (search, text, since, before))) is None:
+                self._found[key] = found = self._find(search.scan, text, since, before)
+            findings += [Finding(each.span, self._as_written(rule, each)) for each in found]
+        return findings
+
+    def spans(self, search: Search, text: str, since: int) -> list[Span]:
+        """Reads the text as `scan` does, with another search."""
+        return [each.span for each in self._find(search, text, since, NOTHING)]
+
+    def scan_after(self, before: Before, text: str) -> list[Finding]:
+        """Places are counted in `text`, which goes on from `before`."""
+        if self.syntax:
+            return [each.counted_from(0) for each in self.scan(text, 0, before)]
+        return [each.counted_from(len(before.text)) for each in self.scan(before.text + text, len(before.text))]
+
+    def followed(self, before: Before, text: str, length: int) -> Before:
+        """What must be remembered once `text` has come too. That is about `length` characters."""
+        if self.syntax:
+            return self._views_of(self.syntax, text, before).as_before(length)
+        return Before(end_of(before.text + text, length))
+
+    def _views_of(self, syntax: Syntax, text: str, before: Before) -> Views:
+        if (views := self._views.get((text, before))) is None:
+            self._views[text, before] = views = Views(syntax, text, before)
+        return views
+
+    def _find(self, search: Search, text: str, since: int, before: Before) -> list[_Found]:
+        if not self.syntax:
+            spans = find_across_marks(_reading(search, self.lead, self.in_json), text, since)
+            return [_Found(span, text if self.in_json else None, span.start) for span in spans]
+        views = self._views_of(self.syntax, text, before)
+        unfinished = (view for view in views.decided if view.is_open or view.source_end > since)
+        found = [each for view in unfinished for each in self._find_in(view, search, since, len(text))]
+        if views.unread_from < len(text):  # It may be a marker or text, so it waits.
+            known = {each.span[:2] for each in found if each.span.is_match}
+            if_ended = self._find_in(views.if_ended, search, since, len(text)) if views.if_ended else []
+            found += [
+                each._replace(span=each.span._replace(status=Status.MAY_BE_EXCUSED))
+                for each in if_ended
+                if each.span.is_match and each.span[:2] not in known
+            ]
+            found.append(_Found(Span(views.unread_from, len(text), Status.OPENING)))
+        return found
+
+    def _find_in(self, view: View, search: Search, since: int, length: int) -> list[_Found]:
+        kind = view.part.kind
+        is_json = kind == "arguments" or (
+            kind == "content" and self.syntax is not None and self.syntax.has_fixed_answer
+        )
+        find = partial(find_across_marks, _reading(search, self.lead * (view.part.number == 0), is_json))
         return [
-            Finding(span, self._as_written(rule, text, span))
-            for rule, search in self.rules
-            for span in self._spans(search, text, since)
+            _Found(span, view.text if is_json and not view.is_raw_at(start) else None, start)
+            for span, start in view.find(find, since, length)
         ]
 
-    def _spans(self, search: ListSearch, text: str, since: int) -> list[Span]:
-        if (spans := self._found.get((search, text, since))) is None:
-            if self.in_json:
-                spans = scan_strings(search, text, since, self.lead)
-            else:
-                spans = [with_whole_escape(span, text) for span in search.scan(text, since, self.lead)]
-            self._found[search, text, since] = spans
-        return spans
-
-    def _as_written(self, rule: Rule, text: str, span: Span) -> Rule:
-        if rule.action == "auto" and span.is_match and self._is_blocked(rule.replacement):
+    def _as_written(self, rule: Rule, found: _Found) -> Rule:
+        if rule.action == "auto" and found.span.is_match and self._is_blocked(rule.replacement):
             rule = rule._replace(replacement=LETTERLESS_REPLACEMENT)
-        return rule._replace(replacement=as_written_at(rule.replacement, text, span.start)) if self.in_json else rule
+        if found.json_text is None:
+            return rule
+        return rule._replace(replacement=as_written_at(rule.replacement, found.json_text, found.json_start))
+
+
+def _reading(search: Search, lead: str, is_json: bool) -> Find:
+    if is_json:
+        return lambda text, since: scan_strings(search, text, since, lead)
+    return lambda text, since: [with_whole_escape(span, text) for span in search(text, since, lead)]

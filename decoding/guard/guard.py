@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 from decoding.guard.editing import Edited, edit
 from decoding.guard.findings import Finding, Scanner, settled
-from decoding.matching.json_strings import end_of
+from decoding.matching.marks import unmarked
+from decoding.parts.views import NOTHING, Before
 from decoding.rules.rule import Action, Hit
 
 CONTEXT = 4000
@@ -21,9 +22,9 @@ CONTEXT = 4000
 
 class GuardState(NamedTuple):
     held: str = ""  # given to the guard and not yet sent
-    sent: tuple[str, str, str] = ("", "", "")  # the end of the sent text, as each pass read it
+    sent: tuple[Before, Before, Before] = (NOTHING,) * 3  # the end of the sent text, as each pass read it
     source_length: int = 0  # of all the sent text, as it was given
-    shown_length: int = 0  # and as the reader got it
+    shown_length: int = 0  # and as the reader got it, with no marks
 
 
 class End(NamedTuple):
@@ -129,8 +130,10 @@ class Guard:
                 continue
             release = Release(text, self._hits(draft, at, text))
             read = draft.source[:at], draft.operator.text[: draft.operator.place(at)], text
-            first, second, third = (end_of(before + new, CONTEXT) for before, new in zip(state.sent, read, strict=True))
-            lengths = state.source_length + at, state.shown_length + shown
+            first, second, third = (
+                self._operator.followed(*each, CONTEXT) for each in zip(state.sent, read, strict=True)
+            )
+            lengths = state.source_length + at, state.shown_length + len(unmarked(text))
             self.state = GuardState(draft.source[at:], (first, second, third), *lengths)
             return release
         return Release()
@@ -148,10 +151,7 @@ class Guard:
         return Release(text, self._hits(draft, end.at, text), is_stopped)
 
     def _scan(self, scanner: Scanner, pass_: int, text: str) -> list[Finding]:
-        if not scanner:
-            return []
-        before = self.state.sent[pass_]
-        return [each.counted_from(len(before)) for each in scanner.scan(before + text, len(before))]
+        return scanner.scan_after(self.state.sent[pass_], text) if scanner else []
 
     def _check(self, text: str, has_ended: bool = False) -> Edited:
         """The third pass. A match ends the text with no message."""
@@ -174,7 +174,9 @@ class Guard:
     def _hits(self, draft: Draft, end: int, text: str) -> tuple[Hit, ...]:
         state = self.state
         return tuple(
-            hit._replace(at=state.shown_length + hit.at, source_at=state.source_length + hit.source_at)
+            hit._replace(
+                at=state.shown_length + len(unmarked(text[: hit.at])), source_at=state.source_length + hit.source_at
+            )
             for hit in sorted(draft.hits, key=lambda hit: (hit.at, hit.source_at))
             if hit.source_at < end and hit.at <= len(text)
         )

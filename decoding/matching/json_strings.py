@@ -3,17 +3,16 @@
 import json
 import re
 
-from decoding.matching.search import ListSearch
-from decoding.matching.spans import Span, Status
+from decoding.matching.spans import Search, Span, Status
 
 _OPEN_STRING = re.compile(r'(?:^|[{\[,:])\s*"(?:[^"\\\n]|\\.)*(?P<escape>\\)?\Z')
 _ESCAPED = re.compile(r'["\\/bfnrt]|u[0-9a-fA-F]{4}')
 _REST_OF_STRING = re.compile(r'(?:[^"\\\n]|\\.)*(?=")')
 
 
-def scan_strings(search: ListSearch, text: str, since: int, lead: str) -> list[Span]:
-    r"""As `ListSearch.scan`, but `key=\S+` ends with its string, and the `n` of `\n` begins no match."""
-    spans = search.scan(text, since, lead)
+def scan_strings(search: Search, text: str, since: int, lead: str) -> list[Span]:
+    r"""As the search, but `key=\S+` ends with its string, and the `n` of `\n` begins no match."""
+    spans = search(text, since, lead)
     others = [span for span in spans if span.source != "pattern"]
     kept = []
     for span in sorted((span for span in spans if span.source == "pattern"), key=lambda span: span.start):
@@ -22,7 +21,7 @@ def scan_strings(search: ListSearch, text: str, since: int, lead: str) -> list[S
             continue
         rest = _REST_OF_STRING.match(text, span.start) if string else None
         if rest and since < rest.end() < span.end:
-            inner = [each for each in search.scan(text[: rest.end()], since, lead) if each.is_match]
+            inner = [each for each in search(text[: rest.end()], since, lead) if each.is_match]
             # A pattern that needs the quotes to match keeps its whole match, so that no part of it gets out.
             if any(each.start == span.start and each.source == "pattern" for each in inner):
                 after = scan_strings(search, text, rest.end(), lead)

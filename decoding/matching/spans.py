@@ -36,6 +36,10 @@ class Span(NamedTuple):
         return self.start < other.end and other.start < self.end
 
 
+Search = Callable[[str, int, str], list[Span]]
+"""Takes a text, a place in it and a lead, as `ListSearch.scan` does."""
+
+
 def excuse(spans: Iterable[Span], allowed: list[Span], may_excuse: Callable[[Span, Span], bool]) -> list[Span]:
     """Drops each match that lies within an allowed phrase, and marks those that still might."""
     kept = []

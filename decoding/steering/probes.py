@@ -7,7 +7,7 @@ bias are suspended along it, and whatever part of it the row writes counts as th
 """
 
 from decoding.guard.findings import Finding
-from decoding.guard.stop_strings import find_stops
+from decoding.guard.stop_strings import StopStrings
 from decoding.rules.rule import REQUEST
 from decoding.sampling.logprobs import Distribution
 from decoding.spec import MOST_LOOKAHEAD, Options, TaskSpec
@@ -88,15 +88,15 @@ def _completes_a_stop(row: Row, grown: Row, options: Options, steering: Steering
     """Whether the token after `row` completes a stop string that the reader would see."""
     if not options.stop or len(row.ids) < options.min_tokens:
         return False
-    text = row.text + grown.held[len(row.held)].text
-    if not find_stops(text, len(row.text), options.stop):
+    text, stops = row.text + grown.held[len(row.held)].text, StopStrings(options.stop, options.syntax)
+    if not stops.find(text, len(row.text)):
         return False
     findings = steering.hidden(grown) + steering.findings(grown) + known_matches(grown, grown.text, 0)
     hidden = (
         each.span for each in findings if each.span.is_match and (each.rule.hides or steering.is_sure(grown, each))
     )
     text = blanked(text, (span[:2] for span in hidden))
-    return any(_may_stop_at(grown, start, steering) for start in find_stops(text, len(row.text), options.stop))
+    return any(_may_stop_at(grown, start, steering) for start in stops.find(text, len(row.text)))
 
 
 def _may_stop_at(row: Row, start: int, steering: Steering) -> bool:

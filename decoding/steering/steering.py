@@ -5,11 +5,15 @@ that nothing which they do depends on hidden text.
 """
 
 from collections.abc import Sequence
+from functools import partial
 
 from decoding.arrays import Ids, Masked
 from decoding.guard.findings import Finding, Scanner, settled
 from decoding.matching.budget import check_budget
+from decoding.matching.readings import Finder
+from decoding.matching.search import ListSearch
 from decoding.matching.spans import Span, Status
+from decoding.parts.syntax import Syntax
 from decoding.rules.rule import Hit, Rule
 from decoding.sampling.logprobs import Distribution
 from decoding.sampling.penalties import untimely_end_tokens
@@ -45,6 +49,7 @@ class Steering:
         lead: str = "",
         grammar: Grammar | None = None,
         prompt_words: int = 0,
+        syntax: Syntax | None = None,
     ) -> None:
         self.lexicon, self.grammar, self._lead, self._prompt_words = lexicon, grammar, lead, prompt_words
         self._id_rules = [(rule, compiled.token_ids) for rule, compiled in rules if len(compiled.token_ids)]
@@ -52,7 +57,7 @@ class Steering:
         self.steers_text, self.steers = bool(self._steered), bool(self._steered or self._id_rules)
         self.has_auto = any(rule.action == "auto" for rule, _ in self._steered)
 
-        every = Scanner(rules, lead, in_json=grammar is not None)
+        every = Scanner(rules, lead, in_json=grammar is not None, syntax=syntax)
         self.operator = every.only(lambda rule: rule.is_operators)
         self.request = every.only(lambda rule: not rule.is_operators)
         self.blocks_text = any(rule.action != "report" for rule, _ in every.rules)
@@ -218,8 +223,8 @@ class Steering:
             entries = tuple(hit.entry for hit in row.stepped_in if hit[:2] == (rule.name, rule.action) and hit.entry)
             if entries and may_rewind(row, rule):
                 if (key := (rule.name, entries, text, since)) not in self._near_misses:
-                    spans = list(near_misses(entries, self.lexicon.match_accents).scan(text, since, self._lead))
-                    self._near_misses[key] = search.without_allowed(spans, text, since, self._lead)
+                    finder = near_misses(entries, self.lexicon.match_accents)
+                    self._near_misses[key] = scanner.spans(partial(_unless_allowed, finder, search), text, since)
                 findings += [Finding(span._replace(source="near miss"), rule) for span in self._near_misses[key]]
         if not self.has_auto or all(each.is_opening for each in findings):
             return findings
@@ -249,6 +254,10 @@ class Steering:
 
 def is_maskable(finding: Finding) -> bool:
     return finding.span.source in ("phrase", "near miss", "protected")
+
+
+def _unless_allowed(finder: Finder, search: ListSearch, text: str, since: int, lead: str) -> list[Span]:
+    return search.without_allowed(list(finder.scan(text, since, lead)), text, since, lead)
 
 
 def _by_action(scanner: Scanner) -> tuple[Scanner, Scanner]:

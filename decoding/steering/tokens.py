@@ -3,6 +3,7 @@
 import codecs
 from collections.abc import Sequence
 
+from decoding.matching.marks import mark_of, unmarked
 from decoding.spec import Options
 from decoding.state import Ending, Row, Token, text_of
 from decoding.steering.grammar import Grammar
@@ -21,6 +22,8 @@ def extend(row: Row, token: Token | int, lexicon: Lexicon) -> Row:
     token = Token(token, 0.0, False, ()) if isinstance(token, int) else token
     is_end = token.id in lexicon.end_token_ids
     added, pending = spell(row.pending, b"" if is_end else lexicon.token_bytes[token.id])
+    if not (is_end or pending or lexicon.token_bytes[token.id]):
+        added = mark_of(token.id)
     sureness = 1.0 if row.sure is None else row.sure.get(token.id, 0.0)
     token = token._replace(text=added, pending_before=row.pending, is_partial=bool(pending), sureness=sureness)
     ids, held = (*row.ids, token.id), (*row.held, token)
@@ -38,7 +41,7 @@ def ending_at(row: Row, options: Options, grammar: Grammar | None, is_hidden: bo
     is_stop_token = last.id in options.stop_token_ids and (not grammar or grammar.is_complete(row.choice, row.ids[:-1]))
     # A stop token inside a hidden match does not end the reply, unless the grammar has no other use for it.
     if is_stop_token and not (is_hidden and (not grammar or grammar.fits(row.choice, row.ids))):
-        return stop._replace(characters=len(row.text) - len(last.text)), not (last.text or last.is_partial)
+        return stop._replace(characters=len(row.text) - len(last.text)), not (unmarked(last.text) or last.is_partial)
     if grammar and grammar.is_finished(row.choice, row.ids):
         return stop, True
     return stop._replace(reason="length") if len(row.ids) >= options.max_tokens else None, False

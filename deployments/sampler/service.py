@@ -81,7 +81,7 @@ class SamplerService:
         grammar = Grammar(self._grammars, source, task.spec) if source else None
         rules = list(zip(task.rules, filter(None, found), strict=True))
         kind = CheckingSteering if isinstance(task.steps, Observed) else Steering
-        steering = kind(self.lexicon, rules, task.spec.lead, grammar, task.spec.prompt_words)
+        steering = kind(self.lexicon, rules, task.spec.lead, grammar, task.spec.prompt_words, task.spec.options.syntax)
         work = task, steering, operator_digest, bool(own)
         if is_aside := any(digest in sent for digest in own):
             outcome, seconds = await asyncio.get_running_loop().run_in_executor(self._side_thread, _decide, *work)

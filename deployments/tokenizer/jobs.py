@@ -7,6 +7,8 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+from decoding.matching.marks import mark_of
+from decoding.parts.syntax import Start
 from decoding.rules.blocklist import Blocklist
 from decoding.spec import MOST_LOOKAHEAD, Options, TaskSpec
 from decoding.state import State
@@ -14,9 +16,8 @@ from deployments.messages import Job, Task
 from deployments.settings import Settings
 from deployments.tokenizer.chat.checker import Checker
 from deployments.tokenizer.chat.dialect import ChatStyle, Dialect
-from deployments.tokenizer.chat.grammar import grammar_of
-from deployments.tokenizer.chat.layout import Layout, Thinking
-from deployments.tokenizer.chat.requirements import requirements_of
+from deployments.tokenizer.chat.grammar import Structures
+from deployments.tokenizer.chat.layout import Layout
 from deployments.tokenizer.errors import ApiError, bad_field
 from deployments.tokenizer.http.fields import MOST_ROWS, Decoding
 from deployments.tokenizer.http.message_fields import Message, turns_of
@@ -38,7 +39,7 @@ class Prompt(NamedTuple):
     ids: list[int]
     text: str | None  # None where a new message begins, so that the prompt cannot begin a phrase
     system_messages: tuple[str, ...] = ()
-    thinking: Thinking = "none"
+    start: Start = "content"
 
 
 class Translator:
@@ -46,17 +47,12 @@ class Translator:
         self.settings = settings
         self.vocabulary = Vocabulary(checkpoint)
         self.dialect, self.checker = Dialect(settings, checkpoint, self.vocabulary), Checker()
-        self.chat = self.dialect.template
+        self.chat, self._structure_of = self.dialect.template, Structures(self.checker)
         self.context_length = settings.context_length(checkpoint.architecture)
         self.slides = checkpoint.architecture.slides
         self.token_bytes = [spelling or b"" for spelling in self.vocabulary.token_bytes]
         self.text_limit = text_limit(self.context_length)
-        self.special_ids = {
-            token.content: id_
-            for id_, token in self.vocabulary.tokenizer.get_added_tokens_decoder().items()
-            if token.special and self.vocabulary.has_token(id_)
-        }
-        self._special_names = any_of(self.special_ids)
+        self._special_names = any_of(self.vocabulary.special_ids)
 
     def check_model(self, name: str | None) -> None:
         if name not in (None, self.settings.name, self.settings.model):
@@ -94,10 +90,10 @@ class Translator:
         turns = turns_of(messages)
         system = tuple(turn["content"] for turn in turns if turn["role"] == "system")
         with _blaming("messages"):
-            chat, thinking = self.dialect.render(turns, style)
+            chat, start = self.dialect.render(turns, style)
             ids = encode_within(self.text_limit, [chat], self.chat.encode_rendered, kept_tokens)(chat)
         begun = turns[-1]["content"] if chat[-1:].isspace() else turns[-1]["content"].rstrip()
-        return Prompt("messages", ids, begun if style.continues else None, system, thinking)
+        return Prompt("messages", ids, begun if style.continues else None, system, start)
 
     def fitted(self, prompt: Prompt, fields: Decoding) -> Prompt:
         """As the model will read it."""
@@ -118,7 +114,8 @@ class Translator:
         layout: Layout | None = None,
     ) -> Job:
         """`prompts` are already fitted. `alternatives` is None for a reply without log-probabilities."""
-        options = self._options(fields, alternatives)
+        layout = layout or Layout(fields.answer)
+        options = self._options(fields, alternatives, layout)
         if len(prompts) * options.rows > MOST_ROWS:
             rows = f"{len(prompts)} prompts of {options.rows} rows each"
             raise bad_field("prompt", f"{rows} are more than the {MOST_ROWS} rows that a request may have")
@@ -141,9 +138,8 @@ class Translator:
         if sum(map(len, system_messages)) > self.text_limit:  # Truncation does not shorten what a policy protects.
             raise bad_field("messages", f"the system messages have more than {self.text_limit:,} characters")
         rules = request_rules(fields, self.settings.match_accents)
-        if grammar := grammar_of(layout := layout or Layout(fields.answer), self.checker):
-            required = requirements_of(layout)
-            specs = [replace(spec, options=replace(spec.options, grammar=grammar, required=required)) for spec in specs]
+        structure = self._structure_of(layout)._asdict()
+        specs = [replace(spec, options=replace(spec.options, **structure)) for spec in specs]
         tasks = {
             index: Task(tuple(prompt.ids), spec, State.start(spec.options))
             for index, (prompt, spec) in enumerate(zip(prompts, specs, strict=True))
@@ -155,7 +151,7 @@ class Translator:
             system=Blocklist.of(protected=system_messages),
             stream=fields.stream,
             scores_prompts=scores_prompts,
-            may_shorten=not fields.lengths,
+            may_shorten=fields.lowers_its_length or not fields.lengths,
             echoes=echoes,
             reply_entries=entries,
         )
@@ -166,6 +162,8 @@ class Translator:
         name, wanted = next(iter(fields.lengths.items()), ("max_tokens", max(min(default, room), 1)))
         if not fields.lengths:
             wanted = min(max(wanted, fields.min_tokens), most)
+        elif fields.lowers_its_length:
+            wanted = min(wanted, most, max(room, 1))
         if wanted > most:
             raise bad_field(name, f"it is {wanted}, and this server allows at most {most}; its --max-tokens sets that")
         if wanted == 0 and not echo:
@@ -187,10 +185,14 @@ class Translator:
         )
         return ApiError(400, message, param or prompt.place.partition("[")[0], "context_length_exceeded")
 
-    def _options(self, fields: Decoding, alternatives: int | None) -> Options:
+    def _options(self, fields: Decoding, alternatives: int | None, layout: Layout) -> Options:
         self.check_ids("stop_token_ids", fields.stop_token_ids)
         # A special token adds no text, so a stop string that names one could never be found in the text.
-        named = [self.special_ids[name] for stop in fields.stops for name in self._special_names.findall(stop)]
+        named = [
+            self.vocabulary.special_ids[name] for stop in fields.stops for name in self._special_names.findall(stop)
+        ]
+        if thinking := layout.syntax.thinking:  # Stop strings end only the answer.
+            named = [token for token in named if mark_of(token) not in thinking.opener + thinking.closer]
         return Options(
             max_tokens=0,
             temperature=fields.temperature,

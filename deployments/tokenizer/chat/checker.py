@@ -16,11 +16,13 @@ from typing import Any
 from cachetools import LRUCache
 
 from deployments.tokenizer.chat import checker_process
+from deployments.tokenizer.chat.lark import Ladder
 from deployments.tokenizer.errors import bad_field
 
 VERDICTS_KEPT = 1024
+MOST_SECONDS, SECONDS_PER_LADDER, SECONDS_PER_CHARACTER = 0.15, 0.002, 5e-6  # of processor time
 TOO_COSTLY = (
-    f"it is too costly: compiling it needs more than {checker_process.MOST_SECONDS} s or "
+    f"it is too costly: compiling it needs more than {MOST_SECONDS} s or "
     f"{checker_process.MOST_BYTES // 2**20} MiB, or its references go too deep; make it simpler"
 )
 
@@ -31,19 +33,32 @@ class Checker:
         self._process: subprocess.Popen[bytes] | None = None
         self._verdicts: LRUCache[bytes, list[Any]] = LRUCache(VERDICTS_KEPT)
 
-    def check(self, rules: Sequence[tuple[str, str]]) -> None:
-        """Each rule comes with its place in the request. Raises `ApiError` for the first that cannot be followed."""
-        if not rules:
-            return
-        question = json.dumps([rule for _, rule in rules]).encode() + b"\n"
+    def check(self, ladders: Sequence[Ladder]) -> None:
+        """Raises `ApiError` for the first that has no step which llguidance can follow."""
+        for ladder, (_, problem) in zip(ladders, self.climb(ladders), strict=True):
+            if problem:
+                raise bad_field(ladder.place, problem)
+
+    def check_whole(self, place: str, source: str) -> None:
+        """For a grammar whose ladders have been climbed, so that its cost only grows with its length."""
+        ((_, problem),) = self.climb([Ladder(place, (source,))], MOST_SECONDS + SECONDS_PER_CHARACTER * len(source))
+        if problem:
+            raise bad_field(place, problem)
+
+    def climb(self, ladders: Sequence[Ladder], seconds: float = 0) -> list[tuple[int, str]]:
+        """For each, its first step that llguidance can follow, or else what is wrong with its last."""
+        if not ladders:
+            return []
+        seconds = seconds or MOST_SECONDS + min(SECONDS_PER_LADDER * len(ladders), MOST_SECONDS)
+        question = json.dumps([seconds, [ladder.steps for ladder in ladders]]).encode() + b"\n"
         key = sha256(question).digest()
         with self._lock:
-            if verdict := self._verdicts.get(key) or self._ask(question):
-                self._verdicts[key] = verdict  # A time-out is not kept, since a busy moment can cause one.
-        index, problem = verdict or (-1, TOO_COSTLY)
-        if problem:
-            place = rules[index][0] if index >= 0 or len(rules) == 1 else rules[0][0].partition("[")[0]
-            raise bad_field(place, problem)
+            if verdicts := self._verdicts.get(key) or self._ask(question):
+                self._verdicts[key] = verdicts  # A time-out is not kept, since a busy moment can cause one.
+        if not verdicts:
+            places = {ladder.place for ladder in ladders}
+            raise bad_field(ladders[0].place if len(places) == 1 else ladders[0].place.partition("[")[0], TOO_COSTLY)
+        return [(step, problem) for step, problem in verdicts]
 
     def close(self) -> None:
         if self._process:

@@ -1,11 +1,12 @@
-"""Rewrites a chat's tools, calls and results into what a model's template can take."""
+"""Rewrites of a chat, each for templates that would otherwise refuse some message or leave it out."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from hashlib import sha256
 from itertools import groupby
 
-from deployments.tokenizer.chat.formats import HERMES, ToolFormat
+from decoding.parts.formats import CallFormat, Thinking
+from deployments.tokenizer.chat.notation import written_calls
 from model.chat import Turn
 
 INSTRUCTIONS = """You can call these functions:
@@ -14,79 +15,195 @@ INSTRUCTIONS = """You can call these functions:
 </tools>
 
 To call a function, reply in this form:
-<tool_call>
-{{"name": "the function's name", "arguments": {{"an argument's name": "its value"}}}}
-</tool_call>
+{call}
 Never guess what a function would return: call it. When the functions have returned all that the user asked for, \
 tell the user the answer in a plain sentence."""
+_EXAMPLE = {"name": "the function's name", "arguments": {"an argument's name": "its value"}}
 # Results have no tags, since a model that was not trained on them copies the tags and makes up the next result.
 RESULT = "The function {name} returned: {content}"
 
-
-def fitted(turns: Sequence[Turn], format_: ToolFormat) -> Sequence[Turn]:
-    """For a template that writes calls itself."""
-    if format_.id_length:
-        turns = [_with_short_ids(turn, format_.id_length) for turn in turns]
-    return turns if format_.between else _one_call_a_turn(turns)
+Turns = list[Turn]
+Rewrite = Callable[[Turns], Turns]
 
 
-def as_plain_turns(turns: Sequence[Turn], tools: Sequence[Turn], has_system: bool) -> Sequence[Turn]:
-    """For a template without tools: they go in the system message, calls become Hermes text, and results prose."""
-    names: dict[str, str] = {}  # by id, which a client may use again in a later turn
-    plain: list[Turn] = []
-    for is_result, group in groupby(turns, lambda turn: turn["role"] == "tool"):
-        if is_result:
-            results = (
-                RESULT.format(name=names.get(turn.get("tool_call_id", ""), "call"), content=turn["content"])
-                for turn in group
-            )
+def with_matched_results(turns: Turns, ids: str) -> Turns:
+    """Many templates show no ids, so results are put in their calls' order. `ids` is as in `CallFormat`."""
+    matched: Turns = []
+    for turn, results in _with_results(turns):
+        calls = turn.get("tool_calls", [])
+        numbers = {call["id"]: number for number, call in reversed(list(enumerate(calls)))}
+        renamed = [call | {"id": _id_for(call, number, ids)} for number, call in enumerate(calls)]
+        matched += [{**turn, "tool_calls": renamed}] if calls else [turn] if turn else []
+        if len(numbers) == len(calls):
+            results = sorted(results, key=lambda result: numbers.get(result.get("tool_call_id"), len(calls)))
+        for index, result in enumerate(results):
+            id_ = result.get("tool_call_id", "")
+            number = numbers.get(id_, index) if len(numbers) == len(calls) else index
+            if number < len(calls) and (id_ in numbers or not id_):
+                result = {"name": calls[number]["function"]["name"], **result, "tool_call_id": renamed[number]["id"]}
+            else:
+                result = {**result, "tool_call_id": _short(id_) if ids == "short" else id_, "is_stray": True}
+            matched.append(result)
+    return matched
+
+
+def with_results_as_prose(turns: Turns, only_strays: bool = False) -> Turns:
+    """A stray result follows no call of its own."""
+    plain: Turns = []
+    for is_prose, group in groupby(
+        turns, lambda turn: turn["role"] == "tool" and ("is_stray" in turn or not only_strays)
+    ):
+        if is_prose:
+            results = (RESULT.format(name=turn.get("name", "call"), content=turn["content"]) for turn in group)
             plain.append({"role": "user", "content": "\n".join(results)})
         else:
-            for turn in group:
-                names |= {call["id"]: call["function"]["name"] for call in turn.get("tool_calls", ())}
-                plain.append(_with_calls_as_text(turn))
-    if not tools:
-        return plain
-    instructions = INSTRUCTIONS.format(tools="\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools))
-    first, *rest = plain
-    if first["role"] == "system":
-        return [{**first, "content": f"{first['content']}\n\n{instructions}"}, *rest]
-    if has_system:
-        return [{"role": "system", "content": instructions}, *plain]
-    return [{**first, "content": f"{instructions}\n\n{first['content']}"}, *rest]
+            plain += group
+    return plain
 
 
-def _with_calls_as_text(turn: Turn) -> Turn:
-    if "tool_calls" not in turn:
-        return turn
-    calls = [json.dumps(call["function"], ensure_ascii=False) for call in turn["tool_calls"]]
-    lines = [turn["content"], *(f"{HERMES.opener}\n{call}\n{HERMES.after[0]}" for call in calls)]
-    others = {key: value for key, value in turn.items() if key != "tool_calls"}
-    return others | {"content": "\n".join(filter(None, lines))}
+def with_calls_as_text(turns: Turns, format_: CallFormat) -> Turns:
+    def as_text(turn: Turn) -> Turn:
+        calls = written_calls(turn["tool_calls"], format_, follows_text=bool(turn["content"]))
+        others = {key: value for key, value in turn.items() if key != "tool_calls"}
+        return others | {"content": "\n".join(filter(None, [turn["content"], calls]))}
+
+    turns = with_one_call_a_turn(turns) if format_.between is None else turns
+    return [as_text(turn) if "tool_calls" in turn else turn for turn in turns]
 
 
-def _with_short_ids(turn: Turn, length: int) -> Turn:
-    def short(id_: str) -> str:
-        return id_ if len(id_) == length and id_.isalnum() else sha256(id_.encode()).hexdigest()[:length]
+def with_instructions(turns: Turns, tools: Sequence[Turn], format_: CallFormat) -> Turns:
+    """For a template that does not show tools."""
+    listed = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
+    text = INSTRUCTIONS.format(tools=listed, call=written_calls([{"id": "a1B2c3D4e", "function": _EXAMPLE}], format_))
+    count = next((at for at, turn in enumerate(turns) if turn["role"] != "system"), len(turns))
+    return [*with_runs_joined([*turns[:count], {"role": "system", "content": text}]), *turns[count:]]
 
-    if "tool_calls" in turn:
-        return {**turn, "tool_calls": [call | {"id": short(call["id"])} for call in turn["tool_calls"]]}
-    return {**turn, "tool_call_id": short(turn.get("tool_call_id", ""))} if turn["role"] == "tool" else turn
+
+def with_arguments_as_objects(turns: Turns) -> Turns:
+    """Arguments that a limit cut short are still text."""
+    return _with_arguments(turns, lambda given: given if isinstance(given, dict) else {"arguments": given})
 
 
-def _one_call_a_turn(turns: Sequence[Turn]) -> list[Turn]:
-    """Each call after a turn's first gets a turn of its own, just before its result."""
-    split: list[Turn] = []
-    waiting: list[Turn] = []  # calls
+def with_arguments_as_text(turns: Turns) -> Turns:
+    return _with_arguments(
+        turns, lambda given: given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)
+    )
 
-    def alone(call: Turn) -> Turn:
-        return {"role": "assistant", "content": "", "tool_calls": [call]}
 
+def with_names_in_the_text(turns: Turns) -> Turns:
+    """Only users' names, since a model would copy one from its own turns."""
+    is_named = (turn["role"] == "user" and "name" in turn for turn in turns)
+    return [
+        {**turn, "content": f"{turn['name']}: {turn['content']}"} if has_name else turn
+        for turn, has_name in zip(turns, is_named, strict=True)
+    ]
+
+
+def with_thinking_under(turns: Turns, key: str) -> Turns:
+    return [{**turn, key: turn["reasoning_content"]} if "reasoning_content" in turn else turn for turn in turns]
+
+
+def with_thinking_in_the_text(turns: Turns, thinking: Thinking) -> Turns:
+    """Only since the last question, as the templates that show thinking do."""
+    asked = max((at for at, turn in enumerate(turns) if turn["role"] == "user"), default=0)
+    return turns[:asked] + [
+        {**turn, "content": f"{thinking.opener}\n{turn['reasoning_content']}\n{thinking.closer}\n{turn['content']}"}
+        if "reasoning_content" in turn
+        else turn
+        for turn in turns[asked:]
+    ]
+
+
+def with_one_system_message(turns: Turns) -> Turns:
+    """The first ones are joined. A later one keeps its place, as the user's."""
+    count = next((at for at, turn in enumerate(turns) if turn["role"] != "system"), len(turns))
+    return [*with_runs_joined(turns[:count]), *map(_as_the_users, turns[count:])]
+
+
+def with_no_system_message(turns: Turns) -> Turns:
+    return with_runs_joined(list(map(_as_the_users, turns)))
+
+
+def with_runs_joined(turns: Turns) -> Turns:
+    """Messages of one role in a row become one, but for results."""
+    joined: Turns = []
+    for role, group in groupby(turns, lambda turn: turn["role"]):
+        run = list(group)
+        if role == "tool" or len(run) == 1:
+            joined += run
+            continue
+        texts = {
+            key: "\n\n".join(filter(None, (turn.get(key) for turn in run))) for key in ("content", "reasoning_content")
+        }
+        extras = texts | {"tool_calls": [call for turn in run for call in turn.get("tool_calls", ())]}
+        joined.append({"role": role, "content": ""} | {key: value for key, value in extras.items() if value})
+    return joined
+
+
+def with_a_user_first(turns: Turns) -> Turns:
+    count = next((at for at, turn in enumerate(turns) if turn["role"] != "system"), len(turns))
+    is_there = count < len(turns) and turns[count]["role"] == "user"
+    return turns if is_there else [*turns[:count], {"role": "user", "content": ""}, *turns[count:]]
+
+
+def with_every_question_answered(turns: Turns) -> Turns:
+    """A user who interrupts a round of calls would otherwise speak twice with no answer between."""
+    answered: Turns = []
     for turn in turns:
-        if turn["role"] != "tool":
-            split += map(alone, waiting)
-            waiting = turn.get("tool_calls", [])[1:]
-        elif waiting and split[-1]["role"] == "tool":
-            split.append(alone(waiting.pop(0)))
-        split.append({**turn, "tool_calls": turn["tool_calls"][:1]} if "tool_calls" in turn else turn)
-    return [*split, *map(alone, waiting)]
+        if turn["role"] == "user" and answered and (answered[-1]["role"] == "tool" or "tool_calls" in answered[-1]):
+            answered.append({"role": "assistant", "content": ""})
+        answered.append(turn)
+    return answered
+
+
+def with_one_call_a_turn(turns: Turns) -> Turns:
+    """Each call after a turn's first gets a turn of its own, just before its result."""
+    split: Turns = []
+    for turn, results in _with_results(turns):
+        if len(calls := turn.get("tool_calls", [])) < 2:
+            split += [turn, *results] if turn else results
+            continue
+        for number, call in enumerate(calls):
+            split.append({**(turn if not number else {"role": "assistant", "content": ""}), "tool_calls": [call]})
+            if results and results[0]["tool_call_id"] == call["id"]:
+                split.append(results.pop(0))
+        split += results
+    return split
+
+
+def _with_results(turns: Turns) -> Iterator[tuple[Turn, Turns]]:
+    """Each turn with the results that follow it. Results that begin the chat come with an empty turn."""
+    last: Turn = {}
+    results: Turns = []
+    for turn in turns:
+        if turn["role"] == "tool":
+            results.append(turn)
+        else:
+            yield last, results
+            last, results = turn, []
+    yield last, results
+
+
+def _with_arguments(turns: Turns, change: Callable[[object], object]) -> Turns:
+    def changed(call: Turn) -> Turn:
+        return {**call, "function": call["function"] | {"arguments": change(call["function"]["arguments"])}}
+
+    return [
+        {**turn, "tool_calls": list(map(changed, turn["tool_calls"]))} if "tool_calls" in turn else turn
+        for turn in turns
+    ]
+
+
+def _as_the_users(turn: Turn) -> Turn:
+    return {**turn, "role": "user"} if turn["role"] == "system" else turn
+
+
+def _id_for(call: Turn, number: int, ids: str) -> str:
+    if ids == "numbered":
+        return f"functions.{call['function']['name']}:{number}"
+    return _short(call["id"]) if ids == "short" else str(call["id"])
+
+
+def _short(id_: str) -> str:
+    is_short = len(id_) == 9 and id_.isascii() and id_.isalnum()
+    return id_ if is_short else sha256(id_.encode(errors="surrogatepass")).hexdigest()[:9]

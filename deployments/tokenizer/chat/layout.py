@@ -1,12 +1,10 @@
-"""What a reply may consist of: thinking, then text or a constrained answer, then tool calls."""
+"""What a request asks of its reply's structure."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from deployments.tokenizer.chat.formats import HERMES, ToolFormat
+from decoding.parts.syntax import Syntax
 
-Thinking = Literal["none", "optional", "begun"]
 Schema = dict[str, Any]
 
 
@@ -14,20 +12,20 @@ class Answer(NamedTuple):
     place: str  # in the request
     kind: Literal["json", "regex", "choice"]
     value: Any
+    is_strict: bool = True  # A strict schema is enforced in full or refused, and any other as far as it can be.
 
 
 class Tool(NamedTuple):
     place: str
     name: str
     parameters: Schema
+    is_strict: bool = False
 
 
 @dataclass(frozen=True)
 class Layout:
     answer: Answer | None = None
-    thinking: Thinking = "none"
     tools: tuple[Tool, ...] = ()  # those that may be called
     must_call: bool = False
     may_call_several: bool = True
-    format: ToolFormat = HERMES
-    special_ids: Mapping[str, int] = field(default_factory=dict)  # A marker that is not among these is text.
+    syntax: Syntax = Syntax()  # noqa: RUF009  # With a call format and no tools, the reply may not begin a call.

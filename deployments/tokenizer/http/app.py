@@ -25,6 +25,7 @@ from deployments.tokenizer.http.info import info, model_card
 from deployments.tokenizer.http.openai_fields import ChatFields, CompletionFields
 from deployments.tokenizer.http.openai_responses.fields import ResponsesFields
 from deployments.tokenizer.http.openai_responses.request import responses_job
+from deployments.tokenizer.http.openai_responses.store import ItemStore
 from deployments.tokenizer.http.openai_responses.writer import ResponsesWriter
 from deployments.tokenizer.http.responses import Writer, as_api_error, error_response, respond
 from deployments.tokenizer.http.schema import openapi
@@ -53,12 +54,16 @@ PLAYGROUND_HEADERS = {"Content-Security-Policy": "default-src 'self'; img-src da
 
 
 def build_app(translator: Translator, relay: Relay, read_status: ReadStatus, keys: Keys) -> Starlette:
-    schema = cache(openapi)
+    schema, store = cache(openapi), ItemStore()
 
-    def generating(kind: type[D], plan: Callable[[Translator, D], Plan]) -> Endpoint:
+    def plan_response(fields: ResponsesFields, tenant: str | None) -> Plan:
+        job = responses_job(translator, store.resolved(tenant, fields))
+        return job, partial(ResponsesWriter, translator, fields, partial(store.keep, tenant))
+
+    def generating(kind: type[D], plan: Callable[[D, str | None], Plan]) -> Endpoint:
         async def endpoint(request: Request) -> Response:
             fields = await (body := await Body.of(request)).parse(kind)
-            job, writer = await body.run(lambda: plan(translator, fields), has_schemas=fields.needs_a_grammar)
+            job, writer = await body.run(lambda: plan(fields, request.state.tenant), has_schemas=fields.needs_a_grammar)
             request_id = request.headers.get("x-request-id", "")[:LONGEST_REQUEST_ID]
             transcript = Transcript(job.of_tenant(request.state.tenant), request_id)
             return await respond(writer(transcript), relay.follow(transcript))
@@ -89,10 +94,10 @@ def build_app(translator: Translator, relay: Relay, read_status: ReadStatus, key
         return JSONResponse(model_card(translator))
 
     guarded = {
-        ("POST", "/generate"): generating(GenerateFields, _plan_generate),
-        ("POST", "/v1/completions"): generating(CompletionFields, _plan_completion),
-        ("POST", "/v1/chat/completions"): generating(ChatFields, _plan_chat),
-        ("POST", "/v1/responses"): generating(ResponsesFields, _plan_response),
+        ("POST", "/generate"): generating(GenerateFields, partial(_plan_generate, translator)),
+        ("POST", "/v1/completions"): generating(CompletionFields, partial(_plan_completion, translator)),
+        ("POST", "/v1/chat/completions"): generating(ChatFields, partial(_plan_chat, translator)),
+        ("POST", "/v1/responses"): generating(ResponsesFields, plan_response),
         ("POST", "/tokenize"): answering(TokenizeFields, tokenize),
         ("POST", "/detokenize"): answering(DetokenizeFields, detokenize),
         ("GET", "/v1/models"): _fixed(lambda: JSONResponse({"object": "list", "data": [model_card(translator)]})),
@@ -110,22 +115,16 @@ def build_app(translator: Translator, relay: Relay, read_status: ReadStatus, key
     )
 
 
-def _plan_generate(translator: Translator, fields: GenerateFields) -> Plan:
+def _plan_generate(translator: Translator, fields: GenerateFields, _tenant: str | None) -> Plan:
     return generate_job(translator, fields), partial(GenerateWriter, translator, fields)
 
 
-def _plan_completion(translator: Translator, fields: CompletionFields) -> Plan:
+def _plan_completion(translator: Translator, fields: CompletionFields, _tenant: str | None) -> Plan:
     return completion_job(translator, fields), partial(CompletionWriter, translator, fields)
 
 
-def _plan_chat(translator: Translator, fields: ChatFields) -> Plan:
-    job, layout = chat_job(translator, fields)
-    return job, partial(ChatWriter, translator, fields, layout=layout)
-
-
-def _plan_response(translator: Translator, fields: ResponsesFields) -> Plan:
-    job, layout = responses_job(translator, fields)
-    return job, partial(ResponsesWriter, translator, fields, layout=layout)
+def _plan_chat(translator: Translator, fields: ChatFields, _tenant: str | None) -> Plan:
+    return chat_job(translator, fields), partial(ChatWriter, translator, fields)
 
 
 def _cors(origins: tuple[str, ...]) -> list[Middleware]:

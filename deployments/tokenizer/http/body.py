@@ -90,6 +90,10 @@ def validate(body: bytes | bytearray, kind: type[F]) -> F:
         raise ApiError(400, f"the body is not valid JSON: {error}", code="invalid_json") from None
     if not isinstance(given, dict):
         raise ApiError(400, "the body must be a JSON object of fields", code="invalid_json")
+    return validated(given, kind)
+
+
+def validated(given: object, kind: type[F]) -> F:
     try:
         return kind.model_validate(given)
     except ValidationError as error:

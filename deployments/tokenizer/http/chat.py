@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 from decoding.state import HIDDEN, Delta, FinishReason, Token, listed
 from deployments.messages import Job
@@ -11,16 +12,22 @@ from deployments.tokenizer.chat.layout import Layout, Tool
 from deployments.tokenizer.chat.parser import Parser, Part, Piece
 from deployments.tokenizer.errors import bad_field
 from deployments.tokenizer.http import shapes
+from deployments.tokenizer.http.message_fields import Message
 from deployments.tokenizer.http.openai_fields import ChatFields
 from deployments.tokenizer.http.openai_writer import OpenAiWriter
+from deployments.tokenizer.http.truncation import newest_that_fit
 from deployments.tokenizer.jobs import Translator
 from deployments.tokenizer.transcript import Choice, Transcript
 
+VERBOSITIES = {"low": "Keep your answers brief.", "high": "Give thorough and detailed answers."}
+SHARE_FOR_THE_REPLY = 4
+"""Where earlier turns are dropped to fit a chat, the reply gets room for up to a quarter of the context."""
 
-def chat_job(translator: Translator, fields: ChatFields) -> tuple[Job, Layout]:
+
+def chat_job(translator: Translator, fields: ChatFields, drops_turns: bool = False) -> Job:
+    """With `drops_turns`, a chat that is too long for the context loses its oldest turns."""
     translator.check_model(fields.model)
-    layout = _with_tools(Layout(fields.answer, format=translator.dialect.format), fields)
-    effort = fields.reasoning_effort
+    layout, effort = _with_tools(Layout(fields.answer), fields), fields.reasoning_effort
     thinking = {"enable_thinking": effort != "none", "reasoning_effort": effort} if effort else {}
     style = ChatStyle(
         thinking | fields.chat_template_kwargs,
@@ -29,10 +36,24 @@ def chat_job(translator: Translator, fields: ChatFields) -> tuple[Job, Layout]:
         begins_turn=fields.add_generation_prompt is not False,
         continues=fields.continue_final_message,
     )
-    prompt = translator.fitted(translator.chat_prompt(fields.messages, fields.truncate_prompt_tokens, style), fields)
-    layout = replace(layout, thinking=prompt.thinking, special_ids=translator.special_ids)
-    alternatives = fields.top_logprobs if fields.logprobs else None
-    return translator.job(fields, [prompt], translator.settings.chat_tokens, alternatives, layout=layout), layout
+    messages = list(fields.messages)
+    if sentence := VERBOSITIES.get(fields.verbosity):
+        after_system = next((at for at, each in enumerate(messages) if not each.is_system), len(messages))
+        messages.insert(after_system, Message.model_validate({"role": "system", "content": sentence}))
+    prompt_of = partial(translator.chat_prompt, kept_tokens=fields.truncate_prompt_tokens, style=style)
+    if drops_turns:
+        context = translator.context_length
+        wanted = next(iter(fields.lengths.values()), translator.settings.chat_tokens)
+        prompt = newest_that_fit(
+            messages, prompt_of, context - 1, context - min(wanted, context // SHARE_FOR_THE_REPLY)
+        )
+    else:
+        prompt = prompt_of(messages)
+    # Under "none" the grammar has the call format and no tool, so a model that has seen calls cannot begin one.
+    forbids_calls = fields.tool_choice == "none" and bool(fields.tools or any(each.tool_calls for each in messages))
+    layout = replace(layout, syntax=translator.dialect.syntax(prompt.start, bool(layout.tools) or forbids_calls))
+    alternatives, prompts = fields.top_logprobs if fields.logprobs else None, [translator.fitted(prompt, fields)]
+    return translator.job(fields, prompts, translator.settings.chat_tokens, alternatives, layout=layout)
 
 
 def _with_tools(layout: Layout, fields: ChatFields) -> Layout:
@@ -40,7 +61,7 @@ def _with_tools(layout: Layout, fields: ChatFields) -> Layout:
     for index, function in enumerate(tool.function for tool in fields.tools):
         if function.name in tools:
             raise bad_field(f"tools[{index}]", f"an earlier tool is also named {function.name}")
-        tools[function.name] = Tool(f"tools[{index}]", function.name, function.parameters)
+        tools[function.name] = Tool(f"tools[{index}]", function.name, function.parameters, function.strict)
     choice, several = fields.tool_choice, fields.parallel_tool_calls
     if isinstance(choice, str):
         mode, names = choice, [] if choice == "none" else list(tools)
@@ -57,23 +78,30 @@ def _with_tools(layout: Layout, fields: ChatFields) -> Layout:
     return replace(layout, tools=allowed, must_call=mode == "required", may_call_several=several)
 
 
-def parsed(layout: Layout, choice: Choice) -> Parser:
-    parser = Parser(layout)
+def parsed(transcript: Transcript, choice: Choice) -> Parser:
+    parser = Parser(transcript.options.syntax)
     parser.feed(choice.tokens, choice.text, choice.finish_reason)
     return parser
 
 
-def blocklist_use_by_part(layout: Layout, transcript: Transcript) -> shapes.BlocklistUse:
+def blocklist_use_by_part(transcript: Transcript) -> shapes.BlocklistUse:
     """Each hit's place is counted in the part of the reply that has it."""
     use = shapes.blocklist_use_of(transcript)
-    parsers = {index: parsed(layout, choice) for index, choice in transcript.choices.items() if choice.hits}
-    for hit in use["hits"]:
-        part, hit["at"] = parsers[hit["choice"]].locate(hit["at"])
+    choices = (choice for choice in transcript.choices.values() if choice.hits)
+    places = (place for each in choices for place in parsed(transcript, each).locate(hit.at for hit in each.hits))
+    for hit, (part, at) in zip(use["hits"], places, strict=True):
+        hit["at"] = at
         if part and part.kind == "reasoning":
             hit["part"] = "reasoning"
         elif part and part.kind == "call":
             hit["part"], hit["call"] = "arguments", part.call
     return use
+
+
+def count_reasoning_tokens(transcript: Transcript) -> int:
+    syntax = transcript.options.syntax
+    choices = transcript.choices.values() if syntax and syntax.thinking else ()
+    return sum(parsed(transcript, choice).count_reasoning_tokens() for choice in choices)
 
 
 def new_id(prefix: str) -> str:
@@ -83,9 +111,9 @@ def new_id(prefix: str) -> str:
 class ChatWriter(OpenAiWriter):
     id_prefix, chunk_object = "chatcmpl", "chat.completion.chunk"
 
-    def __init__(self, translator: Translator, fields: ChatFields, transcript: Transcript, layout: Layout) -> None:
+    def __init__(self, translator: Translator, fields: ChatFields, transcript: Transcript) -> None:
         super().__init__(translator, fields, transcript)
-        self._layout, self._lists_tokens = layout, fields.logprobs
+        self._lists_tokens = fields.logprobs
         self._parsers: dict[int, Parser] = {}  # of the choices whose streams have begun
 
     def whole(self) -> shapes.ChatCompletion:
@@ -95,7 +123,7 @@ class ChatWriter(OpenAiWriter):
     def events(self, index: int, delta: Delta) -> Iterator[object]:
         empty = {"index": index, "delta": {}, "logprobs": None, "finish_reason": None}
         if index not in self._parsers:
-            self._parsers[index] = Parser(self._layout)
+            self._parsers[index] = Parser(self.transcript.options.syntax)
             yield self._chunk(empty | {"delta": {"role": "assistant", "content": ""}}, is_last=False)
         parser = self._parsers[index]
         changes = [_change(piece) for piece in parser.feed(delta.tokens, delta.text, delta.finish_reason)]
@@ -107,14 +135,19 @@ class ChatWriter(OpenAiWriter):
             yield self._chunk(empty | {"finish_reason": _reason(parser, delta.finish_reason)}, is_last=True)
 
     def _blocklist_use(self) -> shapes.BlocklistUse:
-        return blocklist_use_by_part(self._layout, self.transcript)
+        return blocklist_use_by_part(self.transcript)
+
+    def _foot(self) -> shapes.OpenAiFoot:
+        foot = super()._foot()
+        foot["usage"]["completion_tokens_details"] = {"reasoning_tokens": count_reasoning_tokens(self.transcript)}
+        return foot
 
     def _choice(self, index: int, choice: Choice) -> shapes.ChatChoice:
-        parser = parsed(self._layout, choice)
+        parser = parsed(self.transcript, choice)
         content = parser.text_of("content") or (None if parser.calls else "")
         message: shapes.ChatMessage = {"role": "assistant", "content": content}
         if reasoning := parser.text_of("reasoning"):
-            message["reasoning_content"] = reasoning
+            message["reasoning_content"] = message["reasoning"] = reasoning
         if parser.calls:
             message["tool_calls"] = [_call(part, part.text) for part in parser.calls]
         reason = _reason(parser, choice.finish_reason)
@@ -150,7 +183,7 @@ def _call(part: Part, arguments: str) -> shapes.ToolCall:
 def _change(piece: Piece) -> dict[str, object]:
     part, text, is_first = piece
     if part.kind != "call":
-        return {"content" if part.kind == "content" else "reasoning_content": text}
+        return {"content": text} if part.kind == "content" else {"reasoning_content": text, "reasoning": text}
     return {
         "tool_calls": [{"index": part.call, **(_call(part, text) if is_first else {"function": {"arguments": text}})}]
     }

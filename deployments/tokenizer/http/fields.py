@@ -74,6 +74,9 @@ class Decoding(Fields):
     stream: bool = False
 
     length_names: ClassVar[tuple[str, ...]] = ("max_tokens", "max_new_tokens")
+    lowers_its_length: ClassVar[bool] = (
+        False  # Agents ask for far more tokens than they expect or a model has room for.
+    )
 
     @property
     def lengths(self) -> dict[str, int]:

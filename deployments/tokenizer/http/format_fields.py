@@ -10,7 +10,7 @@ from deployments.tokenizer.chat.layout import Answer, Schema
 from deployments.tokenizer.errors import bad_field
 from deployments.tokenizer.http.strict import AS_OBJECT, TEXT_OR_OBJECT, Fields, Text
 
-MOST_SCHEMA_CHARACTERS = 200_000
+MOST_SCHEMA_CHARACTERS = 400_000
 MOST_SCHEMA_VALUES = 20_000
 LONGEST_REGEX = 10_000
 ANY_OBJECT = {"type": "object"}
@@ -37,9 +37,10 @@ def check_schema_size(place: str, values: Iterable[object]) -> None:
 
 
 class NamedSchema(Fields):
-    harmless = frozenset({"name", "description", "strict"})  # A schema is always enforced.
+    harmless = frozenset({"name", "description"})
 
     schema_: Schema = Field(alias="schema")
+    strict: bool = Field(True, description="If false, a schema that cannot be enforced in full is still taken.")
 
 
 class ResponseFormat(Fields):
@@ -55,7 +56,8 @@ class ResponseFormat(Fields):
     @property
     def answer(self) -> Answer | None:
         schema = self.json_schema.schema_ if self.json_schema else ANY_OBJECT
-        return None if self.type == "text" else Answer("response_format", "json", schema)
+        is_strict = not self.json_schema or self.json_schema.strict
+        return None if self.type == "text" else Answer("response_format", "json", schema, is_strict)
 
 
 class StructuredOutputs(Fields):

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from decoding.state import HIDDEN, Delta, Token, listed
 from deployments.messages import Job
 from deployments.tokenizer.chat.dialect import ChatStyle
-from deployments.tokenizer.errors import bad_field
+from deployments.tokenizer.errors import ApiError, bad_field
 from deployments.tokenizer.http.fields import GenerateFields
 from deployments.tokenizer.http.shapes import (
     GenerateChoice,
@@ -24,7 +24,7 @@ DEFAULT_TOKENS = 128
 def generate_job(translator: Translator, fields: GenerateFields) -> Job:
     if fields.messages is not None and fields.prompt is None:
         # This route does not set thinking apart, so a constrained reply has none.
-        style = ChatStyle(may_think=fields.answer is None)
+        style = ChatStyle(may_think=fields.answer is None, is_split=False)
         prompt = translator.chat_prompt(fields.messages, fields.truncate_prompt_tokens, style)
     elif fields.prompt is not None and fields.messages is None:
         (prompt,) = translator.prompts([fields.prompt], kept_tokens=fields.truncate_prompt_tokens)
@@ -58,6 +58,9 @@ class GenerateWriter:
 
     def last_events(self) -> Iterator[object]:
         yield self.whole()
+
+    def failure_events(self, error: ApiError) -> Iterator[object]:
+        yield error.body
 
     def _choice(self, choice: Choice) -> GenerateChoice:
         reply: GenerateChoice = {

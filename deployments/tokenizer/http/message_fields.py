@@ -3,25 +3,26 @@
 import json
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, Tag, model_validator
+from pydantic import AliasChoices, Field, Tag, model_validator
 
+from decoding.parts.formats import NAME_CHARACTERS
 from deployments.tokenizer.chat.layout import Schema
 from deployments.tokenizer.errors import bad_field
 from deployments.tokenizer.http.strict import AS_LIST, AS_OBJECT, TEXT_OR_LIST, TEXT_OR_OBJECT, Fields, Text
+from deployments.tokenizer.json_size import check_json_size
 
 MOST_MESSAGES = 4096
 MOST_TOOLS = 256
-MOST_ARGUMENT_CHARACTERS = 200_000
 
-ToolName = Annotated[str, Field(pattern=r"^[\w.:/-]+$", max_length=128)]
+ToolName = Annotated[str, Field(pattern=f"^[{NAME_CHARACTERS}]+$", max_length=128)]
 ToolMode = Annotated[Literal["none", "auto", "required"], Tag("(text)")]
 
 
 class TextPart(Fields):
     harmless = frozenset({"cache_control", "prompt_cache_breakpoint"})
 
-    type: Literal["text"]
-    text: str
+    type: Literal["text", "refusal"]
+    text: str = Field(validation_alias=AliasChoices("text", "refusal"))
 
 
 class Called(Fields):
@@ -51,7 +52,6 @@ class Message(Fields):
     unbuilt: ClassVar = {
         "function_call": (),
         "audio": (),
-        "refusal": ("",),
         "reasoning_details": ([],),
         "thinking_blocks": ([],),
     }
@@ -59,6 +59,7 @@ class Message(Fields):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[Text | Annotated[list[TextPart], Field(fail_fast=True), AS_LIST], TEXT_OR_LIST] = ""
     name: str | None = None
+    refusal: str = Field("", description="What the assistant said in place of an answer.")
     reasoning_content: str | None = Field(None, description="What the assistant thought before this message.")
     reasoning: str | None = Field(None, description="Another name for reasoning_content.")
     tool_calls: list[Call] = Field(default_factory=list, fail_fast=True, max_length=MOST_TOOLS)
@@ -73,8 +74,13 @@ class Message(Fields):
         return self
 
     @property
+    def is_system(self) -> bool:
+        return self.role in ("system", "developer")
+
+    @property
     def text(self) -> str:
-        return self.content if isinstance(self.content, str) else "\n".join(part.text for part in self.content)
+        text = self.content if isinstance(self.content, str) else "\n".join(part.text for part in self.content)
+        return "\n".join(filter(None, [text, self.refusal]))
 
     def for_template(self) -> dict[str, Any]:
         extras = {
@@ -85,7 +91,7 @@ class Message(Fields):
             ],
             "tool_call_id": self.tool_call_id,
         }
-        role = "system" if self.role == "developer" else self.role
+        role = "system" if self.is_system else self.role
         return {"role": role, "content": self.text} | {key: value for key, value in extras.items() if value}
 
 
@@ -93,18 +99,16 @@ Messages = Annotated[list[Message], Field(fail_fast=True, min_length=1, max_leng
 
 
 def turns_of(messages: list[Message]) -> list[dict[str, Any]]:
-    size = sum(len(call.function.arguments) for message in messages for call in message.tool_calls)
-    if size > MOST_ARGUMENT_CHARACTERS:
-        raise bad_field("messages", f"their calls have more than {MOST_ARGUMENT_CHARACTERS:,} characters of arguments")
+    arguments = (call.function.arguments for message in messages for call in message.tool_calls)
+    check_json_size(*arguments, name="the JSON of the earlier calls")
     return [message.for_template() for message in messages]
 
 
 class Function(Fields):
-    harmless = frozenset({"strict"})  # The parameters are always enforced.
-
     name: ToolName
     description: str = ""
     parameters: Schema = Field(default_factory=dict, description="A JSON schema.")
+    strict: bool = Field(False, description="If true, parameters that cannot be enforced in full are refused.")
 
     def for_template(self) -> dict[str, Any]:
         parameters = self.parameters or {"type": "object", "properties": {}}

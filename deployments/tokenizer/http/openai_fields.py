@@ -1,6 +1,6 @@
 """The fields of the `/v1` routes. One that is neither built nor known to be harmless gets a 400."""
 
-from typing import Annotated, ClassVar, Literal, Self, cast
+from typing import Annotated, Any, ClassVar, Literal, Self, cast
 
 from pydantic import Discriminator, Field, Tag, model_validator
 
@@ -11,6 +11,8 @@ from deployments.tokenizer.http.message_fields import MOST_TOOLS, Messages, Tool
 from deployments.tokenizer.http.strict import Fields
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Verbosity = Literal["low", "medium", "high"]
+Switches = Annotated[dict[str, Any], Field(max_length=64, description="For the template, such as enable_thinking.")]
 
 
 def _kind_of_prompt(given: object) -> str:
@@ -44,8 +46,8 @@ class PromptCacheOptions(Fields):
 class OpenAiFields(Decoding):
     # The second group only tunes samplers that must be off, or the printing of tokens that are never printed.
     harmless = frozenset(
-        """cache_prompt continuous_usage_stats id_slot keep_alive metadata num_ctx parallel_tool_calls priority
-        prompt_cache_key prompt_cache_retention request_id return_progress safety_identifier
+        """cache_prompt client_metadata continuous_usage_stats id_slot keep_alive metadata num_ctx parallel_tool_calls
+        priority prompt_cache_key prompt_cache_retention request_id return_progress safety_identifier
         service_tier store timings_per_token user
 
         dry_allowed_length dry_base dry_penalty_last_n dry_sequence_breakers dynatemp_exponent mirostat_eta
@@ -133,6 +135,7 @@ class CompletionFields(OpenAiFields):
 class ChatFields(OpenAiFields):
     harmless = OpenAiFields.harmless - {"parallel_tool_calls"}
     unbuilt: ClassVar = OpenAiFields.unbuilt | {"echo": (False,), "best_of": (1,), "add_special_tokens": (False,)}
+    lowers_its_length = True
 
     messages: Messages
     tools: list[ToolFields] = Field([], fail_fast=True, max_length=MOST_TOOLS)
@@ -141,9 +144,8 @@ class ChatFields(OpenAiFields):
     reasoning_effort: Effort | None = Field(None, description="none turns thinking off.")
     logprobs: bool = False
     top_logprobs: Alternatives = 0
-    chat_template_kwargs: dict[str, bool] = Field(
-        {}, fail_fast=True, max_length=64, description="The template's switches, such as enable_thinking."
-    )
+    verbosity: Verbosity = Field("medium", description="Any other value adds a sentence to the system message.")
+    chat_template_kwargs: Switches = Field({})
     continue_final_message: bool = Field(False, description="The model goes on with the last message.")
     add_generation_prompt: bool | None = Field(
         None, description="Begins the assistant's turn, unless one is continued."
@@ -157,8 +159,9 @@ class ChatFields(OpenAiFields):
     def _suits_a_chat(self) -> Self:
         if self.top_logprobs and not self.logprobs:
             raise bad_field("top_logprobs", "it needs logprobs to be true")
-        if "add_generation_prompt" in self.chat_template_kwargs:
-            raise bad_field("chat_template_kwargs", "add_generation_prompt is a field of its own; send it there")
+        for name in self.chat_template_kwargs.keys() & {"add_generation_prompt", "messages", "tools"}:
+            raise bad_field("chat_template_kwargs", f"{name} is a field of its own; send it there")
+        check_schema_size("chat_template_kwargs", [self.chat_template_kwargs])
         if self.continue_final_message and self.add_generation_prompt:
             raise bad_field("add_generation_prompt", "it begins a new message, and continue_final_message is true")
         if self.continue_final_message and self.answer:

@@ -3,9 +3,18 @@
 import time
 import uuid
 from collections.abc import Iterator
+from typing import cast
 
+from deployments.tokenizer.errors import ApiError
 from deployments.tokenizer.http.openai_fields import OpenAiFields
-from deployments.tokenizer.http.shapes import BlocklistUse, OpenAiFoot, OpenAiHead, blocklist_use_of, usage_of
+from deployments.tokenizer.http.shapes import (
+    BlocklistUse,
+    OpenAiFoot,
+    OpenAiHead,
+    OpenAiUsage,
+    blocklist_use_of,
+    usage_of,
+)
 from deployments.tokenizer.jobs import Translator
 from deployments.tokenizer.transcript import Transcript
 
@@ -28,6 +37,9 @@ class OpenAiWriter:
         if self._includes_usage:
             yield {**self._head, "object": self.chunk_object, "choices": [], **self._foot()}
 
+    def failure_events(self, error: ApiError) -> Iterator[object]:
+        yield error.body
+
     def _chunk(self, choice: object, is_last: bool) -> dict[str, object]:
         chunk: dict[str, object] = {**self._head, "object": self.chunk_object, "choices": [choice]}
         if self._includes_usage:
@@ -38,8 +50,10 @@ class OpenAiWriter:
 
     def _foot(self) -> OpenAiFoot:
         transcript = self.transcript
+        usage = cast(OpenAiUsage, usage_of(transcript))
+        usage["prompt_tokens_details"] = {"cached_tokens": transcript.cached_tokens}
         return {
-            "usage": {**usage_of(transcript), "prompt_tokens_details": {"cached_tokens": transcript.cached_tokens}},
+            "usage": usage,
             "seed": transcript.options.seed,
             "blocklist": self._blocklist_use(),
         }

@@ -40,6 +40,7 @@ class Writer(Protocol):
     def whole(self) -> object: ...
     def events(self, index: int, delta: Delta) -> Iterable[object]: ...
     def last_events(self) -> Iterable[object]: ...
+    def failure_events(self, error: ApiError) -> Iterable[object]: ...
 
 
 async def respond(writer: Writer, stream: AsyncGenerator[Deltas]) -> Response:
@@ -70,7 +71,7 @@ class EventStream(Response):
             except Exception as error:
                 if not connection.has_begun:  # A quick refusal can still have its own status.
                     raise
-                last = _frame(None, STREAM_JSON.encode(as_api_error(error).body)).encode()
+                last = await self._frames(partial(self._writer.failure_events, as_api_error(error)))
         await send({"type": "http.response.body", "body": last + b"data: [DONE]\n\n"})
 
     def _events(self, deltas: Deltas) -> Iterable[object]:

@@ -86,8 +86,13 @@ class PromptDetails(TypedDict):
     cached_tokens: int
 
 
+class CompletionDetails(TypedDict):
+    reasoning_tokens: int
+
+
 class OpenAiUsage(Usage):
     prompt_tokens_details: PromptDetails
+    completion_tokens_details: NotRequired[CompletionDetails]  # of a chat
 
 
 class OpenAiHead(TypedDict):
@@ -151,6 +156,7 @@ class ChatMessage(TypedDict):
     role: Literal["assistant"]
     content: str | None
     reasoning_content: NotRequired[str]
+    reasoning: NotRequired[str]  # the same, under vLLM's name
     tool_calls: NotRequired[list[ToolCall]]
 
 

@@ -58,4 +58,5 @@ class Fields(BaseModel):
 
 @cache
 def names_of(kind: type[Fields]) -> frozenset[str]:
-    return frozenset(field.alias or name for name, field in kind.model_fields.items())
+    aliases = (field.validation_alias or name for name, field in kind.model_fields.items())
+    return frozenset(str(name) for each in aliases for name in getattr(each, "choices", [each]))

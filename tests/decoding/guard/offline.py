@@ -3,6 +3,8 @@
 import re
 from typing import NamedTuple
 
+MARK = re.compile("[\ud900-\udfff]")
+
 
 class Rule(NamedTuple):
     """Its entries are phrases of plain letters and spaces, under `match: words`."""
@@ -22,7 +24,17 @@ def phrase_spans(entries, text):
 
 
 def matches(rules, text, prompt):
-    """In order, each as its start, its end and its rule. The prompt can begin one."""
+    """Each as its start, its end and its rule. A special token's mark counts as nothing, and also as a space."""
+    places = [at for at, character in enumerate(text) if not MARK.match(character)]
+    joined = plain_matches(rules, MARK.sub("", text), prompt)
+    apart = plain_matches(rules, MARK.sub(" ", text), prompt) if len(places) < len(text) else []
+    return [(places[start], places[end - 1] + 1, rule) for start, end, rule in joined] + [
+        (start, end, rule) for start, end, rule in apart if start in places and end - 1 in places
+    ]
+
+
+def plain_matches(rules, text, prompt):
+    """The prompt can begin one."""
     found = []
     for rule in (rule for rule in rules if rule.action != "report"):
         spans, allowed = [], []
@@ -64,7 +76,10 @@ def reply(text, end, operator, request, prompt, known=(), stop=None, may_stop=la
         text = text[:end]
     text, end, is_stopped_by_request = edit(text, end, matches(request, text, prompt))
     text, is_stopped = text[:end], is_stopped or is_stopped_by_request
-    starts = [at for at in range(len(text)) if stop and text.startswith(stop, at) and may_stop(text[:at])]
+    starts = [
+        at for at in range(len(text)) if stop and text[at] == stop[0] and MARK.sub("", text[at:]).startswith(stop)
+    ]
+    starts = [at for at in starts if may_stop(text[:at])]
     if starts:
         text, is_stopped = text[: starts[0]], False
     # A replacement or a cut can form a new match.
@@ -72,4 +87,4 @@ def reply(text, end, operator, request, prompt, known=(), stop=None, may_stop=la
         text = text[: min(start for start, _, _ in formed)]
     while matches([*operator, *request], text, prompt):
         text = text[:-1]
-    return text, is_stopped, bool(formed)
+    return MARK.sub("", text), is_stopped, bool(formed)

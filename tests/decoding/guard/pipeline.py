@@ -75,7 +75,7 @@ class Pipeline:
         with patch.object(step, "release", recording), patch.object(finalists, "release", recording):
             while state.rows:
                 if steps % chunk == 0:
-                    steering = Steering(self.lexicon, rules, spec.lead, grammar, spec.prompt_words)
+                    steering = Steering(self.lexicon, rules, spec.lead, grammar, spec.prompt_words, spec.options.syntax)
                 decision = step.step([Distribution(script(ids)) for ids in contexts], spec, state, steering, "rules")
                 if (steps := steps + 1) % chunk == 0:
                     decision = step.send(decision, spec.options, steering)

@@ -67,7 +67,7 @@ def disturb(served, rng, new_list):
     async def sample(call):
         outcomes = await decide(call)
         for task, outcome in zip(call.tasks, outcomes, strict=True):
-            shown = {row.choice: row.outlet.guard.sent[-1] for row in task.state.rows}
+            shown = {row.choice: row.outlet.guard.sent[-1].text for row in task.state.rows}
             for delta in getattr(outcome, "deltas", ()) if call.operator_digest != new_list.digest else ():
                 before[delta.choice] = shown[delta.choice] = shown.get(delta.choice, "") + delta.text
         return outcomes

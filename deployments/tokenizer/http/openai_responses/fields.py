@@ -1,22 +1,24 @@
 """The fields of `/v1/responses`."""
 
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Discriminator, Field, Tag, model_validator
+from pydantic import AliasChoices, Discriminator, Field, Tag, TypeAdapter, model_validator
 
 from deployments.tokenizer.chat.layout import Schema
 from deployments.tokenizer.errors import bad_field
 from deployments.tokenizer.http.fields import Count
-from deployments.tokenizer.http.message_fields import MOST_MESSAGES, MOST_TOOLS, Function, ToolMode
-from deployments.tokenizer.http.openai_fields import Effort, OpenAiFields
+from deployments.tokenizer.http.format_fields import check_schema_size
+from deployments.tokenizer.http.message_fields import MOST_MESSAGES, MOST_TOOLS, ToolMode
+from deployments.tokenizer.http.openai_fields import Effort, OpenAiFields, Switches, Verbosity
+from deployments.tokenizer.http.openai_responses.tools import AnyTool, OfflineSearch
 from deployments.tokenizer.http.strict import AS_LIST, AS_OBJECT, TEXT_OR_LIST, TEXT_OR_OBJECT, Fields, Text
 
 
 class ContentPart(Fields):
     harmless = frozenset({"annotations", "logprobs", "parsed", "prompt_cache_breakpoint"})
 
-    type: Literal["input_text", "output_text", "reasoning_text", "summary_text"]
-    text: str
+    type: Literal["input_text", "output_text", "reasoning_text", "summary_text", "refusal"]
+    text: str = Field(validation_alias=AliasChoices("text", "refusal"))
 
 
 Parts = Annotated[list[ContentPart], Field(fail_fast=True)]
@@ -38,15 +40,29 @@ class CallItem(Item):
     type: Literal["function_call"]
     call_id: str
     name: str
+    namespace: str | None = None
     arguments: str
 
 
-class ResultItem(Item):
-    harmless = Item.harmless | {"name"}
+class CustomCallItem(Item):
+    type: Literal["custom_tool_call"]
+    call_id: str
+    name: str
+    namespace: str | None = None
+    input: str
 
-    type: Literal["function_call_output"]
+
+class ResultItem(Item):
+    harmless = Item.harmless | {"name", "namespace"}
+
+    type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str
     output: Content
+
+
+class ReferenceItem(Fields):
+    type: Literal["item_reference"] = "item_reference"
+    id: str
 
 
 class ReasoningItem(Item):
@@ -55,36 +71,34 @@ class ReasoningItem(Item):
     content: Parts = Field(default_factory=list)
 
 
+def _kind_of_item(given: object) -> str | None:
+    if not isinstance(given, dict):
+        return None
+    kind = given.get("type") or ("item_reference" if given.keys() - {"type"} == {"id"} else "message")
+    return "(result)" if kind in ("function_call_output", "custom_tool_call_output") else f"({kind})"
+
+
 AnyItem = Annotated[
     Annotated[MessageItem, Tag("(message)")]
     | Annotated[CallItem, Tag("(function_call)")]
-    | Annotated[ResultItem, Tag("(function_call_output)")]
-    | Annotated[ReasoningItem, Tag("(reasoning)")],
+    | Annotated[CustomCallItem, Tag("(custom_tool_call)")]
+    | Annotated[ResultItem, Tag("(result)")]
+    | Annotated[ReasoningItem, Tag("(reasoning)")]
+    | Annotated[ReferenceItem, Tag("(item_reference)")],
     Discriminator(
-        lambda given: f"({given.get('type') or 'message'})" if isinstance(given, dict) else None,
+        _kind_of_item,
         custom_error_type="item_type",
-        custom_error_message="An item is a message, function_call, function_call_output or reasoning, sent in full",
+        custom_error_message="An item is a message, reasoning, a function's or custom tool's call or output, or an id",
     ),
 ]
+ITEM: TypeAdapter[AnyItem] = TypeAdapter(AnyItem)
 Items = Annotated[list[AnyItem], Field(fail_fast=True, min_length=1, max_length=MOST_MESSAGES)]
 
 
-class FunctionTool(Function):
-    unbuilt: ClassVar = {"defer_loading": (False,), "allowed_callers": (["direct"],)}
-
-    type: Literal["function"]
-
-    @model_validator(mode="before")
-    @classmethod
-    def _is_a_function(cls, given: object) -> object:
-        if isinstance(given, dict) and given.get("type") not in (None, "function"):
-            raise bad_field("tools", f"Bridle has only function tools, and not {given['type']!r:.100}")
-        return given
-
-
 class NamedFunction(Fields):
-    type: Literal["function"]
+    type: Literal["function", "custom"]
     name: str
+    namespace: str | None = None
 
 
 class AllowedFunctions(Fields):
@@ -104,46 +118,47 @@ class TextFormat(Fields):
     schema_: Schema | None = Field(None, alias="schema")
     name: str = "response"
     description: str | None = None
-    strict: bool | None = Field(None, description="A schema is always enforced.")
+    strict: bool | None = Field(None, description="If false, a schema that cannot be enforced in full is taken.")
 
 
 class TextOptions(Fields):
-    unbuilt: ClassVar = {"verbosity": ("medium",)}
-
+    verbosity: Verbosity = "medium"
     format: TextFormat = TextFormat.model_validate({"type": "text"})
 
 
 class ReasoningOptions(Fields):
-    harmless = frozenset({"summary", "generate_summary"})  # The thinking is given in full.
+    harmless = frozenset({"generate_summary"})
 
     effort: Effort | None = None
+    summary: Literal["auto", "concise", "detailed"] | None = Field(
+        default=None, description="The thinking is given in full."
+    )
     context: Literal["auto", "all_turns", "current_turn"] = Field(
         default="auto", description="Whose thinking the model is shown."
     )
 
 
 class ResponsesFields(OpenAiFields):
-    harmless = OpenAiFields.harmless - {"parallel_tool_calls"} | {"max_tool_calls"}  # which counts built-in tools
-    unbuilt: ClassVar = OpenAiFields.unbuilt | {
-        "background": (False,),
-        "include": ([], ["reasoning.encrypted_content"]),
-        "prompt": (),
-        "top_logprobs": (0,),
-        "truncation": ("disabled",),
-    }
+    # max_tool_calls counts only built-in tools.
+    harmless = OpenAiFields.harmless - {"parallel_tool_calls", "metadata", "store"} | {"max_tool_calls"}
+    unbuilt: ClassVar = OpenAiFields.unbuilt | {"background": (False,), "prompt": (), "top_logprobs": (0,)}
     length_names = (*OpenAiFields.length_names, "max_output_tokens")
 
     input: Annotated[Text | Annotated[Items, AS_LIST], TEXT_OR_LIST]
     instructions: str | None = None
     max_output_tokens: Count | None = Field(None, description="Another name for max_tokens.")
     n: Literal[1] = 1
-    tools: list[FunctionTool] = Field([], fail_fast=True, max_length=MOST_TOOLS)
+    tools: list[AnyTool] = Field([], fail_fast=True, max_length=MOST_TOOLS)
     tool_choice: Annotated[ToolMode | Annotated[Chosen, AS_OBJECT], TEXT_OR_OBJECT] = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
     reasoning: ReasoningOptions = ReasoningOptions()
     reasoning_effort: Effort | None = Field(None, description="Another name for reasoning.effort.")
-    chat_template_kwargs: dict[str, bool] = Field({}, fail_fast=True, max_length=64)
+    chat_template_kwargs: Switches = Field({})
+    truncation: Literal["auto", "disabled"] = Field("disabled", description="auto drops the oldest turns to fit.")
+    store: bool = Field(True, description="Keeps the reply's items for a while, so that input may refer to them.")
+    metadata: dict[str, Any] = Field({}, max_length=64, description="The reply repeats it.")
+    include: list[str] = Field([], fail_fast=True, max_length=64, description="Bridle has none of these extras.")
 
     @property
     def needs_a_grammar(self) -> bool:
@@ -156,3 +171,14 @@ class ResponsesFields(OpenAiFields):
             if isinstance(given, dict) and given.get(name) is not None:
                 raise bad_field(name, "Bridle stores no responses; send the whole history in input")
         return given
+
+    @model_validator(mode="after")
+    def _needs_nothing_unbuilt(self) -> Self:
+        if "message.output_text.logprobs" in self.include:
+            raise bad_field("include", "this route has no log-probabilities; use /v1/chat/completions")
+        for index, tool in enumerate(self.tools):
+            if isinstance(tool, OfflineSearch) and tool.external_web_access:
+                remedy = 'leave this tool out, as web_search = "disabled" does in Codex'
+                raise bad_field(f"tools[{index}]", f"Bridle cannot search the web; {remedy}")
+        check_schema_size("metadata", [self.metadata])
+        return self

@@ -1,11 +1,12 @@
 """Translates a request to `/v1/responses` into a chat."""
 
+import json
 import re
 from typing import Any
 
 from deployments.messages import Job
-from deployments.tokenizer.chat.layout import Layout
 from deployments.tokenizer.errors import ApiError, bad_field
+from deployments.tokenizer.http.body import validated
 from deployments.tokenizer.http.chat import chat_job
 from deployments.tokenizer.http.fields import Decoding
 from deployments.tokenizer.http.message_fields import MOST_MESSAGES, MOST_TOOLS
@@ -14,20 +15,30 @@ from deployments.tokenizer.http.openai_responses.fields import (
     AllowedFunctions,
     CallItem,
     Content,
+    CustomCallItem,
     MessageItem,
+    NamedFunction,
     ReasoningItem,
     ResponsesFields,
+    ResultItem,
 )
+from deployments.tokenizer.http.openai_responses.tools import INPUT, name_for_the_model, offered
 from deployments.tokenizer.jobs import Translator
 
 SHARED = (*Decoding.model_fields, "model", "max_completion_tokens", "parallel_tool_calls", "chat_template_kwargs")
 OWN_NAMES = {"messages": "input", "response_format": "text.format", "max_tokens": "max_output_tokens"}
 
 
-def responses_job(translator: Translator, fields: ResponsesFields) -> tuple[Job, Layout]:
+def responses_job(translator: Translator, fields: ResponsesFields) -> Job:
+    """Any references in its input have been resolved."""
     try:
-        return chat_job(translator, _as_chat(fields))
+        return chat_job(translator, validated(_as_chat(fields), ChatFields), drops_turns=fields.truncation == "auto")
     except ApiError as error:
+        if found := re.match(r"tools\[(\d+)\](\.function)?", error.message):
+            place = offered(fields.tools)[int(found[1])].place
+            raise bad_field(
+                place + error.message[found.end() :].partition(":")[0], error.message.partition(": ")[2]
+            ) from None
         name = OWN_NAMES.get(error.param or "")
         if not name or error.param in fields.model_fields_set:
             raise
@@ -35,12 +46,13 @@ def responses_job(translator: Translator, fields: ResponsesFields) -> tuple[Job,
         raise ApiError(error.status, message, name.partition(".")[0], error.code) from None
 
 
-def _as_chat(fields: ResponsesFields) -> ChatFields:
+def _as_chat(fields: ResponsesFields) -> dict[str, Any]:
     chat = {name: getattr(fields, name) for name in SHARED if name in fields.model_fields_set}
     chat |= {
         "messages": _messages(fields),
         "max_tokens": fields.max_tokens if fields.max_output_tokens is None else fields.max_output_tokens,
-        "tools": [tool.for_template() for tool in fields.tools],
+        "tools": [each.as_chat_tool() for each in offered(fields.tools)],
+        "verbosity": fields.text.verbosity,
         "tool_choice": _tool_choice(fields),
         "reasoning_effort": fields.reasoning.effort or fields.reasoning_effort,
     }
@@ -52,17 +64,22 @@ def _as_chat(fields: ResponsesFields) -> ChatFields:
     if format_.type != "text":
         if fields.response_format:
             raise bad_field("text.format", "response_format also constrains the reply; send one of them")
-        schema = None if format_.schema_ is None else {"schema": format_.schema_}
+        schema = None if format_.schema_ is None else {"schema": format_.schema_, "strict": format_.strict}
         chat["response_format"] = {"type": format_.type, "json_schema": schema}
-    return ChatFields.model_validate(chat)
+    return chat
 
 
 def _tool_choice(fields: ResponsesFields) -> object:
+    def named(tool: NamedFunction) -> object:
+        return {"type": "function", "function": {"name": name_for_the_model(tool.name, tool.namespace)}}
+
     choice = fields.tool_choice
     if isinstance(choice, AllowedFunctions):
-        tools = [{"type": "function", "function": {"name": tool.name}} for tool in choice.tools]
-        return {"type": "allowed_tools", "allowed_tools": {"mode": choice.mode, "tools": tools}}
-    return choice if isinstance(choice, str) else {"type": "function", "function": {"name": choice.name}}
+        return {
+            "type": "allowed_tools",
+            "allowed_tools": {"mode": choice.mode, "tools": list(map(named, choice.tools))},
+        }
+    return choice if isinstance(choice, str) else named(choice)
 
 
 def _messages(fields: ResponsesFields) -> list[dict[str, Any]]:
@@ -82,13 +99,17 @@ def _messages(fields: ResponsesFields) -> list[dict[str, Any]]:
         if isinstance(item, ReasoningItem):
             if (thought := _text(item.content or item.summary)) and at >= first_thought:
                 assistant("reasoning_content", "content", "tool_calls")["reasoning_content"] = thought
-        elif isinstance(item, CallItem):
+        elif isinstance(item, CallItem | CustomCallItem):
+            arguments = item.arguments if isinstance(item, CallItem) else json.dumps({INPUT: item.input})
+            function = {"name": name_for_the_model(item.name, item.namespace), "arguments": arguments}
             calls = assistant().setdefault("tool_calls", [])
-            calls.append({"id": item.call_id, "function": {"name": item.name, "arguments": item.arguments}})
+            calls.append({"id": item.call_id, "function": function})
             if len(calls) > MOST_TOOLS:
                 raise bad_field("input", f"a turn has more than {MOST_TOOLS} calls")
-        elif not isinstance(item, MessageItem):
+        elif isinstance(item, ResultItem):
             messages.append({"role": "tool", "tool_call_id": item.call_id, "content": _text(item.output)})
+        elif not isinstance(item, MessageItem):
+            raise bad_field(f"input[{at}]", "send this item in full")
         elif item.role == "assistant":
             assistant("content")["content"] = _text(item.content)
         elif item.role != "user" and fields.instructions and at == 0:  # Many templates take one system message only.

@@ -1,6 +1,6 @@
 """The shape of a reply from `/v1/responses`."""
 
-from typing import Any, Literal
+from typing import Any, Literal, NotRequired
 
 from typing_extensions import TypedDict
 
@@ -42,10 +42,19 @@ class OutputCall(OutputItem):
     type: Literal["function_call"]
     call_id: str
     name: str
+    namespace: NotRequired[str]
     arguments: str
 
 
-Output = OutputMessage | OutputReasoning | OutputCall
+class OutputCustomCall(OutputItem):
+    type: Literal["custom_tool_call"]
+    call_id: str
+    name: str
+    namespace: NotRequired[str]
+    input: str
+
+
+Output = OutputMessage | OutputReasoning | OutputCall | OutputCustomCall
 
 
 class InputDetails(TypedDict):
@@ -69,13 +78,18 @@ class IncompleteDetails(TypedDict):
     reason: Literal["max_output_tokens", "content_filter"]
 
 
+class ResponseError(TypedDict):
+    code: Literal["server_error", "rate_limit_exceeded", "invalid_prompt"]
+    message: str
+
+
 class Response(TypedDict):
     id: str
     object: Literal["response"]
     created_at: int
     model: str
-    status: Status
-    error: None
+    status: Status | Literal["failed"]
+    error: ResponseError | None
     incomplete_details: IncompleteDetails | None
     output: list[Output]
     usage: ResponseUsage | None
@@ -87,6 +101,9 @@ class Response(TypedDict):
     text: dict[str, Any]
     tool_choice: str | dict[str, Any]
     tools: list[dict[str, Any]]
-    store: Literal[False]
+    reasoning: dict[str, Any]
+    truncation: Literal["auto", "disabled"]
+    metadata: dict[str, Any]
+    store: Literal[False]  # No response can be fetched or continued.
     seed: int
     blocklist: BlocklistUse | None

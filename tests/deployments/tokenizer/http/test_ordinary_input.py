@@ -35,10 +35,8 @@ def test_a_chat_with_no_length_gets_2048_tokens_unless_the_operator_sets_the_cap
     route = served.route
     served.route = lambda job: lengths.append(job.tasks[0].spec.options.max_tokens) or route(job)
     assert served.post(CHAT, messages=[USER], stop=" dog").status_code == 200
-    assert lengths == [default]
-    assert served.post(CHAT, messages=[USER], stop=" dog", max_tokens=4096).status_code == (
-        400 if default == 9 else 200
-    )
+    assert served.post(CHAT, messages=[USER], stop=" dog", max_tokens=32000).status_code == 200
+    assert lengths == [default, settings.get("max_tokens", 8192)]
 
 
 def test_other_servers_fields_are_accepted_only_where_they_change_nothing(stage):

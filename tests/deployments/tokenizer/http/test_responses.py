@@ -2,6 +2,10 @@ import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
+from deployments.messages import Accepted, Failed, ListStamp
+from deployments.tokenizer.errors import ApiError
+from deployments.tokenizer.http.openai_responses.fields import ResponsesFields
+from deployments.tokenizer.http.openai_responses.store import ItemStore
 from tests.dialects import named_events
 
 PATH = "/v1/responses"
@@ -12,7 +16,8 @@ EVENT = TypeAdapter(ResponseStreamEvent)
 
 
 def summary(output):
-    return [(item["type"], item["status"], item.get("arguments") or item["content"][0]["text"]) for item in output]
+    texts = (item.get("arguments") or item.get("input") or item["content"][0]["text"] for item in output)
+    return [(item["type"], item["status"], text) for item, text in zip(output, texts, strict=True)]
 
 
 def ask(model, **fields):
@@ -104,16 +109,86 @@ def test_errors_name_this_routes_own_fields(speaker):
             {"previous_response_id": "resp_1"},
             "previous_response_id: Bridle stores no responses; send the whole history",
         ),
-        ({"input": [{"type": "item_reference", "id": "a"}]}, "input[0]: an item is a message"),
+        ({"input": [{"type": "web_search_call", "id": "a"}]}, "input[0]: an item is a message"),
         ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0].content[0].type:"),
         ({"input": "x" * 5000}, "input: the prompt has"),
-        ({"max_tokens": None, "max_output_tokens": 9000}, "max_output_tokens: it is 9000"),
-        ({"tools": [{"type": "web_search"}]}, "tools: Bridle has only function tools"),
+        ({"max_tokens": None, "max_output_tokens": 0}, "max_output_tokens: it must be at least 1"),
+        ({"tools": [{"type": "web_search"}]}, "tools[0]: Bridle cannot search the web"),
+        ({"tools": [{"type": "file_search"}]}, "tools[0]: a tool is a function"),
+        (
+            {"tools": [{"type": "namespace", "name": "n", "tools": [*TOOLS, TOOLS[0]]}]},
+            "tools[0].tools[1]: an earlier tool is also named n__weather",
+        ),
         ({"text": {"format": {"type": "json_schema", "schema": {"type": "x"}}}}, "text.format: it cannot be enforced"),
-        ({"max_tokens": None, "max_completion_tokens": 9000}, "max_completion_tokens: it is 9000"),
+        ({"max_tokens": None, "max_completion_tokens": 0}, "max_completion_tokens: it must be"),
         ({"tool_choice": {"type": "web_search"}}, "tool_choice.type: input should be 'function'"),
         ({"prompt_cache_options": {"prewarm": True}}, "prewarm: Bridle does not implement this"),
         ({"n": 2}, "n: input should be 1"),
     ]:
         response = model.post(PATH, **{"input": "hi"} | fields)
         assert (response.status_code, response.json()["error"]["message"][: len(message)]) == (400, message)
+
+
+def test_namespaces_and_custom_tools_are_called_and_sent_back_in_their_own_shapes(speaker):
+    patch = {
+        "type": "custom",
+        "name": "patch",
+        "format": {"type": "grammar", "syntax": "lark", "definition": "start: X"},
+    }
+    returning = TOOLS[0] | {"output_schema": {"title": "Degrees"}}
+    tools = [{"type": "namespace", "name": "sky", "description": "Above.", "tools": [returning]}, patch]
+    fields = {"tools": [*tools, {"type": "web_search", "external_web_access": False}], "client_metadata": {"a": "b"}}
+    model = speaker()
+    written = model.family.calls(("sky__weather", ROME[1]), ("patch", '{"input": "+a\\n"}'))
+    reply = ask(model.says(written), metadata={"k": "v"}, reasoning={"effort": "low", "summary": "auto"}, **fields)
+    assert [(item["type"], item.get("namespace"), item["name"]) for item in reply["output"]] == [
+        ("function_call", "sky", "weather"),
+        ("custom_tool_call", None, "patch"),
+    ]
+    assert reply["output"][1]["input"] == "+a\n"
+    assert all(text in model.prompt for text in ("Above.", "Degrees", "start: X"))
+    assert (reply["metadata"], reply["reasoning"]) == ({"k": "v"}, {"effort": "low", "summary": "auto"})
+    assert [reply["tools"][0]["tools"][0]["strict"], len(reply["tools"])] == [False, 2]
+
+    result = {"type": "custom_tool_call_output", "call_id": reply["output"][1]["call_id"], "output": "Done."}
+    ask(model.says("Ok."), input=[{"role": "user", "content": "hi"}, *reply["output"], result], **fields)
+    assert model.prompt.endswith(written.replace(">\n<", "><") + "<s>tool:Done.<pad>")
+
+
+def test_an_item_is_recalled_by_its_id_unless_it_was_not_stored(speaker):
+    model = speaker().says("I will look.")
+    stored, unstored = (ask(model, store=store)["output"][0]["id"] for store in (True, False))
+    ask(model, input=[{"role": "user", "content": "a"}, {"type": "item_reference", "id": stored}])
+    assert model.prompt == "<s>user:a<s>assistant:I will look.<pad>"
+    assert "has no item" in model.post(PATH, input=[{"id": unstored}]).json()["error"]["message"]
+
+
+def test_one_tenant_cannot_recall_anothers_item():
+    store, fields = ItemStore(), ResponsesFields.model_validate({"input": [{"id": "msg_1"}]})
+    store.keep("a", {"id": "msg_1", "role": "assistant", "content": "Hello."})
+    assert store.resolved("a", fields).input[0].content == "Hello."
+    with pytest.raises(ApiError, match="has no item"):
+        store.resolved("b", fields)
+
+
+def test_a_length_is_lowered_to_what_fits_and_auto_truncation_drops_the_oldest_turns(speaker):
+    model = speaker(context=128).says("a" * 200)
+    reply = model.post(PATH, input="hi", max_tokens=None, max_output_tokens=32000).json()
+    assert (reply["incomplete_details"], reply["usage"]["total_tokens"]) == ({"reason": "max_output_tokens"}, 128)
+    turns = [{"role": role, "content": f"{n}" * 20} for n, role in enumerate(["user", "assistant"] * 2 + ["user"])]
+    assert model.post(PATH, input=turns).json()["error"]["code"] == "context_length_exceeded"
+    ask(model.says("Hi"), input=turns, instructions="Be brief.", truncation="auto", max_tokens=9)
+    assert model.prompt == f"<s>system:Be brief.<s>user:{'2' * 20}<s>assistant:{'3' * 20}<s>user:{'4' * 20}<pad>"
+
+
+def test_a_stream_that_fails_says_so_in_typed_events(speaker):
+    model = speaker()
+
+    async def failing(job):
+        yield Accepted(99, ListStamp("", 0))
+        yield Failed("it broke")
+
+    model.served.route = failing
+    events = [EVENT.validate_python(each) for each in named_events(model.post(PATH, input="hi", stream=True).text)]
+    assert [event.type for event in events] == ["response.created", "response.in_progress", "error", "response.failed"]
+    assert events[2].message == events[3].response.error.message == "it broke"

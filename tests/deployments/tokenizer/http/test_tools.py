@@ -1,10 +1,9 @@
 import json
 
 import pytest
-from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from tests.dialects import FAMILIES, TURNS, Family
-from tests.scripted import read_events
+from tests import dialects
+from tests.dialects import TURNS, Family
 
 CITY = {"type": "object", "properties": {"city": {"$ref": "#/$defs/c"}}, "$defs": {"c": {"type": "string"}}}
 TOOLS = [
@@ -15,31 +14,12 @@ ROME, NOW = ("weather", '{"city": "Rome"}'), ("now", "{}")
 AWKWARD = ("weather", '{"city":\n  "é } \\" \\\\ </think> {\\n"}')
 NAME = {"type": "object", "properties": {"name": {"type": "string"}}, "required": ["name"]}
 NAME_FORMAT = {"type": "json_schema", "json_schema": {"name": "n", "schema": NAME}}
-every_family = pytest.mark.parametrize("family", FAMILIES)
+# test_formats.py has what depends on a family's syntax. These three differ in how the calls begin.
+every_family = pytest.mark.parametrize("family", ["hermes", "llama", "mistral-nemo"])
 
 
 def ask(model, **fields):
-    """The reply's thinking, content, calls and finish reason, once its stream is seen to say the same."""
-    fields = {"tools": TOOLS} | fields
-    response = model.post(**fields)
-    assert response.status_code == 200, response.text
-    (choice,) = ChatCompletion.model_validate(response.json()).choices
-    message = choice.message
-    calls = [(call.function.name, call.function.arguments) for call in message.tool_calls or []]
-    whole = getattr(message, "reasoning_content", ""), message.content or "", calls, choice.finish_reason
-
-    chunks = [ChatCompletionChunk.model_validate(each) for each in read_events(model.post(**fields, stream=True).text)]
-    deltas, streamed = [chunk.choices[0].delta for chunk in chunks], []
-    for call in (call for delta in deltas for call in delta.tool_calls or []):
-        assert (call.index == len(streamed)) == bool(call.id) == bool(call.function.name)
-        streamed += [(call.function.name, "")] if call.id else []
-        streamed[call.index] = streamed[call.index][0], streamed[call.index][1] + call.function.arguments
-    reasoning = "".join(getattr(delta, "reasoning_content", "") for delta in deltas)
-    content = "".join(delta.content or "" for delta in deltas)
-    assert (reasoning, content, streamed, chunks[-1].choices[0].finish_reason) == whole
-    assert chunks[-1].blocklist == response.json()["blocklist"]
-    model.hits = response.json()["blocklist"]["hits"]
-    return whole
+    return dialects.ask(model, **{"tools": TOOLS} | fields)
 
 
 @every_family
@@ -55,8 +35,7 @@ def test_text_and_calls_come_apart_however_the_tokens_split(speaker, family):
     if model.family.between:
         cases[calls(ROME, NOW)] = ("", [ROME, NOW], "tool_calls")
     for text, expected in cases.items():
-        if family != "hermes with special tokens" or "</think>" not in text:
-            assert [ask(model.says(text, seed=seed))[1:] for seed in range(2)] == [expected] * 2
+        assert [ask(model.says(text, seed=seed))[1:] for seed in range(2)] == [expected] * 2
 
 
 @every_family
@@ -143,7 +122,7 @@ def test_rules_hold_in_arguments_and_hits_are_placed_in_their_part(speaker, fami
 
 @pytest.mark.parametrize("mode", [{"num_beams": 2, "n": 2}, {"temperature": 1, "n": 2}])
 def test_each_choice_has_its_own_calls(speaker, mode):
-    model = speaker("mistral", hops=True)
+    model = speaker("mistral-nemo", hops=True)
     model.says("Hi." + model.family.calls(NOW), "Hi." + model.family.calls(ROME))
     choices = model.post(tools=TOOLS, seed=0, **mode).json()["choices"]
     assert [(choice["message"]["content"], choice["finish_reason"]) for choice in choices] == [
@@ -194,7 +173,7 @@ def test_a_template_that_always_begins_a_thought(speaker):
         ("hermes", 'assistant:<tool_call>\n{"name": "weather", "arguments": {"city": "<s>"}}\n</tool_call><tool_call>'),
         ("no tools", "</tool_call><s>user:The function weather returned: hot<s>\nThe function now returned: noon"),
         ("llama", '{"city": "<s>"}}<s>tool:hot<s><s>assistant:{"name": "now", "parameters": {}}<s>tool:noon'),
-        ("mistral", '{"name": "now", "arguments": {}}#abcdef123]<s>tool:hot<s>#'),
+        ("mistral-nemo", '{"name": "now", "arguments": {}, "id": "abcdef123"}]<s>tool:hot<s>#'),
     ],
 )
 def test_calls_and_results_in_the_history_stay_text(speaker, family, expected):
@@ -226,8 +205,11 @@ def test_a_mistake_in_the_tools_gets_a_400(speaker):
         (tool(name="weather"), "tools[1]: an earlier tool is also named weather"),
         (tool(name='a"b'), "tools[1].function.name: string should match"),
         (tool(parameters={"type": "string"}), "tools[1]: a function's arguments are an object"),
-        (tool(parameters={"properties": {"a": {"uniqueItems": True}}}), "tools[1]: it cannot be enforced: Unimpl"),
-        (tool(description="x" * 200_000), "tools: it has more than 200,000 characters"),
+        (
+            tool(parameters={"properties": {"a": {"uniqueItems": True}}}, strict=True),
+            "tools[1]: it cannot be enforced: Unimpl",
+        ),
+        (tool(description="x" * 400_000), "tools: it has more than 400,000 characters"),
         ({"tool_choice": "required"}, "tool_choice: it requires a call"),
         (tool() | {"tool_choice": {"type": "function", "function": {"name": "g"}}}, "tool_choice: no tool in tools"),
         (tool() | {"tool_choice": {"type": "function"}}, "tool_choice: with the type function, send the field"),

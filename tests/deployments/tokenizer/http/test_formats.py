@@ -1,0 +1,124 @@
+"""Each family's own format, through the whole server."""
+
+import json
+
+import pytest
+
+from decoding.parts.formats import FORMATS
+from model.errors import ModelError
+from tests.dialects import FAMILIES, TOOLS, TURNS, Family, ask, writing
+
+PARAMETERS = {"type": "object", "properties": {"city": {"type": "string"}, "days": {"type": "integer"}}}
+WEATHER = [{"type": "function", "function": {"name": "sky", "description": "A forecast.", "parameters": PARAMETERS}}]
+ROME, OSLO = ("sky", '{"days": 2, "city": "R\\"\\nome"}'), ("sky", '{"city": "Oslo"}')
+UNKNOWN = writing("<invoke {{ f.name }}>{{ f.arguments | tojson }}</invoke>")
+NAMES = {"hermes with special tokens": "hermes", "no tools": "hermes", "llama": "llama3"}
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_family_is_recognised_and_its_reply_comes_apart_with_the_rules_kept(speaker, name):
+    """The last phrases are words of markers, which no rule reads. A stop string ends only the answer."""
+    model, family = speaker(name), FAMILIES[name]
+    assert model.served.translator.dialect.format == FORMATS[NAMES.get(name, name)]
+    calls, thought = [ROME, OSLO] if family.between else [OSLO], "Oslo\n\nso" * family.thinks
+    phrases = ["oslo", "name", "tool", "function", "parameter", "call", "final", "assistant", "thought", "think"]
+    fields = {
+        "tools": WEATHER,
+        "blocked_phrases": phrases,
+        "match": "words",
+        "stop": ["\n\n", "ome"],
+        "max_tokens": 500,
+    }
+    assert ask(model.says(family.reply(thought, "Oslo?", calls)), replacement='"x"', **fields) == (
+        thought.replace("Oslo", '"x"'),
+        '"x"?',
+        [*calls[:-1], ("sky", '{"city": "\\"x\\""}')],
+        "tool_calls",
+    )
+    assert [(hit.get("part"), hit.get("call"), hit["at"]) for hit in model.hits] == [
+        *[("reasoning", None, 0)] * family.thinks,
+        (None, None, 0),
+        ("arguments", len(calls) - 1, 10),
+    ]
+    model.says(family.reply(calls=[OSLO]), family.reply(text="No."))
+    message = model.post(tools=WEATHER, tool_choice="none", max_tokens=60).json()["choices"][0]["message"]
+    assert ("tool_calls" in message, family.calls(OSLO).strip()[:40] in message["content"]) == (False, False)
+
+
+@pytest.mark.parametrize("name", ["harmony", "gemma4", "glm"])
+def test_thinking_needs_no_tools_and_is_counted(speaker, name):
+    model, family = speaker(name), FAMILIES[name]
+    model.says(family.reply("Q: hm.", "paris is. Q: more"), family.reply(text="No."))
+    fields = {"blocked_phrases": ["paris"], "match": "words", "stop": "Q:"}
+    assert ask(model, **fields) == ("Q: hm.", "[redacted] is. ", [], "stop")
+    reply = model.post(num_beams=2, **fields).json()
+    assert reply["choices"][0]["message"].items() >= {"reasoning": "Q: hm.", "content": "[redacted] is. "}.items()
+    assert 0 < reply["usage"]["completion_tokens_details"]["reasoning_tokens"] < reply["usage"]["completion_tokens"]
+
+
+def test_harmony_goes_straight_to_its_answer_where_thinking_is_off_or_cannot_be_set_apart(speaker):
+    model, family = speaker("harmony"), FAMILIES["harmony"]
+    model.says(family.reply("Hm.", "Yes."), family.reply(text="No."))
+    assert ask(model, reasoning_effort="none")[:2] == ("", "No.")
+    assert model.post("/generate", messages=[{"role": "user", "content": "hi"}]).json()["text"] == "No."
+    model.says(family.reply("Hm.", "paris is."))
+    completion = model.post("/v1/completions", prompt="<pad>", blocked_phrases=["paris"], match="words").json()
+    assert completion["choices"][0]["text"] == "analysisHm.assistantfinal[redacted] is."
+    assert completion["blocklist"]["hits"][0]["at"] == len("analysisHm.assistantfinal")
+
+
+@pytest.mark.parametrize(
+    ("name", "mode"), [("qwen-xml", {}), ("gemma4", {"num_beams": 2}), ("glm", {"on_block": "mask"})]
+)
+def test_steering_holds_in_a_string_with_no_quotes(speaker, name, mode):
+    model, family = speaker(name), FAMILIES[name]
+    model.says(*(family.calls(("sky", json.dumps({"city": city}))) for city in ("cat", "dog")))
+    message = model.post(tools=WEATHER, bad_words=["c*"], allowed_phrases=["city"], **mode).json()["choices"][0][
+        "message"
+    ]
+    assert message["tool_calls"][0]["function"]["arguments"] == '{"city": "dog"}'
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        UNKNOWN.template,
+        writing("<tool_call>{{ f | tojson }}</tool_call>", around="<all_calls>CALLS</all_calls>").template,
+        TOOLS + TURNS.replace("CALLS", ""),
+    ],
+    ids=["other markers", "more markers", "tools and no calls"],
+)
+def test_an_unknown_format_is_refused_for_tools_only(speaker, template):
+    model = speaker(Family(template)).says("Hi.")
+    assert "--tool-format" in model.post(tools=WEATHER).json()["error"]["message"]
+    assert ask(model)[1] == ask(model, tools=WEATHER, tool_choice="none")[1] == "Hi."
+
+
+@pytest.mark.parametrize("name", ["hermes", "qwen-xml", "gemma4"])
+def test_a_format_that_the_operator_names_is_explained_to_the_model(speaker, name):
+    model, written = speaker(UNKNOWN, tool_format=name), FAMILIES[name].calls(OSLO)
+    call = {"id": "a", "function": dict(zip(("name", "arguments"), OSLO, strict=True))}
+    messages = [{"role": "user", "content": "hi"}, {"role": "assistant", "tool_calls": [call]}]
+    assert ask(model.says(written), tools=WEATHER, messages=messages)[2] == [OSLO]
+    assert (written in model.prompt, "A forecast." in model.prompt, "<invoke" in model.prompt) == (True, True, False)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_template_file_replaces_the_models_own(speaker, tmp_path, encoding):
+    (path := tmp_path / "own.jinja").write_text(FAMILIES["olmo"].template + "\n", encoding, newline="\r\n")
+    model = speaker(UNKNOWN, chat_template=path)
+    assert model.reads() == "<s>user:hi<pad>"
+    assert model.served.translator.dialect.format == FORMATS["olmo"]
+
+
+def test_a_mistake_in_either_setting_is_named(speaker, tmp_path):
+    with pytest.raises(ModelError, match="--tool-format is 'qwen'; give one of hermes, qwen-xml"):
+        speaker(tool_format="qwen")
+    for text, message in [
+        ("{{ messages }}\n{% if %}", "line 2: this is no Jinja template"),
+        ("", "is no chat template"),
+        (json.dumps({"chat_template": TURNS}), "is no chat template"),
+    ]:
+        (path := tmp_path / "own.jinja").write_text(text)
+        with pytest.raises(ModelError, match=message):
+            speaker(chat_template=path)
