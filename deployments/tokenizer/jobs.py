@@ -15,7 +15,8 @@ from decoding.state import State
 from deployments.messages import Job, Task
 from deployments.settings import Settings
 from deployments.tokenizer.chat.checker import Checker
-from deployments.tokenizer.chat.dialect import ChatStyle, Dialect
+from deployments.tokenizer.chat.dialect import Dialect
+from deployments.tokenizer.chat.fitting import ChatStyle
 from deployments.tokenizer.chat.grammar import Structures
 from deployments.tokenizer.chat.layout import Layout
 from deployments.tokenizer.errors import ApiError, bad_field

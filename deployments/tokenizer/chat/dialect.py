@@ -1,47 +1,21 @@
-"""How a chat is put to one model: its family's format, and the rewrites that its template needs."""
+"""How a chat is put to one model, and how its reply will be read."""
 
-import re
-import secrets
-from collections.abc import Mapping, Sequence
-from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Sequence
+from typing import Any, TypeVar
 
 from decoding.matching.marks import mark_of
-from decoding.parts.formats import FORMATS, HERMES, CallFormat
-from decoding.parts.modes import pattern_of
+from decoding.parts.formats import FORMATS
 from decoding.parts.syntax import Start, Syntax
 from deployments.settings import Settings
-from deployments.tokenizer.chat import history
-from deployments.tokenizer.chat.history import Rewrite, Turns
-from deployments.tokenizer.chat.probes import ABOUT_THE_TOOL, PLACE, TOOL, Prober, sample
-from deployments.tokenizer.chat.tool_lists import ToolLister
+from deployments.tokenizer.chat.fitting import ChatStyle, Fitter
+from deployments.tokenizer.chat.probes import Prober, ToolSupport
 from deployments.tokenizer.errors import bad_field
 from model.chat import ChatTemplate, Turn, any_of
 from model.checkpoint import Checkpoint
-from model.errors import ModelError, PromptError
+from model.errors import ModelError
 from model.vocabulary import Vocabulary
 
 T = TypeVar("T")
-
-MENDS: list[tuple[Rewrite, list[str]]] = [
-    (partial(history.with_results_as_prose, only_strays=True), ["user stray", "user assistant stray"]),
-    (history.with_no_system_message, ["system user"]),
-    (history.with_one_system_message, ["system system user", "system user assistant user system"]),
-    (history.with_runs_joined, ["user user", "user assistant assistant user"]),
-    (history.with_a_user_first, ["system", "system assistant user", "system call tool"]),
-    (history.with_every_question_answered, ["user call tool user"]),
-    (history.with_one_call_a_turn, ["user calls tool tool"]),
-]
-"""In order. A template gets a rewrite if it refuses one of its sample chats, or leaves a message out."""
-
-
-class ChatStyle(NamedTuple):
-    switches: Mapping[str, object] = {}
-    tools: Sequence[Turn] = ()
-    may_think: bool = True
-    begins_turn: bool = True
-    continues: bool = False
-    is_split: bool = True  # The route sets the reply's thinking apart, and drops its markers.
 
 
 class Dialect:
@@ -49,19 +23,13 @@ class Dialect:
         if settings.tool_format not in (None, *FORMATS):
             raise ModelError(f"--tool-format is {settings.tool_format!r}; give one of {', '.join(FORMATS)}")
         self.template = ChatTemplate(checkpoint, vocabulary, settings.chat_template)
-        self._prober = prober = Prober(self.template)
         self._special_ids, self._special_names = vocabulary.special_ids, any_of(vocabulary.special_ids)
-        self.thinking = prober.thinking()
-        written, takes_text = prober.written_format() or (None, False)
-        own = written or prober.described_format()
-        self.format = FORMATS[settings.tool_format] if settings.tool_format else own
-        """None where the template has tools in a format that Bridle does not know."""
-        self._shows_tools = self.format == own and ABOUT_THE_TOOL in prober.render(sample("user"), [TOOL])
-        self._can_check = prober.shows(sample("user"), ())  # A template may change the text past knowing.
-        self._lister = ToolLister(prober)
-        self._label = f"B{secrets.token_hex(8)}"
-        self._rewrites: list[Rewrite] = []
-        self._choose_rewrites(writes_calls=self.format == written, takes_text=takes_text)
+        prober = Prober(self.template)
+        support = prober.tool_support()
+        if settings.tool_format and FORMATS[settings.tool_format] != support.format:
+            support = ToolSupport(FORMATS[settings.tool_format])  # The template would teach the model another.
+        self.format, self.thinking = support.format, prober.thinking()
+        self._fitter = Fitter(self.template, support, self.thinking)
 
     def render(self, turns: Sequence[Turn], style: ChatStyle) -> tuple[str, Start]:
         """The chat's text, and the place in a reply at which it ends."""
@@ -72,7 +40,7 @@ class Dialect:
         # Where a reply is not split, markers that show as nothing would run the thinking into the answer.
         may_think = style.may_think and (style.is_split or not thinking or self._marked(thinking) == thinking)
         switches = style.switches if may_think else {**style.switches, "enable_thinking": False}
-        chat = self._rendered(turns, style._replace(switches=switches))
+        chat = self._fitter.render(turns, style._replace(switches=switches))
         if not thinking:
             return chat, "content" if style.continues else "body"
         if style.continues:
@@ -105,80 +73,3 @@ class Dialect:
             marked = getattr(value, "_make", tuple)(map(self._marked, value))
         result: T = marked
         return result
-
-    def _choose_rewrites(self, writes_calls: bool, takes_text: bool) -> None:
-        prober, format_, rewrites = self._prober, self.format or HERMES, self._rewrites
-        tools, key = [TOOL] * self._shows_tools, prober.key_of_thinking(format_.ids)
-        rewrites.append(partial(history.with_matched_results, ids=format_.ids))
-        if self.thinking and not key:
-            rewrites.append(partial(history.with_thinking_in_the_text, thinking=self.thinking))
-        if "Ada" not in prober.render([{"role": "user", "name": "Ada", "content": "Hello."}]):
-            rewrites.append(history.with_names_in_the_text)
-        if takes_text and writes_calls:
-            rewrites.append(history.with_arguments_as_text)
-        elif writes_calls:
-            rewrites.append(history.with_arguments_as_objects)
-        else:
-            rewrites.append(partial(history.with_calls_as_text, format_=format_))
-        has_results = writes_calls or self._shows_tools
-        if not (has_results and prober.shows(self._rewritten(sample("user", "call", "tool")), tools)):
-            rewrites.append(history.with_results_as_prose)
-        for rewrite, chats in MENDS if self._can_check else ():
-            samples = [self._rewritten(sample(*chat.split())) for chat in chats]
-            repeats_tools = (
-                rewrite is history.with_one_system_message
-                and prober.render(samples[0], tools).count(ABOUT_THE_TOOL) > 1
-            )
-            if repeats_tools or not all(prober.shows(each, tools) for each in samples):
-                rewrites.append(rewrite)
-        if key not in (None, "reasoning_content"):
-            rewrites.append(partial(history.with_thinking_under, key=key))
-        question, call, *rest = sample("user", "call", "tool", "assistant", "user")
-        chat = prober.render(self._rewritten([question, {**call, "content": "Let me see."}, *rest]), tools)
-        self._loses_lead = bool(self.format and writes_calls) and not 0 <= chat.find("Let me see.") < chat.find(PLACE)
-
-    def _rewritten(self, turns: Turns) -> Turns:
-        for rewrite in self._rewrites:
-            turns = rewrite(turns)
-        return turns
-
-    def _rendered(self, given: Sequence[Turn], style: ChatStyle) -> str:
-        leads: list[str] = []
-        begins_turn = style.begins_turn and not style.continues
-
-        def fit(turns: Turns, tools: Sequence[Turn]) -> tuple[Turns, Sequence[Turn]]:
-            if tools and self.format and not self._shows_tools:
-                turns, tools = history.with_instructions(turns, tools, self.format), ()
-            turns = self._rewritten(turns)
-            if self._loses_lead:
-                turns = [self._without_lead(turn, leads) for turn in turns]
-            if self._can_check and (unseen := self._prober.unseen(turns, tools, style.switches, begins_turn)):
-                cause = f"the model's chat template would leave out one whose role is {unseen['role']}"
-                raise PromptError(f"{cause}; send it another way, or start the server with --chat-template")
-            return turns, tools
-
-        tools = self._lister(style.tools) if self._shows_tools else style.tools
-        if style.continues:
-            chat = self.template.render_unfinished(given, style.switches, tools, fit)
-        else:
-            chat = self.template.render(given, style.switches, tools, begins_turn, fit)
-        return self._with_leads(chat, leads, self.format) if leads and self.format else chat
-
-    def _without_lead(self, turn: Turn, leads: list[str]) -> Turn:
-        """A lead is the text before a turn's calls. A label in the first call's name marks where it belongs."""
-        if not (turn["content"] and "tool_calls" in turn):
-            return turn
-        first, *others = turn["tool_calls"]
-        function = first["function"] | {"name": f"{self._label}{len(leads)}x{first['function']['name']}"}
-        leads.append(turn["content"])
-        return {**turn, "content": "", "tool_calls": [first | {"function": function}, *others]}
-
-    def _with_leads(self, chat: str, leads: list[str], format_: CallFormat) -> str:
-        header = self.thinking.answer_openers[-1] if self.thinking and self.thinking.answer_openers else ""
-        opener = format_.opener * format_.may_be_bare
-        heads = (("" if opener else format_.opener) + format_.before_first + each for each in format_.before_name)
-        call = re.compile(rf"({pattern_of(*(each.lstrip('~') for each in heads))}\s*){self._label}(\d+)x")
-        chat, count = call.subn(lambda found: header + leads[int(found[2])] + opener + found[1], chat)
-        if count < len(leads):
-            raise PromptError("the model's chat template would leave out the text before an assistant's calls")
-        return re.sub(rf"{self._label}\d+x", "", chat)

@@ -3,8 +3,8 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
-from itertools import count
-from typing import Any
+from itertools import count, product
+from typing import Any, NamedTuple
 
 from decoding.parts.formats import FORMATS, HERMES, THINKING, CallFormat, Thinking
 from decoding.parts.modes import pattern_of
@@ -21,6 +21,13 @@ _PROPERTIES = {key: {"type": type_, "description": f"Which {key}."} for key, typ
 _PARAMETERS = {"type": "object", "properties": _PROPERTIES}
 TOOL = {"type": "function", "function": {"name": "probe", "description": ABOUT_THE_TOOL, "parameters": _PARAMETERS}}
 _ARGUMENTS = {"place": PLACE, "days": 2, "hours": ["noon"]}
+
+
+class ToolSupport(NamedTuple):
+    format: CallFormat | None  # None where the template has tools in a format that Bridle does not know
+    shows_tools: bool = False
+    writes_calls: bool = False
+    takes_text: bool = False  # It needs a call's arguments as JSON text.
 
 
 def sample(*roles: str) -> Turns:
@@ -107,16 +114,16 @@ class Prober:
                 return key
         return None
 
-    def written_format(self) -> tuple[CallFormat, bool] | None:
-        """The format in which the template writes calls, and whether it needs their arguments as JSON text."""
-        for as_text in (False, True):
-            for format_ in FORMATS.values():
-                if self._writes(format_, as_text):
-                    return format_, as_text
-        return None
+    def tool_support(self) -> ToolSupport:
+        shows_tools = ABOUT_THE_TOOL in self.render(sample("user"), [TOOL])
+        for takes_text, format_ in product((False, True), FORMATS.values()):
+            if self._writes(format_, takes_text):
+                return ToolSupport(format_, shows_tools, True, takes_text)
+        described = self._described_format()
+        return ToolSupport(described, shows_tools, writes_calls=described is None)
 
-    def described_format(self) -> CallFormat | None:
-        """For a template that writes no calls: Hermes if it has no tools or asks for that, and otherwise unknown."""
+    def _described_format(self) -> CallFormat | None:
+        """For a template that writes no known calls: Hermes if it has no tools, or only asks for that format."""
         question, turns = sample("user"), sample("user", "call", "tool")
         if any(PLACE in self.render(each, [TOOL]) for each in (turns, history.with_arguments_as_text(turns))):
             return None

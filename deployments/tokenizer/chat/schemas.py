@@ -198,9 +198,7 @@ def _well_formed(schema: Schema) -> Schema:
     if "required" in kept:
         kept["required"] = [key for key in _listed(kept["required"]) if isinstance(key, str)]
     named = [kept.get("type")] if isinstance(kept.get("type"), str) else _listed(kept.get("type"))
-    kept["type"] = [each for each in KEYWORDS if each in named] + ["null"] * (
-        bool(named) and schema.get("nullable") is True
-    )
+    kept["type"] = [each for each in KEYWORDS if each in named]
     return {keyword: value for keyword, value in kept.items() if keyword != "type" or value}
 
 

@@ -7,7 +7,7 @@ from functools import partial
 
 from decoding.state import HIDDEN, Delta, FinishReason, Token, listed
 from deployments.messages import Job
-from deployments.tokenizer.chat.dialect import ChatStyle
+from deployments.tokenizer.chat.fitting import ChatStyle
 from deployments.tokenizer.chat.layout import Layout, Tool
 from deployments.tokenizer.chat.parser import Parser, Part, Piece
 from deployments.tokenizer.errors import bad_field
@@ -49,9 +49,9 @@ def chat_job(translator: Translator, fields: ChatFields, drops_turns: bool = Fal
         )
     else:
         prompt = prompt_of(messages)
-    # Under "none" the grammar has the call format and no tool, so a model that has seen calls cannot begin one.
-    forbids_calls = fields.tool_choice == "none" and bool(fields.tools or any(each.tool_calls for each in messages))
-    layout = replace(layout, syntax=translator.dialect.syntax(prompt.start, bool(layout.tools) or forbids_calls))
+    # With the call format and no tool to call, the grammar keeps a model that has seen calls from beginning one.
+    knows_calls = bool(fields.tools) or any(each.tool_calls for each in messages)
+    layout = replace(layout, syntax=translator.dialect.syntax(prompt.start, knows_calls))
     alternatives, prompts = fields.top_logprobs if fields.logprobs else None, [translator.fitted(prompt, fields)]
     return translator.job(fields, prompts, translator.settings.chat_tokens, alternatives, layout=layout)
 

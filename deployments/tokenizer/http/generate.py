@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from decoding.state import HIDDEN, Delta, Token, listed
 from deployments.messages import Job
-from deployments.tokenizer.chat.dialect import ChatStyle
+from deployments.tokenizer.chat.fitting import ChatStyle
 from deployments.tokenizer.errors import ApiError, bad_field
 from deployments.tokenizer.http.fields import GenerateFields
 from deployments.tokenizer.http.shapes import (
