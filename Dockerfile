@@ -23,6 +23,9 @@ COPY deployments deployments
 COPY model model
 RUN pip install --no-cache-dir --constraint constraints.txt .
 
+# GKE mounts the GPU's driver here, and leaves it to the image to find it.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PATH=$PATH:/usr/local/nvidia/bin
+
 USER 1000
 WORKDIR /home/bridle
 EXPOSE 8000

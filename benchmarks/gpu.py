@@ -22,10 +22,12 @@ import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from model.checkpoint import Checkpoint
+from model.output import Output
 from model.runner import FORCE_TRANSFORMERS, Runner
 from model.scheduling.batch import Batch, Chunk, pages_for
 from model.scheduling.pages import PagePool
 from model.scheduling.scheduler import Scheduler
+from model.survey import Question
 
 ROOT = Path(__file__).parents[1]
 CUDA_TESTS = ("tests/model/test_cuda.py", "tests/deployments/test_character_models.py")
@@ -119,6 +121,12 @@ def time_transformers(model: Any, workload: Workload) -> Timing:
     return Timing(prefill, one_row, many_rows, clock() - began)
 
 
+def favourites(output: Output) -> list[int]:
+    """Found with all that the server works out on the device for the API's default sampling."""
+    surveys = output.surveys([Question(row, SHORTLIST, temperature=1.0) for row in range(len(output.on_device))])
+    return [survey.favourite if survey else 0 for survey in surveys]
+
+
 def time_bridle(runner: Runner, workload: Workload) -> Timing:
     def generate(requests: Sequence[tuple[list[int], int]]) -> list[float]:
         """Decodes greedily, and returns the time of each step in which every row decoded."""
@@ -126,7 +134,7 @@ def time_bridle(runner: Runner, workload: Workload) -> Timing:
         wanted, times = {scheduler.add(prompt, 1): count for prompt, count in requests}, []
         while scheduler.running or scheduler.waiting:
             began, plan = clock(), scheduler.next_plan()
-            best = runner.run(plan.batch).shortlists(SHORTLIST).ids[:, 0].tolist()
+            best = favourites(runner.run(plan.batch))
             for task, token in zip(plan.ready, best, strict=True):
                 done = len(task.rows[0].tokens) - task.prompt_length
                 if done + 1 == wanted[task]:
@@ -144,7 +152,7 @@ def time_bridle(runner: Runner, workload: Workload) -> Timing:
 
     pages = range(pages_for(len(workload.prompt)))
     batch = Batch([Chunk(workload.prompt, 0, tuple(pages), True)], fresh_pages=list(pages))
-    prefill = seconds(lambda: runner.run(batch).shortlists(SHORTLIST))
+    prefill = seconds(lambda: favourites(runner.run(batch)))
     one_row, many_rows = decode(workload.rows[:1]), decode(workload.rows)
     began = clock()
     generate(workload.mixed)

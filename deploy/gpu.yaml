@@ -15,7 +15,7 @@ applications:
       model: HuggingFaceTB/SmolLM2-1.7B-Instruct
       blocklist: [] # absolute paths of list files, present on every node
       device: cuda # fails to start if torch cannot use the GPU, where auto would fall back to the CPU
-      precision: auto # bfloat16
+      precision: auto # bfloat16, or float16 on a card older than Ampere
       sampler: inline # a call to another process can take as long as a step on a GPU
       max_batch_size: 128
       request_timeout: 600
@@ -32,7 +32,7 @@ applications:
 
     deployments:
       - name: tokenizer
-        ray_actor_options: {num_cpus: 1}
+        ray_actor_options: {num_cpus: 0.1}
         max_ongoing_requests: 4096 # far above a tenant's queue, so that /health and 429s always get through
         max_queued_requests: 4096
         backpressure_config: {status_code: 429, retry_after_s: 1}
@@ -43,7 +43,8 @@ applications:
         max_surge_percent: 100
 
       - name: model
-        ray_actor_options: {num_cpus: 2, num_gpus: 1} # one core launches the GPU's kernels, and one samples
+        # Ray's CPUs only place replicas, and limit nothing. These fit a worker of rayservice.yaml, which offers one.
+        ray_actor_options: {num_cpus: 0.5, num_gpus: 1}
         max_ongoing_requests: 4096 # Bridle limits each tenant itself; a low limit here lets one shut out the rest
         autoscaling_config:
           min_replicas: 1

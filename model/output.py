@@ -1,20 +1,15 @@
 """A step's logits. They stay on the model's device until a caller asks for some of them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-
-class Shortlists(NamedTuple):
-    ids: NDArray[np.int32]  # [rows, count], best first; equal logits come in no fixed order
-    logits: NDArray[np.float32]  # [rows, count]
-    log_totals: NDArray[np.float32]  # [rows]: the log-sum-exp of each whole row; not finite if the row holds NaN
+from model.survey import Question, Survey
+from model.torch_backend.survey import survey_on_device
 
 
 @dataclass(frozen=True)
@@ -26,14 +21,12 @@ class Output:
 
     @cached_property
     def next_logits(self) -> NDArray[np.float32]:
-        """Every row, whole. From a GPU this is a large copy, which `shortlists` and `rows` avoid."""
+        """Every row, whole. From a GPU this is a large copy, which `surveys` and `rows` avoid."""
         return to_host(self.on_device)
 
-    def shortlists(self, count: int) -> Shortlists:
-        """Each row's `count` likeliest tokens, or all of them if the vocabulary is smaller."""
-        logits = self.on_device.float()
-        best, ids = logits.topk(min(count, logits.shape[1]))
-        return Shortlists(ids.to(torch.int32).cpu().numpy(), to_host(best), to_host(logits.logsumexp(1)))
+    def surveys(self, questions: Sequence[Question]) -> list[Survey | None]:
+        """None for a row that holds NaN or has no finite peak."""
+        return survey_on_device(self.on_device, questions) if questions else []
 
     def rows(self, start: int, stop: int) -> NDArray[np.float32]:
         """These rows, whole: [stop - start, vocab]."""

@@ -16,6 +16,7 @@ from model.errors import ModelError, suggesting_upstream
 from model.kernels.machine import find_library
 from model.kernels.stepper import NativeStepper
 from model.networks.architecture import OwnArchitecture
+from model.networks.linear import automatic_precision
 from model.output import Output, to_host
 from model.scheduling.batch import Batch, pages_for
 from model.torch_backend.stepper import TorchStepper
@@ -70,8 +71,8 @@ class Runner:
                 )
         except torch.OutOfMemoryError:
             raise ModelError(f"the weights of {checkpoint.name} do not fit in the GPU's free memory") from None
-        automatic = "bfloat16" if self._device.type == "cuda" else "float16"
-        self.description = Description(self._device.type, automatic if precision == "auto" else precision, kernels)
+        precision = automatic_precision(self._device) if precision == "auto" else precision
+        self.description = Description(self._device.type, precision, kernels)
 
         self.page_bytes = page_bytes = self._stepper.page_bytes
         if cache_bytes is None:
@@ -133,6 +134,9 @@ def _choose_stepper(
     if is_own and library:
         return "native", NativeStepper(library, checkpoint, precision, threads)
     torch.set_num_threads(threads)
+    if device.type == "cuda":
+        # cuDNN's attention builds a plan for each new shape, and almost every prompt has one.
+        torch.backends.cuda.enable_cudnn_sdp(False)
     if is_own:
         return "torch", TorchStepper(checkpoint, precision, device)
 

@@ -13,7 +13,7 @@ MASS_TOLERANCE = 1e-6
 """Mass within this of `top_p` counts as reaching it."""
 
 # float32 cannot divide by less or more, and the result has long stopped changing.
-COLDEST, _HOTTEST = 1e-30, 1e30
+COLDEST, HOTTEST = 1e-30, 1e30
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _MOST_SORTED = 256
 _LEAST_GROUPS = 1024
@@ -48,7 +48,7 @@ def weights_of(scores: Scores, best: float | np.float32, temperature: float) -> 
     weights = scores - np.float32(best)
     if temperature != 1:
         with np.errstate(over="ignore"):
-            weights /= np.float32(min(temperature, _HOTTEST))
+            weights /= np.float32(min(temperature, HOTTEST))
     np.exp(weights, out=weights)
     return weights
 

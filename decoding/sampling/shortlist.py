@@ -59,11 +59,17 @@ def weighs_whole_row(options: Options) -> bool:
     return options.num_beams == 1 and not options.is_greedy and not options.top_k
 
 
+def worth_listing(options: Options, size: int) -> int | None:
+    """How many of a row's likeliest tokens its shortlist needs. None where the whole row is sent."""
+    count = tokens_needed(options)
+    return None if count is None or LEAST_SAVING * count > size else count
+
+
 def shorten(row: Scores, options: Options, key: int, forbidden: Flags | None = None) -> Scores | Shortlist:
     """`key` is that of the draw which the row is for, and `forbidden` is the mask of the request's grammar."""
-    count, favourite = tokens_needed(options), int(row.argmax())
+    count, favourite = worth_listing(options, len(row)), int(row.argmax())
     peak = float(row[favourite])
-    if count is None or LEAST_SAVING * count > len(row) or not np.isfinite(peak):
+    if count is None or not np.isfinite(peak):
         return row
     logits = row
     if forbidden is not None:
@@ -97,15 +103,3 @@ def _heavier(omitted_weights: Scores, logits: Scores, token: int) -> tuple[float
     """Tokens of almost the same logit may rank on either side."""
     least, most = (omitted_weights * (logits > logits[token] + np.float32(gap)) for gap in (1e-4, -1e-4))
     return float(least.sum()), float(most.sum())
-
-
-def of_likeliest(ids: Ids, logits: Scores, log_total: float, size: int, options: Options) -> Shortlist:
-    """From a row's best tokens, best first, where the rest of the row has stayed on a GPU."""
-    order, omitted = np.argsort(ids), Omitted(size, float(logits[-1]), float(logits[0]))
-    if not options.is_greedy and options.temperature <= 1:
-        weights = weights_of(logits, omitted.peak, 1)
-        total = np.exp(log_total - omitted.peak)
-        rest, error = total - weights.sum(dtype=np.float64), 1e-4 * total
-        most = (rest + error) * float(weights[-1]) ** (1 / options.temperature - 1)
-        omitted = omitted._replace(least_weight=max(rest - error, 0) * (options.temperature == 1), most_weight=most)
-    return Shortlist(ids[order], logits[order], omitted, log_total, int(ids[logits == logits[0]].min()))

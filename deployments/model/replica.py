@@ -96,7 +96,7 @@ class ModelReplica:
             if loop.done():
                 raise RuntimeError("a loop of the model replica has ended") from loop.exception()
         if self._model.is_stuck:
-            raise RuntimeError("a step of the model has not ended")
+            raise RuntimeError("a step of the model has not ended, or every step fails")
         if not self._has_started:
             await self._save_last_good()
             self._has_started = True

@@ -57,8 +57,14 @@ def weight_dtype(weight: Tensor, precision: str) -> torch.dtype:
     return torch.float16
 
 
+def automatic_precision(device: torch.device) -> str:
+    """Before Ampere (sm80), torch has no fused attention kernel for bfloat16."""
+    return "bfloat16" if device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0) else "float16"
+
+
 def activation_dtype(precision: str, device: torch.device) -> torch.dtype:
-    if precision == "bfloat16" or (precision == "auto" and device.type == "cuda"):
+    precision = automatic_precision(device) if precision == "auto" else precision
+    if precision == "bfloat16":
         return torch.bfloat16
     return torch.float16 if precision == "float16" and device.type == "cuda" else torch.float32
 

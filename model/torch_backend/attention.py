@@ -137,7 +137,8 @@ class DeviceTile:
     ) -> tuple[Tensor, Tensor]:
         """Also returns the log of each softmax's denominator, which the fused kernel does not give."""
         scale = queries.shape[-1] ** -0.5 if scoring.scale is None else scoring.scale
-        scores = ((self._grouped(queries) * scale) @ self._gather(key_pages).mT).float()
+        # In float32, as in the fused kernel. bfloat16 would round a score of 20 by up to 0.06.
+        scores = (self._grouped(queries).float() * scale) @ self._gather(key_pages).float().mT
         if scoring.cap is not None:
             scores = scores.div_(scoring.cap).tanh_().mul_(scoring.cap)
         scores += self.mask()

@@ -5,11 +5,13 @@ import random
 import numpy as np
 import torch
 
+from decoding.sampling.nucleus import speeds
 from model.checkpoint import Checkpoint
 from model.runner import Runner
 from model.scheduling.batch import Batch, Chunk, pages_for
 from model.scheduling.pages import PagePool
 from model.scheduling.scheduler import Scheduler
+from model.survey import RANKED_LEADERS, Question
 from model.torch_backend.attention import PagedAttention, Scoring
 from model.torch_backend.cache import KvCache, LayerShape
 from model.torch_backend.tiles import CPU_LIMITS, GPU_LIMITS, Limits, Packed
@@ -86,3 +88,37 @@ def attention_error(limits, window, is_unusual, device, dtype):
         errors.append((mixed.cpu().float() - wanted).abs().max())
         starts = [span.stop for span in spans]
     return torch.stack(errors).max()
+
+
+def check_surveys(output_of):
+    """Against each whole row, in float64. The rows have ties, masked tokens, NaN and infinity."""
+    rng, logits = random.Random(0), 3 * torch.randn(9, 5003, generator=torch.Generator().manual_seed(0))
+    logits[1], logits[2], logits[3, 50:] = logits[1].round(), 0, -torch.inf
+    logits[6, 5002], logits[7, 11], logits[8] = torch.nan, torch.inf, -torch.inf
+    output = output_of(logits)
+    questions = [
+        Question(row, rng.choice([1, 40, 170]), temperature, rng.getrandbits(64), rng.random() < 0.5)
+        for row in rng.sample(range(9), 9)
+        for temperature in (0, 1e-30, 0.05, 0.7, 1, 2, 1e30)
+    ]
+    for question, survey in zip(questions, output.surveys(questions), strict=True):
+        assert (survey is None) == (question.row >= 6)
+        if survey is None:
+            continue
+        row = output.next_logits[question.row].astype(float)
+        others = np.setdiff1d(np.arange(len(row)), survey.ids)
+        assert (np.diff(survey.ids) > 0).all()
+        assert (survey.logits == row[survey.ids]).all()
+        assert (survey.favourite, survey.peak) == (row.argmax(), row.max())
+        assert row[others].max() <= survey.floor <= np.sort(row)[-question.likeliest]
+        assert len(survey.ids) < 400
+        assert survey.log_total is None or np.isclose(survey.log_total, np.log(np.exp(row).sum()), rtol=1e-6)
+        if question.temperature:
+            weights = np.exp((row[others] - row.max()) / question.temperature)
+            assert np.isclose(survey.weight, weights.sum(), rtol=2e-5, atol=1e-30)
+            assert speeds(others, weights, question.key).max() <= max(survey.most_speed * (1 + 1e-4), 1e-25)
+            if question.ranks_leaders and question.temperature >= 0.7 and question.row < 3:
+                assert len(survey.heavier) == RANKED_LEADERS
+            for leader, (least, most) in survey.heavier.items():
+                assert least <= weights[row[others] > row[leader]].sum() * (1 + 2e-5) + 1e-30
+                assert most >= weights[row[others] >= row[leader]].sum() * (1 - 2e-5) - 1e-30

@@ -29,6 +29,23 @@ def test_paged_attention_equals_whole_attention(limits, window, is_unusual):
     assert attention_error(limits, window, is_unusual, CPU, torch.float32) < 1e-5
 
 
+def test_a_long_row_among_short_ones_is_as_exact_in_bfloat16_as_it_is_alone():
+    torch.manual_seed(0)
+    chunks, shape = rows_of([2000] + [20] * 30), LayerShape(4, 2, 64, 64, None)
+    queries, keys, values = (gain * torch.randn(31, heads, 64) for gain, heads in ((6, 4), (1, 2), (1, 2)))
+    stored = [torch.randn(chunks[-1].pages[-1] + 2, 2, PAGE_SIZE, 64).bfloat16() for _ in range(2)]
+
+    def long_row(rows, dtype):
+        cache = KvCache([shape], len(stored[0]) - 1, dtype, CPU)
+        for pages, content in zip(cache.layers[0], stored, strict=True):
+            pages.copy_(content)
+        inputs = (each[:rows].bfloat16().to(dtype) for each in (queries, keys, values))
+        return PagedAttention(cache, Packed(chunks[:rows]), GPU_LIMITS)(0, *inputs)[0].float()
+
+    alone, among = ((long_row(rows, torch.bfloat16) - long_row(1, torch.float32)).norm() for rows in (1, 31))
+    assert among < 2 * alone
+
+
 class Operators(TorchDispatchMode):
     """Records each operator with the shapes of its results, and the largest tensor that any of them allocates."""
 

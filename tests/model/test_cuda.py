@@ -11,7 +11,7 @@ from model.output import Output
 from model.runner import Runner
 from model.scheduling.batch import Batch, Chunk, pages_for
 from tests.checkpoints import OWN_FAMILIES, TRANSFORMERS_FAMILIES, write_checkpoint
-from tests.model.comparing import LIMITS, attention_error, largest_error, load
+from tests.model.comparing import LIMITS, attention_error, check_surveys, largest_error, load
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -43,11 +43,8 @@ def test_paged_attention_equals_whole_attention(limits, window, is_unusual, dtyp
     assert attention_error(limits, window, is_unusual, torch.device("cuda"), dtype) < tolerance
 
 
-def test_shortlists_equal_those_made_on_the_cpu():
-    logits = torch.randn(9, 150_000, generator=torch.Generator().manual_seed(0))
-    on_gpu, on_cpu = Output(logits.cuda(), []).shortlists(200), Output(logits, []).shortlists(200)
-    assert (on_gpu.logits == on_cpu.logits).all()
-    np.testing.assert_allclose(on_gpu.log_totals, on_cpu.log_totals, rtol=1e-5)
+def test_surveys_are_true_of_their_rows():
+    check_surveys(lambda logits: Output(logits.cuda(), []))
 
 
 def test_a_long_prompt_takes_little_memory(tmp_path):

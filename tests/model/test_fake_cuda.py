@@ -12,6 +12,7 @@ from model.checkpoint import Checkpoint
 from model.errors import ModelError
 from model.runner import Runner
 from model.scheduling.batch import Batch, Chunk
+from model.survey import Question
 from model.transformers_backend.decoder import IMPLEMENTATION, use_attention
 from tests.checkpoints import OWN_FAMILIES, TRANSFORMERS_FAMILIES, write_checkpoint
 
@@ -92,12 +93,24 @@ def test_a_step_stays_on_the_gpu_and_only_what_is_asked_for_leaves_it(tmp_path, 
             output, rows = runner.run(batch), len(batch.chunks)
             assert (output.on_device.device, output.on_device.dtype) == (CUDA, torch.bfloat16)
             assert not gpu.copied_to_host
-            output.shortlists(7)
+            output.surveys([Question(row, 7, 1.0, 2**64 - 1, True) for row in range(rows)])
             output.rows(1, 2)
-            assert gpu.copied_to_host == [(rows, 7), (rows, 7), (rows,), (1, 300)]
+            assert gpu.copied_to_host == [(rows, 52), (1, 300)]
             gpu.copied_to_host.clear()
         (scores,) = runner.run(Batch([Chunk([1] * 70, 0, (0, 1, 2, 3, 4), False, wants_all=True)])).all_logits
         assert len(list(scores)) == 70
+
+
+@pytest.mark.parametrize(("capability", "dtype"), [((7, 0), "float16"), ((7, 5), "float16"), ((8, 0), "bfloat16")])
+def test_auto_suits_the_card_and_cudnn_attention_is_off(tmp_path, gpu, monkeypatch, capability, dtype):
+    write_checkpoint(tmp_path)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    with gpu:
+        runner = Runner(Checkpoint(str(tmp_path)), "auto", "cuda", 512, threads=1)
+        assert runner.description.precision == dtype
+        assert runner.run(BATCHES[0]).on_device.dtype == getattr(torch, dtype)
+    assert not torch.backends.cuda.cudnn_sdp_enabled()
 
 
 def test_weights_too_large_for_the_gpu_get_one_line(tmp_path, monkeypatch):

@@ -66,3 +66,17 @@ def test_the_gpu_config_is_valid_and_agrees_with_the_cpu_config():
     assert deployments["model"]["max_ongoing_requests"] > settings.max_batch_size
     for key in ("import_path", "runtime_env"):
         assert application[key] == cpu_application[key]
+
+
+def test_the_gpu_config_fits_a_worker_of_the_manifest():
+    manifest, config = (
+        yaml.safe_load((ROOT / "deploy" / name).read_text()) for name in ("rayservice.yaml", "gpu.yaml")
+    )
+    (workers,), (application,) = manifest["spec"]["rayClusterConfig"]["workerGroupSpecs"], config["applications"]
+    asked = {each["name"]: each["ray_actor_options"]["num_cpus"] for each in application["deployments"]}
+    # An update starts a second tokenizer before it stops the first.
+    assert asked["model"] + 2 * asked["tokenizer"] <= float(workers["rayStartParams"]["num-cpus"])
+
+
+def test_the_image_finds_the_driver_that_gke_mounts():
+    assert re.search(r"^ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 ", (ROOT / "Dockerfile").read_text(), re.MULTILINE)

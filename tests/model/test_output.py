@@ -8,7 +8,7 @@ from model.output import Output
 from model.scheduling.batch import Batch, Chunk
 from model.torch_backend.tiles import GPU_LIMITS
 from tests.checkpoints import TRANSFORMERS_FAMILIES, write_checkpoint
-from tests.model.comparing import largest_error, load
+from tests.model.comparing import check_surveys, largest_error, load
 
 pytestmark = pytest.mark.usefixtures("single_threaded_torch")
 
@@ -46,7 +46,7 @@ def test_a_chunk_gets_the_logits_after_each_of_its_last_tokens(loaded, is_scored
 def test_a_step_may_want_no_next_logits(loaded, is_scored):
     output = loaded[0].run(Batch([Chunk(SECOND, 0, (0,), False, is_scored)], fresh_pages=PAGES))
     assert output.next_logits.shape == (0, 300)
-    assert output.shortlists(5).ids.shape == (0, 5)
+    assert output.surveys([]) == []
 
 
 def test_a_chunk_cannot_want_more_logits_than_it_has_tokens(loaded):
@@ -62,19 +62,12 @@ def test_padding_a_step_to_fixed_shapes_changes_no_logits(tmp_path, monkeypatch,
     assert largest_error(load(tmp_path), reference, lengths=(1, 3, 16, 20, 200)) < 2e-4
 
 
+def test_single_rows_agree_with_the_whole_rows():
+    output = Output(torch.randn(5, 1000).bfloat16(), [])
+    assert output.next_logits.dtype == np.float32
+    assert (output.rows(1, 3) == output.next_logits[1:3]).all()
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_shortlists_and_single_rows_agree_with_the_whole_rows(dtype):
-    output = Output(4 * torch.randn(5, 1000, generator=torch.Generator().manual_seed(0)).to(dtype), [])
-    (ids, logits, log_totals), whole = output.shortlists(40), output.next_logits
-    assert (ids.dtype, logits.dtype, log_totals.dtype, whole.dtype) == (np.int32, *[np.float32] * 3)
-    assert (logits == np.sort(whole)[:, :-41:-1]).all()
-    assert (logits == np.take_along_axis(whole, ids, 1)).all()
-    np.testing.assert_allclose(log_totals, np.log(np.exp(whole.astype(float)).sum(1)), rtol=1e-6)
-    assert (output.rows(1, 3) == whole[1:3]).all()
-    assert (np.sort(output.shortlists(5000).ids) == np.arange(1000)).all()
-
-
-def test_a_row_with_nan_shows_in_its_total_alone():
-    logits = torch.zeros(3, 100)
-    logits[1, 50] = torch.nan
-    assert np.isfinite(Output(logits, []).shortlists(2).log_totals).tolist() == [True, False, True]
+def test_surveys_are_true_of_their_rows(dtype):
+    check_surveys(lambda logits: Output(logits.to(dtype), []))

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 from decoding.spec import TaskSpec
 from decoding.state import Row
 from deployments.model.engine.grammar_masks import GrammarMasks
-from deployments.model.engine.reading import Logits
+from deployments.model.engine.reading import Draw, Logits
 from deployments.model.engine.tasks import RunningTask
 from model.scheduling.scheduler import Scheduler
 from model.scheduling.task import ScheduledTask
@@ -62,9 +62,13 @@ class DraftModel:
             except Exception:
                 scheduler.undo(plan)
                 raise
-            logits = Logits(output, self._grammars, self._runner.description.device == "cuda")
-            for at, mirror in enumerate(plan.ready):
-                each, draft = wanted[owners[mirror]], drafts[owners[mirror]]
+            asked = [(wanted[owners[mirror]], drafts[owners[mirror]]) for mirror in plan.ready]
+            draws = (
+                Draw.of(at, each.spec.options, each.decided, len(each.output) + len(draft))
+                for at, (each, draft) in enumerate(asked)
+            )
+            logits = Logits(output, self._grammars, self._runner.description.device == "cuda", draws)
+            for at, (mirror, (each, draft)) in enumerate(zip(plan.ready, asked, strict=True)):
                 if (token := logits.guessed_step(at, each.spec, each.output + draft, each.decided).guess) is not None:
                     draft.append(token)
                     if len(draft) < each.length and token not in self._grammars.end_token_ids:

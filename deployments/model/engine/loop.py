@@ -22,7 +22,7 @@ from deployments.model.engine.reading import Logits
 from deployments.model.engine.run_ahead import RunAhead
 from deployments.model.engine.tasks import RunningTask, RunningTasks, Undecided, log_fault
 from deployments.model.sampler_client import SamplerClient
-from model.scheduling.batch import Chunk
+from model.scheduling.batch import Batch, Chunk
 from model.scheduling.scheduler import Plan
 
 if TYPE_CHECKING:
@@ -34,9 +34,11 @@ logger = logging.getLogger("ray.serve")
 T = TypeVar("T")
 
 STEP_TIMEOUT_SECONDS = 60.0
+TRIAL_PAUSE_SECONDS = 1.0
 LEAST_ROWS_FOR_TWO_THREADS = 4
 USUAL_SCORING_SECONDS, MOST_SCORING_SECONDS = 0.25, 3.0
 """Of processor time, to score one chunk of a prompt under the request's own lists."""
+STEP_FAILED = "the model failed in a step; the server's log has the cause"
 COSTLY_SCORING = "this request's own list took too long on its prompt; send fewer long phrases that overlap"
 SLOW_PATTERN = "a pattern of the operator's policy took too long on this prompt"
 
@@ -67,6 +69,7 @@ class Engine:
         self._grammars, self._ahead = grammars, RunAhead(tasks, grammars.end_token_ids)
         self._thread, self._reader = ThreadPoolExecutor(1, "steps"), ThreadPoolExecutor(1, "shortlists")
         self._step_began: float | None = None
+        self._is_broken = False
 
     async def run(self) -> None:
         while True:
@@ -82,7 +85,9 @@ class Engine:
 
     @property
     def is_stuck(self) -> bool:
-        return self._step_began is not None and time.monotonic() - self._step_began > STEP_TIMEOUT_SECONDS
+        """A step has not ended, or even the simplest step fails."""
+        began = self._step_began
+        return self._is_broken or (began is not None and time.monotonic() - began > STEP_TIMEOUT_SECONDS)
 
     async def _draft(self) -> None:
         going = [task for task in self._tasks.scheduler.running if not task.awaits_decision]
@@ -103,8 +108,10 @@ class Engine:
 
         def run() -> tuple["Output", Logits, list[list[Step]]]:
             output = self._runner.run(plan.batch)
-            logits = Logits(output, self._grammars, self._runner.description.device == "cuda")
-            return output, logits, self._read(list(zip(ready, starts, strict=False)), logits)
+            placed = list(zip(ready, starts, strict=False))
+            draws = (draw for running, start in placed for draw in self._ahead.draws(running, start))
+            logits = Logits(output, self._grammars, self._runner.description.device == "cuda", draws)
+            return output, logits, self._read(placed, logits)
 
         self._step_began = began = time.monotonic()
         try:
@@ -114,6 +121,7 @@ class Engine:
         except Exception:
             logger.exception("A step failed")
             self._find_the_culprit(plan)
+            await self._wait_for_a_working_runner()
             return 0
         finally:
             self._step_began = None
@@ -177,10 +185,27 @@ class Engine:
         if len({task.job for task in plan.tasks}) == 1:
             # A first failure may be this replica's fault, and not the request's.
             may_resume = not any(task.is_suspect for task in plan.tasks)
-            failed = Failed("the model failed in a step; the server's log has the cause", may_resume)
+            failed = Failed(STEP_FAILED, may_resume)
             for running in filter(None, map(self._tasks.by_scheduled.get, plan.tasks)):
                 self._tasks.fail(running, failed)
         self._tasks.scheduler.undo(plan)
+
+    async def _wait_for_a_working_runner(self) -> None:
+        """After a GPU's device assert every step fails, and only a new process helps. The health check sees to that.
+
+        A trial step tells this from a request's own fault. It can use any page, since a failed step has freed them all.
+        """
+        trial = Batch([Chunk([0], 0, (0,), wants_next=True)], fresh_pages=[0])
+        while True:
+            try:
+                await self._on_thread(lambda: self._runner.run(trial).next_logits)
+                break
+            except Exception:
+                self._is_broken = True
+            for running in list(self._tasks):
+                self._tasks.fail(running, Failed(STEP_FAILED, may_resume=True))
+            await asyncio.sleep(TRIAL_PAUSE_SECONDS)
+        self._is_broken = False
 
     def _on_thread(self, work: Callable[..., T], *arguments: object) -> Awaitable[T]:
         return asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)

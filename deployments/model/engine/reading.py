@@ -1,39 +1,54 @@
 """Turns a step's logits into what the sampler is sent: shortlists, and a guess at each token."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from copy import copy
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from decoding.arrays import Flags, Masked, Scores
 from decoding.sampling.candidates import TooShortError
 from decoding.sampling.logprobs import Distribution
-from decoding.sampling.nucleus import LogitsError, key_of
+from decoding.sampling.nucleus import HOTTEST, LogitsError, key_of
 from decoding.sampling.penalties import untimely_end_tokens
-from decoding.sampling.shortlist import Shortlist, of_likeliest, shorten, tokens_needed
+from decoding.sampling.shortlist import Omitted, Shortlist, shorten, weighs_whole_row, worth_listing
 from decoding.spec import Options, TaskSpec
 from decoding.state import Row
 from decoding.steering.choose import guess
 from decoding.steering.grammar import GrammarError
 from deployments.messages import Step
 from deployments.model.engine.grammar_masks import GrammarMasks
+from model.survey import Question, Survey
 
 if TYPE_CHECKING:
-    from model.output import Output, Shortlists
+    from model.output import Output
 
-KEPT_ON_A_GPU = 512
-"""The likeliest tokens of each row, which are all that is copied from a GPU unless a decision needs more."""
+
+class Draw(NamedTuple):
+    """One that is expected from a step's logits."""
+
+    at: int  # the row of the logits
+    options: Options
+    key: int
+
+    @classmethod
+    def of(cls, at: int, options: Options, row: Row, length: int) -> "Draw":
+        """The draw that follows `length` tokens of this row."""
+        return cls(at, options, key_of(options.seed, row.choice, length, row.rewinds))
 
 
 class Logits:
     """One step's rows. On a GPU its methods wait for the device, so call them on the step's thread."""
 
-    def __init__(self, output: "Output", grammars: GrammarMasks, is_on_gpu: bool) -> None:
+    def __init__(self, output: "Output", grammars: GrammarMasks, is_on_gpu: bool, draws: Iterable[Draw]) -> None:
+        """The shortlists for `draws` are made together, where the logits are. Any other is made from its whole row."""
         self._grammars = grammars
         self._rows: Output | Scores = output if is_on_gpu else output.next_logits
-        self._likeliest: Shortlists | None = output.shortlists(KEPT_ON_A_GPU) if is_on_gpu else None
+        self._size = size = (output.on_device if is_on_gpu else output.next_logits).shape[-1]
+        questions = [question for draw in draws if is_on_gpu and (question := question_for(draw, size))]
+        surveys = zip(questions, output.surveys(questions), strict=True) if questions else ()
+        self._surveys = {(question.row, question.key): survey for question, survey in surveys}
 
     def whole(self, start: int, count: int) -> Scores:
         rows = self._rows
@@ -44,7 +59,7 @@ class Logits:
         if not isinstance(self._rows, np.ndarray):
             return None
         row = copy(self)
-        row._rows = self._rows[at : at + 1].copy()
+        row._rows, row._surveys = self._rows[at : at + 1].copy(), {}
         return row
 
     def step(self, start: int, count: int, spec: TaskSpec, rows: Sequence[Row]) -> Step:
@@ -75,12 +90,22 @@ class Logits:
         return self._shortened(at, spec.options, key, self._grammars.forbidden(spec, row.choice, row.ids))
 
     def _shortened(self, at: int, options: Options, key: int, forbidden: Flags | None) -> Scores | Shortlist:
-        if (
-            self._likeliest
-            and not isinstance(self._rows, np.ndarray)
-            and (tokens_needed(options) or np.inf) <= KEPT_ON_A_GPU
-        ):
-            ids, logits, log_total = (each[at] for each in self._likeliest)
-            if np.isfinite(log_total):
-                return of_likeliest(ids, logits, float(log_total), self._rows.on_device.shape[1], options)
+        if survey := self._surveys.get((at, key)):
+            return shortlist_of(survey, self._size, key, survey.log_total)
         return shorten(self.whole(at, 1)[0], options, key, forbidden)
+
+
+def question_for(draw: Draw, size: int) -> Question | None:
+    options = draw.options
+    if (count := worth_listing(options, size)) is None:
+        return None
+    temperature = min(options.temperature, HOTTEST) if weighs_whole_row(options) else 0.0
+    return Question(draw.at, count, temperature, draw.key, options.top_p < 1)
+
+
+def shortlist_of(survey: Survey, size: int, key: int, log_total: float | None) -> Shortlist:
+    omitted = Omitted(size, survey.floor, survey.peak)
+    if survey.weight < np.inf:
+        race = survey.weight, survey.weight, survey.most_speed, key, survey.heavier
+        omitted = Omitted(size, survey.floor, survey.peak, *race)
+    return Shortlist(survey.ids, survey.logits, omitted, log_total, survey.favourite)

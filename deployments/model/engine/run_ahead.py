@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 
 from deployments.messages import Step
-from deployments.model.engine.reading import Logits
+from deployments.model.engine.reading import Draw, Logits
 from deployments.model.engine.tasks import RunningTask, RunningTasks, Undecided
 
 LEAST_WAIT_SECONDS, WAIT_SECONDS_PER_REQUEST, MOST_WAIT_SECONDS = 0.04, 0.007, 0.15
@@ -14,6 +14,15 @@ LEAST_WAIT_SECONDS, WAIT_SECONDS_PER_REQUEST, MOST_WAIT_SECONDS = 0.04, 0.007, 0
 class RunAhead:
     def __init__(self, tasks: RunningTasks, end_token_ids: Sequence[int]) -> None:
         self._tasks, self._end_token_ids = tasks, end_token_ids
+
+    def draws(self, running: RunningTask, start: int) -> list[Draw]:
+        """Those that `read` may need. The task's logits begin at row `start`."""
+        scheduled, (_, spec, state) = running.scheduled, running.task
+        if running.may_guess:
+            length, ahead = len(running.output), range(len(scheduled.draft) + 1)
+            return [Draw.of(start + each, spec.options, state.rows[0], length + each) for each in ahead]
+        rows = state.rows if len(state.rows) == len(scheduled.rows) else ()
+        return [Draw.of(at, spec.options, row, len(row.ids)) for at, row in enumerate(rows, start)]
 
     def read(self, running: RunningTask, logits: Logits, start: int) -> list[Step]:
         """The task's new steps: one, and one more for each drafted token that the model bears out."""

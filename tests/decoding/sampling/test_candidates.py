@@ -4,13 +4,16 @@ import random
 
 import numpy as np
 import pytest
+import torch
 
 from decoding.sampling import shortlist
 from decoding.sampling.candidates import TooShortError
 from decoding.sampling.logprobs import Distribution
 from decoding.sampling.nucleus import highest_speeds, speeds
-from decoding.sampling.shortlist import Shortlist, log_total_of, of_likeliest, shorten
+from decoding.sampling.shortlist import Shortlist, shorten
 from decoding.spec import Options, TaskSpec
+from deployments.model.engine.reading import Draw, question_for, shortlist_of
+from model.torch_backend.survey import survey_on_device
 
 SIZE = 8192
 SETTINGS = {
@@ -28,9 +31,9 @@ SETTINGS = {
 }
 
 
-def on_a_gpu(logits, options, *_):
-    best = np.argsort(-logits)[: shortlist.tokens_needed(options)]
-    return of_likeliest(best, logits[best], log_total_of(logits), SIZE, options)
+def on_a_gpu(logits, options, key, forbidden):
+    (survey,) = survey_on_device(torch.from_numpy(logits)[None], [question_for(Draw(0, options, key), SIZE)])
+    return shortlist_of(survey, SIZE, key, survey.log_total)
 
 
 @pytest.mark.parametrize("make", [shorten, on_a_gpu])
@@ -60,7 +63,7 @@ def test_a_draw_from_a_shortlist_is_the_whole_rows_and_is_seldom_refused(monkeyp
             assert cut.best(5) == whole.best(5)
         except TooShortError:
             pass
-    assert answered > 170 or make is on_a_gpu
+    assert answered > 170 or (make is on_a_gpu and spec.options.grammar)
 
 
 def test_the_bound_on_speeds_holds():

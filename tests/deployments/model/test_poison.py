@@ -3,11 +3,13 @@
 import asyncio
 import logging
 from contextlib import aclosing
+from types import SimpleNamespace
 
 import pytest
 
 from deployments.messages import Failed
-from deployments.model.engine import tasks
+from deployments.model.engine import loop, tasks
+from deployments.model.replica import ModelReplica
 from deployments.tokenizer.errors import ApiError
 from deployments.tokenizer.http.responses import error_response
 from deployments.tokenizer.retries import LOSSES_BEFORE_TRIAL, TRIAL_STEPS, Losses
@@ -50,6 +52,24 @@ def test_a_request_that_makes_a_step_raise_fails_alone(stage, undisturbed, lengt
     first, second, *good = send(served, [POISON, POISON, *GOOD])
     assert choices_of(good) == undisturbed
     assert all("the model failed in a step" in each.json()["error"]["message"] for each in (first, second))
+    assert not served.model.is_stuck
+
+
+def test_a_runner_that_always_raises_fails_the_health_check_and_its_requests_move_on(stage, undisturbed, monkeypatch):
+    def device_assert(tokens):
+        raise RuntimeError("CUDA error: device-side assert triggered")
+
+    monkeypatch.setattr(loop, "TRIAL_PAUSE_SECONDS", 0.01)
+    served = stage(device_assert)
+    broken, runner, healthy = served.model, served.runner, served.start_model(SCRIPT)
+    served.route = lambda job: (healthy if broken.is_stuck else broken).generate(job)
+    assert choices_of(send(served, GOOD)) == undisturbed
+    with pytest.raises(RuntimeError, match="every step fails"):
+        served.run(ModelReplica.check_health(SimpleNamespace(_loops=[], _model=broken)))
+
+    runner.script = SCRIPT
+    served.run(asyncio.sleep(0.05))
+    assert not broken.is_stuck
 
 
 @pytest.mark.parametrize("length", [2, 30])

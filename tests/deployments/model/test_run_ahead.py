@@ -2,8 +2,10 @@
 
 import random
 from contextlib import aclosing
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 from decoding.rules.blocklist import Blocklist
 from decoding.rules.policy import Policy
@@ -13,8 +15,9 @@ from deployments.messages import Failed
 from deployments.model.engine import drafts
 from deployments.model.engine.drafts import Drafter, Source
 from model.errors import ModelError
+from model.output import Output
 from tests.checkpoints import sentencepiece_tokenizer, write_checkpoint
-from tests.scripted import END, WORDS, deltas_of, id_of, only, prefers, rambles
+from tests.scripted import END, SIZE, WORDS, deltas_of, id_of, only, prefers, rambles
 
 AMONG = [*map(id_of, [*WORDS, *'s1" ']), END]
 SAMPLING = [{}, {"temperature": 1}, {"temperature": 0.7, "top_p": 0.9}, {"temperature": 1, "top_k": 5, "top_p": 0.9}]
@@ -117,6 +120,24 @@ def test_under_a_grammar_every_guess_is_right_and_no_whole_row_is_sent(stage, mo
     assert [at for at, row in enumerate(rows) if not isinstance(row, Shortlist)] == [1]
     monkeypatch.setattr("decoding.sampling.shortlist.SPARE", 10**6)
     assert reply == stage(rambles(2)).generate(**fields | sampling)
+
+
+@pytest.mark.parametrize("sampling", [*SAMPLING, {"temperature": 1, "n": 3}, {"num_beams": 2}])
+def test_on_a_gpu_shortlists_prove_the_draws_and_whole_rows_stay_there(stage, eager, monkeypatch, sampling):
+    monkeypatch.setattr("decoding.sampling.shortlist.SPARE", 20)
+    requests = [
+        {"prompt": f"{seed}>", "seed": seed, "max_tokens": 30, "ignore_eos": True} | sampling for seed in range(3)
+    ]
+    served, copied = stage(repetitive(1), run_ahead=8, draft_script=repetitive(0)), []
+    run, rows = served.runner.run, Output.rows
+    served.runner.run = lambda batch: Output(torch.from_numpy(run(batch).next_logits).view(-1, SIZE), [])
+    served.runner.description = SimpleNamespace(device="cuda")
+    monkeypatch.setattr(Output, "rows", lambda self, start, stop: copied.append(start) or rows(self, start, stop))
+    monkeypatch.delattr(Output, "next_logits")
+    texts = [[reply["text"] for reply in each.together(requests)] for each in (served, stage(repetitive(1)))]
+    assert texts[0] == texts[1]
+    # Several choices draw their first tokens from one whole row.
+    assert len(copied) <= len(requests) * ("n" in sampling or "num_beams" in sampling)
 
 
 def test_a_draft_copied_from_the_prompt_saves_passes(stage, eager):
