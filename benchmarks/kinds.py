@@ -33,8 +33,8 @@ TOKEN = re.compile(r" ?[^\W\d]{1,6}|\s+|.", re.DOTALL)
 def new_guard() -> "Guard":
     from typing import get_args
 
-    from decoding.guard.findings import Scanner
     from decoding.guard.guard import Guard
+    from decoding.guard.scanner import Scanner
     from decoding.matching.search import ListSearch
     from decoding.rules.blocklist import Blocklist, Kind
     from decoding.rules.rule import Rule

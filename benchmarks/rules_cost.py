@@ -108,7 +108,7 @@ def memory_of_ten_tenants(running: Running, path: Path) -> None:
     for number in range(10):
         path.with_name(f"{number}.txt").write_text("\n".join(rare_phrases(20_000, number + 1)))
     write_policy(path, {f"t{number}": [{"files": [f"{number}.txt"]}] for number in range(10)})
-    wait_for(lambda: phrases_in_force() == 200_000, pause=0.5)
+    wait_for(lambda: phrases_in_force() == 20_000, pause=0.5)
     one_round(running.url, "t0", "Be brief.", 0)
     for name, replica in replicas.items():
         show(

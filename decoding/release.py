@@ -5,7 +5,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from itertools import accumulate
 
-from decoding.guard.guard import End, Guard
+from decoding.guard.guard import End, Guard, is_worth_judging
 from decoding.guard.stop_strings import StopStrings
 from decoding.matching.marks import MARK, has_marks, number_of, unmarked
 from decoding.rules.rule import Hit
@@ -21,7 +21,9 @@ _MARKS = re.compile(f"({MARK.pattern})")
 
 def release(row: Row, options: Options, steering: Steering, is_last: bool = False) -> tuple[Row, Delta]:
     """With `is_last`, the row is over and all the rest is sent. Without it, the reply may still end here."""
-    if not row.outlet.waiting and not is_last:
+    held = len(row.outlet.guard.held)
+    is_due = row.outlet.waiting and is_worth_judging(held, row.committed_length - row.sent_length - held)
+    if not is_due and not is_last:
         return row, Delta(row.choice, (), "")
     return _Unsent(row, options, steering, is_last).release()
 

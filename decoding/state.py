@@ -123,6 +123,7 @@ class Delta(NamedTuple):
     score: float | None = None  # of a finished beam
     hits: tuple[Hit, ...] = ()
     interventions: int = 0
+    message: str = ""  # of a `stop` rule, where it cannot stand in the text
 
 
 class State(NamedTuple):

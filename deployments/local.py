@@ -12,12 +12,13 @@ from typing import Any, Self
 
 from tqdm.auto import tqdm
 
+from deployments.audit.changes import ChangeTrail
 from deployments.messages import Accepted, Declined, Failed, Job, Progress, Refused
 from deployments.model.loading import load_model
 from deployments.model.service import JobService
 from deployments.policy.operator_policy import OperatorPolicy
 from deployments.settings import DEFAULT_MODEL, Settings
-from deployments.tokenizer.audit import AuditLog
+from deployments.tokenizer.auditor import Auditor
 from deployments.tokenizer.chat.checker import Checker
 from deployments.tokenizer.errors import ApiError, bad_field
 from deployments.tokenizer.http.body import validate
@@ -38,19 +39,23 @@ class LocalModel:
             raise ValueError("request_timeout is only for a server; leave it out, and interrupt a call to end it")
         checkpoint = given.checkpoint()
         self._translator, self._tenant = Translator(given, checkpoint), tenant
-        policy = OperatorPolicy(given, self._translator.vocabulary.has_token).policy
+        policy = (
+            self._translator.rules.operator or OperatorPolicy(given, self._translator.vocabulary.has_token)
+        ).policy
         if not policy.knows(tenant):
             raise ValueError(f"the policy has no tenant {tenant!r}")
         has_gpu = not given.upstream and _has_gpu()
         self._service = load_model(given, checkpoint, self._translator.vocabulary, policy, has_gpu)
-        self._audit, self._room = AuditLog(given.audit_log), asyncio.Semaphore(given.max_batch_size)
+        self._auditor = Auditor(given, self._translator.rules)
+        ChangeTrail(given.audit_log).note_policy(policy, policy)
+        self._room = asyncio.Semaphore(given.max_batch_size)
         # On a thread of its own, since a notebook's thread is already running an event loop.
         self._loop, stopped = asyncio.new_event_loop(), asyncio.Event()
         self._thread = threading.Thread(
             target=_run, args=(self._loop, self._service, stopped), name="bridle", daemon=True
         )
         self._thread.start()
-        self._stop = weakref.finalize(self, _stop, self._loop, stopped, self._audit, self._translator.checker)
+        self._stop = weakref.finalize(self, _stop, self._loop, stopped, self._translator.checker)
         atexit.register(_stop_and_wait, self._stop, self._thread)
         try:
             asyncio.run_coroutine_threadsafe(self._service.start(), self._loop).result()
@@ -89,7 +94,7 @@ class LocalModel:
             fields = validate(json.dumps(dict(given), default=_as_json).encode(), GenerateFields)
             if fields.stream:
                 raise bad_field("stream", "LocalModel returns whole replies; leave it out")
-            job = generate_job(self._translator, fields).of_tenant(self._tenant)
+            job = generate_job(self._translator, fields, self._tenant)
             if isinstance(refused := self._service.most_new_tokens(job), Refused):
                 raise bad_field(refused.param, refused.message)
             return fields, job
@@ -123,6 +128,9 @@ class LocalModel:
 
     async def _follow(self, job: Job) -> Transcript:
         transcript = Transcript(job)
+        transcript.end_stopped_tasks()
+        for each in job.screened.hits:
+            self._auditor.note(transcript, each.hit)
         while transcript.job.tasks:
             async with aclosing(self._service.generate(job)) as items:
                 async for item in items:
@@ -131,11 +139,12 @@ class LocalModel:
                             transcript.job = job.shortened(item.most_tokens)
                         case Progress():
                             for hit in (hit for _, delta in transcript.record(item.updates) for hit in delta.hits):
-                                self._audit.write(transcript, hit)
+                                self._auditor.note(transcript, hit)
                         case Declined(is_full=True):
                             await asyncio.sleep(QUEUE_SECONDS)
                         case Refused() | Declined() | Failed():
                             raise RuntimeError(item.message)
+        self._auditor.finish(transcript)
         return transcript
 
 
@@ -155,9 +164,8 @@ def _run(loop: asyncio.AbstractEventLoop, service: JobService, stopped: asyncio.
         runner.run(until_stopped())
 
 
-def _stop(loop: asyncio.AbstractEventLoop, stopped: asyncio.Event, audit: AuditLog, checker: Checker) -> None:
+def _stop(loop: asyncio.AbstractEventLoop, stopped: asyncio.Event, checker: Checker) -> None:
     loop.call_soon_threadsafe(stopped.set)
-    audit.close()
     checker.close()
 
 

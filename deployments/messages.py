@@ -4,14 +4,14 @@ The tokenizer sends a model replica one `Job` and gets a stream of `Item`s back.
 a sampler one `Call` and gets an `Outcome` for each task in it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from decoding.arrays import Scores
 from decoding.rules.blocklist import EMPTY_BLOCKLIST, Blocklist
 from decoding.rules.policy import Policy
-from decoding.rules.rule import Rule
+from decoding.rules.rule import Hit, Rule
 from decoding.sampling.shortlist import Shortlist
 from decoding.spec import TaskSpec
 from decoding.state import Decision, Delta, State
@@ -68,6 +68,24 @@ class Task(NamedTuple):
     state: State
 
 
+class InputHit(NamedTuple):
+    task: int
+    message: int | None  # its place among a chat's messages
+    hit: Hit
+    text: str  # of that prompt or message, once the rules have edited it
+
+
+class Screened(NamedTuple):
+    """What the tokenizer's copy of the policy made of a request. It stays in the tokenizer."""
+
+    hits: tuple[InputHit, ...] = ()
+    stopped: Mapping[int, str] = {}  # the message for each task that runs no model
+    digest: str = ""
+    stops_calls: bool = False  # A rule could end the reply in the middle of a tool call.
+    protects_system: bool = False
+    places: Mapping[str, str] = {}  # of the request's own entries in its fields, for the audit log
+
+
 @dataclass(frozen=True)
 class Job:
     """One HTTP request, as a model replica runs it."""
@@ -84,6 +102,7 @@ class Job:
     reply_entries: int = 0  # the most tokens and alternatives that its reply could list
     weights: str | None = None  # the hash of the weights that began its reply, which no others may continue
     is_suspect: bool = False  # it has lost a replica, so it reports every step, to resume close to any next loss
+    screened: Screened = Screened()  # noqa: RUF009
 
     @property
     def rows(self) -> int:
@@ -93,9 +112,6 @@ class Job:
     def cache(self) -> bytes:
         """Names its prefix cache, since a shared one would tell one tenant what another has sent."""
         return (self.tenant or "").encode()
-
-    def of_tenant(self, tenant: str | None) -> "Job":
-        return replace(self, tenant=tenant)
 
     def shortened(self, most_tokens: int) -> "Job":
         def shorten(task: Task) -> Task:
@@ -115,7 +131,6 @@ class Accepted(NamedTuple):
     most_tokens: int  # that a row has room for, its lookahead included
     stamp: ListStamp
     weights: str = ""
-    protects_system: bool = False  # a rule protects the job's system messages
 
 
 class Update(NamedTuple):

@@ -81,6 +81,7 @@ class Settings(BaseModel):
     policy: Path | None = Field(None, description="a policy file of rules and tenants, watched for changes")
     removal_delay: float = Field(15, ge=0, description="the seconds a file must be unchanged before it lifts a block")
     audit_log: Path | None = Field(None, description="a file that gets a JSON line for each hit")
+    audit_context: bool = Field(False, description="add the text around each hit to the audit log, with matches hidden")
     column: str | None = Field(None, description="the column or key of the phrases: its name, or its number from 1")
     encoding: str | None = Field(None, description="the lists' encoding, if not UTF-8, UTF-16 or Windows-1252")
     match_accents: bool = Field(False, description="tell letters apart by their accents, in every list")
@@ -107,6 +108,12 @@ class Settings(BaseModel):
                 raise ValueError(
                     f"{name} is a setting of Bridle's own engine; an upstream engine has its own flags, so leave it out"
                 )
+        return self
+
+    @model_validator(mode="after")
+    def _have_a_log_for_the_context(self) -> Self:
+        if self.audit_context and not self.audit_log:
+            raise ValueError("audit_context adds to the lines of an audit log; give audit_log too")
         return self
 
     def checkpoint(self) -> Checkpoint:

@@ -62,5 +62,4 @@ def stage(tmp_path_factory, monkeypatch):
     ended_well = [each.is_idle and not each.model.task.done() for each in made]
     for each in made:
         each.loop.close()
-        each.audit.close()
     assert all(ended_well)

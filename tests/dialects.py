@@ -193,7 +193,7 @@ class Speaker:
         self._ids = {name: id_ for id_, name in enumerate(self._names) if id_ > TEXTLESS}
         self.served = stage(self._script, folder=folder, **settings)
         route = self.served.route
-        self.served.route = lambda job: self._hear(job.tasks[0].prompt) or route(job)
+        self.served.route = lambda job: self._hear(next(iter(job.tasks.values())).prompt) or route(job)
 
     def says(self, *texts, seed=0):
         self.texts, self.seed = texts, seed

@@ -20,10 +20,9 @@ from deployments.model.engine.draft_model import DraftModel
 from deployments.model.engine.drafts import Drafter
 from deployments.model.engine.grammar_masks import GrammarMasks
 from deployments.model.service import ModelService
-from deployments.policy.operator_policy import OperatorPolicy
 from deployments.sampler.local import LocalSampler
 from deployments.settings import Settings
-from deployments.tokenizer.audit import AuditLog
+from deployments.tokenizer.auditor import Auditor
 from deployments.tokenizer.http.app import build_app
 from deployments.tokenizer.jobs import Translator
 from deployments.tokenizer.keys import Keys
@@ -171,7 +170,12 @@ class Recorder:
         self.resumes, self.outcomes, self.first_tokens, self.gaps = 0, [], [], []
         self.first_token, self.later_tokens = self.first_tokens.append, self.gaps.append
         self.hits, self.queued = [], []
-        self.hit = self.hits.append
+
+    def hit(self, hit, tenant):
+        self.hits.append(hit)
+
+    def unauthorized(self):
+        self.outcomes.append("unauthorized")
 
     def resumed(self):
         self.resumes += 1
@@ -200,13 +204,12 @@ class Stage:
         self.run = self.loop.run
         self.route = self._pickled_route if hops else lambda job: self.model.generate(job)
         self.recorder = Recorder()
-        self.audit = AuditLog(self.settings.audit_log)
         self.condition = Condition()
         self.relay = Relay(
             TenantQueues(lambda job: self.route(job), self.settings.max_batch_size, self.recorder.queued.append),
             self.recorder,
             self.settings.request_timeout,
-            self.audit,
+            Auditor(self.settings, self.translator.rules),
             lambda: asyncio.sleep(0, self.condition),
         )
         app = build_app(
@@ -222,7 +225,7 @@ class Stage:
         vocabulary = self.translator.vocabulary
         operator = self.policy_of(operator) if isinstance(operator, Blocklist) else operator
         if self.settings.policy:
-            operator = OperatorPolicy(self.settings, vocabulary.has_token).policy
+            operator = self.translator.rules.policy
         if script is None:
             from deployments.model.loading import load_model
 

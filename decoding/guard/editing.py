@@ -54,7 +54,7 @@ def edit(source: str, findings: Sequence[Finding]) -> Edited:
     settled = min((each.span.start for each in findings if not each.is_certain), default=len(source))
     matches = [each for each in findings if each.span.start < settled]
     matches.sort(key=lambda each: (each.span.start, -each.span.end))
-    stop = next((each for each in matches if each.rule.action == "stop"), None)
+    stop = next((each for each in matches if each.rule.action == "stop" and each.span.source != "context"), None)
     if stop:
         settled = stop.span.start
     else:
@@ -65,7 +65,7 @@ def edit(source: str, findings: Sequence[Finding]) -> Edited:
 
     text, edits, done = "", list[Edit](), 0
     for span, rule in matches:
-        if rule.action == "report":
+        if rule.action == "report" or span.source == "context":
             continue
         if span.start < done:
             edits[-1] = edits[-1]._replace(end=max(done, span.end))
@@ -77,7 +77,7 @@ def edit(source: str, findings: Sequence[Finding]) -> Edited:
     hits = _hits(matches, edited)
     if not stop:
         return edited._replace(hits=hits)
-    hits.append(stop.hit._replace(at=len(edited.text), source_at=settled))
+    hits.append(stop.hit._replace(at=len(edited.text), source_at=settled, source_length=stop.span.end - settled))
     return edited._replace(text=edited.text + stop.rule.replacement, hits=hits, stops=True)
 
 
@@ -86,13 +86,16 @@ def _hits(matches: Sequence[Finding], edited: Edited) -> list[Hit]:
     hits, hidden = [], (0, 0)
     last_ends: dict[tuple[str, str | None], int] = {}
     for span, rule in matches:
-        if span.end <= hidden[1] and (span.start, span.end) != hidden:
+        if span.source == "context" or (span.end <= hidden[1] and (span.start, span.end) != hidden):
             continue
         reports = rule.action == "report"
         hidden = hidden if reports else (span.start, span.end)
-        key = rule.name, span.entry if reports else None
+        key = rule.name, span.entry if reports else rule.label
         if span.start >= last_ends.get(key, 0):
-            at = edited.place_of_start(span.start)
-            hits.append(Hit(rule.name, "report" if reports else "redact", span.entry, at, span.start))
+            hit, at = (
+                rule.hit("report" if reports else "redact", span.entry, span.part),
+                edited.place_of_start(span.start),
+            )
+            hits.append(hit._replace(at=at, source_at=span.start, source_length=span.end - span.start))
         last_ends[key] = max(span.end, last_ends.get(key, 0))
     return hits

@@ -11,13 +11,25 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from decoding.guard.editing import Edited, edit
-from decoding.guard.findings import Finding, Scanner, settled
+from decoding.guard.findings import Finding, settled
+from decoding.guard.last_digits import with_last_digits
+from decoding.guard.scanner import Scanner
+from decoding.guard.units import widened
 from decoding.matching.marks import unmarked
+from decoding.matching.spans import Span, Status
 from decoding.parts.views import NOTHING, Before
 from decoding.rules.rule import Action, Hit
 
 CONTEXT = 4000
 """Characters of sent text that are kept. Allowed phrases and look-behinds need them, and so does a new rule."""
+
+
+LONG_HOLD = 1000
+
+
+def is_worth_judging(held: int, added: int) -> bool:
+    """A long hold is judged again only once it has grown by an eighth, so that its cost stays linear."""
+    return held < LONG_HOLD or 8 * added >= held
 
 
 class GuardState(NamedTuple):
@@ -86,26 +98,39 @@ class Release(NamedTuple):
 class Guard:
     """Guards one text. `feed` and `finish` are enough for plain text; `draft`, `send` and `close` are their steps."""
 
-    def __init__(self, operator: Scanner, request: Scanner | None = None, state: GuardState | None = None) -> None:
+    def __init__(
+        self,
+        operator: Scanner,
+        request: Scanner | None = None,
+        state: GuardState | None = None,
+        only_finds: bool = False,
+    ) -> None:
+        """With `only_finds`, no one reads the edited text, so the third pass is left out."""
         self._operator, self._request, self.state = operator, request or Scanner(), state or GuardState()
-        self._checked = [each.only(lambda rule: rule.action != "report") for each in (operator, self._request)]
+        self._unjudged = ""
+        checked = () if only_finds else (operator, self._request)
+        self._checked = [each.only(lambda rule: rule.action != "report") for each in checked]
 
     def feed(self, text: str) -> Release:
         """Returns what is now safe to show. Feed no more once a release `is_stopped`."""
+        self._unjudged += text
+        if not is_worth_judging(len(self.state.held), len(self._unjudged)):
+            return Release()
         self._operator.forget()
         self._request.forget()
-        draft = self.draft(self.state.held + text)
+        draft, self._unjudged = self.draft(self.state.held + self._unjudged), ""
         sent = None if draft.stops else self.send(draft, range(draft.settled, 0, -1), len(draft.text))
         return sent or self.close(draft, End(len(draft.source)), draft.text)
 
     def finish(self) -> Release:
-        end = End(len(self.state.held))
-        draft = self.draft(self.state.held, end)
+        source, self._unjudged = self.state.held + self._unjudged, ""
+        draft = self.draft(source, end := End(len(source)))
         return self.close(draft, end, draft.text)
 
     def draft(self, source: str, end: End | None = None, known: Sequence[Finding] = ()) -> Draft:
         """`source` is all the unsent text. `known` has matches in it that only the writer knows of."""
-        first = _edit(source, [*self._scan(self._operator, 0, source), *known], end)
+        findings = self._widened(source, [*self._scan(self._operator, 0, source), *known], end)
+        first = _edit(source, with_last_digits(source, findings, is_whole=bool(end and end.is_whole)), end)
         if first.stops:
             end = End(len(first.text))
         elif end:
@@ -153,6 +178,25 @@ class Guard:
     def _scan(self, scanner: Scanner, pass_: int, text: str) -> list[Finding]:
         return scanner.scan_after(self.state.sent[pass_], text) if scanner else []
 
+    def _widened(self, source: str, findings: list[Finding], end: End | None) -> list[Finding]:
+        """Under `replaces`, a match takes in its sentence or the reply, and the unfinished one is held back."""
+        for rule in {rule.name: rule for rule, _ in self._operator.rules if rule.replaces != "match"}.values():
+            if not rule.hides:
+                continue
+            if rule.action == "stop" and rule.replaces == "reply":
+                units = [Finding(Span(0, len(source), Status.MAY_GO_ON), rule)]
+            else:
+                units = self._operator.units_after(self.state.sent[0], source, rule)
+            findings = [
+                widened(each, units) if each.rule.name == rule.name and _may_widen(each, end) else each
+                for each in findings
+            ]
+            unfinished = [each.span.start for each in units if not each.is_certain and not end]
+            # A match that stops the text settles the place where its unit begins.
+            stops = [each.span.start for each in findings if each.is_certain and each.rule.action == "stop"]
+            findings += [Finding(Span(at, len(source), Status.OPENING), rule) for at in unfinished if at not in stops]
+        return findings
+
     def _check(self, text: str, has_ended: bool = False) -> Edited:
         """The third pass. A match ends the text with no message."""
         findings = []
@@ -164,12 +208,12 @@ class Guard:
 
     def _is_exempt(self, finding: Finding, text: str) -> bool:
         """The operator's own message may hold what a pattern matches, as `Ask help@example.org` does."""
-        span, own = finding.span, (rule.replacement for rule, _ in self._operator.rules)
+        span, rules = finding.span, [rule for rule, _ in self._operator.rules]
         if span.is_by_context:  # An edit has only moved a word such as `phone` nearer to a number that was let out.
             return True
-        return span.source == "pattern" and any(
-            each and each in text[max(span.end - len(each), 0) : span.start + len(each)] for each in own
-        )
+        own = ((rule.replacement, len(rule.replacement), rule.keep_last) for rule in rules if rule.replacement)
+        is_own = any(each in text[max(span.end - size - digits, 0) : span.start + size] for each, size, digits in own)
+        return span.source == "context" or (span.source == "pattern" and is_own)
 
     def _hits(self, draft: Draft, end: int, text: str) -> tuple[Hit, ...]:
         state = self.state
@@ -180,6 +224,10 @@ class Guard:
             for hit in sorted(draft.hits, key=lambda hit: (hit.at, hit.source_at))
             if hit.source_at < end and hit.at <= len(text)
         )
+
+
+def _may_widen(finding: Finding, end: End | None) -> bool:
+    return end is None or (finding.span.is_match and finding.span.start < end.at and finding.span.source != "context")
 
 
 def _edit(source: str, findings: list[Finding], end: End | None) -> Edited:

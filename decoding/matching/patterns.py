@@ -29,19 +29,21 @@ class SlowPatternError(Exception):
 
 
 class Pattern:
-    def __init__(self, expression: str) -> None:
+    def __init__(self, expression: str, group: str | None = None) -> None:
+        """With a `group`, only that group's text matches, and the rest of the expression is its context."""
         self._expression, self._whole = expression, regex.compile(expression)
+        self._group = int(group) if group and group.isdecimal() else group
         flags, closing = self._whole.flags, "\n)" if self._whole.flags & regex.VERBOSE else ")"
         self._begun = regex.compile(_reading_ahead(expression), flags)
         # This can never match, so a partial match of it means that the expression tried to read past the end.
         self._unfinished = regex.compile(rf"(?:{self._begun.pattern}{closing}[^\s\S]", flags)
 
-    def find(self, text: str, start: int) -> list[Span]:
+    def find(self, text: str, start: int, overlapped: bool = False) -> list[Span]:
         # Most text holds neither a match nor the beginning of one, and one search shows that.
         begun = _search(self._begun, text, start, partial=True)
-        return list(self._find(text, start)) if begun and begun.start() < len(text) else []
+        return list(self._find(text, start, overlapped)) if begun and begun.start() < len(text) else []
 
-    def _find(self, text: str, start: int) -> Iterator[Span]:
+    def _find(self, text: str, start: int, overlapped: bool) -> Iterator[Span]:
         status, opening = Status.CERTAIN, -1
         while start <= len(text):
             if status is Status.CERTAIN and opening < start:
@@ -53,9 +55,12 @@ class Pattern:
                 yield Span(opening, len(text), Status.OPENING, None, "pattern")
             if not found:
                 return
-            if found[0]:
-                yield Span(*found.span(), status, self._expression, "pattern")
-            start = found.end() + (not found[0])
+            spans = [span for span in found.spans(self._group or 0) if span[0] < span[1]]
+            yield from (Span(*span, status, self._expression, "pattern") for span in spans)
+            if spans and self._group:
+                ends = [end for span in (found.span(), *spans) for end in span]  # A look-around can hold the group.
+                yield Span(min(ends), max(ends), status, self._expression, "context")
+            start = found.start() + 1 if overlapped else found.end() + (not found[0])
 
 
 def _search(pattern: "regex.Pattern[str]", text: str, start: int, partial: bool = False) -> "regex.Match[str] | None":
@@ -107,6 +112,17 @@ def patterns(compiled: Iterable[Pattern]) -> Finder:
         return (span for pattern in compiled for span in pattern.find(reading.text, start))
 
     return Finder(find, len, LOOK_BACK)
+
+
+def allowed_patterns(expressions: Iterable[str]) -> Finder:
+    """One of these may have begun in text that was sent, and its matches must not depend on where the search begins."""
+    compiled = list(map(Pattern, expressions))
+
+    def find(reading: Reading) -> Iterator[Span]:
+        start = max(reading.since - LOOK_BACK, 0)
+        return (span for pattern in compiled for span in pattern.find(reading.text, start, overlapped=True))
+
+    return Finder(find, len, 2 * LOOK_BACK)
 
 
 def check_pattern(expression: str) -> None:

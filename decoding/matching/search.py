@@ -1,5 +1,6 @@
 """Searches text for everything on one list. It needs no vocabulary, so `bridle check` runs it as the server does."""
 
+from collections.abc import Iterator
 from copy import copy
 from dataclasses import replace
 from typing import Self
@@ -7,8 +8,9 @@ from typing import Self
 from decoding.matching.forms import Forms
 from decoding.matching.kinds.allowed import holds
 from decoding.matching.kinds.search import KindSearch
+from decoding.matching.letter_case import in_given_case
 from decoding.matching.letters import bare
-from decoding.matching.patterns import Pattern, patterns
+from decoding.matching.patterns import Pattern, allowed_patterns, patterns
 from decoding.matching.protected import protected_text
 from decoding.matching.readings import Finder
 from decoding.matching.spans import Span, Status, excuse
@@ -24,15 +26,21 @@ class ListSearch:
         self._finders: list[Finder | KindSearch] = [self.words.finder] if blocklist.phrases else []
         if self.forms:
             self._finders.append(self.forms.finder)
+        if blocklist.match_case:
+            self._finders = [in_given_case(finder) for finder in self._finders if isinstance(finder, Finder)]
+        self.match_case = blocklist.match_case
         self._kinds = {str(kind): kind for kind in blocklist.kinds}
         if blocklist.kinds:
             self._finders.append(KindSearch(blocklist.kinds, blocklist.allowed))
         if blocklist.patterns:
-            self._finders.append(patterns(map(Pattern, blocklist.patterns)))
+            self._finders.append(patterns(Pattern(each, blocklist.group) for each in blocklist.patterns))
+        self._allowed: ListSearch | None = None
+        if blocklist.allowed or blocklist.allowed_patterns:
+            self._allowed = ListSearch(Blocklist.of(blocklist.allowed, match=blocklist.match), match_accents)
+            self._allowed._finders += [allowed_patterns(blocklist.allowed_patterns)] * bool(blocklist.allowed_patterns)
         if blocklist.protected:
-            self._finders.append(protected_text(blocklist.protected))
-        allowed = Blocklist.of(blocklist.allowed, match=blocklist.match)
-        self._allowed = ListSearch(allowed, match_accents) if allowed else None
+            pieces = (piece for text in blocklist.protected for piece in self._outside_allowed(text))
+            self._finders.append(protected_text(pieces))
 
     @classmethod
     def narrowed(cls, blocklist: Blocklist, text: str, match_accents: bool) -> "ListSearch":
@@ -68,7 +76,7 @@ class ListSearch:
         def may_excuse(cover: Span, span: Span) -> bool:
             """A phrase matches loosely, but `help@north-bank.example` is not `help@northbank.example`."""
             kind = self._kinds.get(span.entry or "") if span.source == "pattern" else None
-            if kind is None or cover.entry is None:
+            if kind is None or cover.entry is None or cover.source == "pattern":
                 return True
             return holds(kind, cover.entry, (lead + text)[len(lead) + span.start : len(lead) + span.end])
 
@@ -76,4 +84,13 @@ class ListSearch:
 
     def matches(self, text: str) -> list[Span]:
         """In a whole text, in order."""
-        return sorted((span for span in self.scan(text) if span.is_match), key=lambda span: span[:2])
+        found = (span for span in self.scan(text) if span.is_match and span.source != "context")
+        return sorted(found, key=lambda span: span[:2])
+
+    def _outside_allowed(self, text: str) -> Iterator[str]:
+        """An allowed phrase in protected text counts towards no run of words, however short the phrase is."""
+        done = 0
+        for span in self._allowed.matches(text) if self._allowed else ():
+            yield text[done : span.start]
+            done = max(done, span.end)
+        yield text[done:]

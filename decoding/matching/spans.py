@@ -6,6 +6,9 @@ from typing import Literal, NamedTuple
 
 from decoding.matching.budget import check_budget
 
+PartName = Literal["input", "content", "reasoning", "arguments"]
+PART_NAMES: tuple[PartName, ...] = ("input", "content", "reasoning", "arguments")
+
 
 class Status(Enum):
     OPENING = auto()  # not a match yet, as `Starb`
@@ -15,8 +18,11 @@ class Status(Enum):
     CERTAIN = auto()
 
 
-Source = Literal["phrase", "pattern", "protected", "cut", "near miss"]
-"""`cut` is the beginning of a match that the model would have completed if it had been allowed to."""
+Source = Literal["phrase", "pattern", "protected", "cut", "near miss", "context"]
+"""`cut` is the beginning of a match that the model would have completed if it had been allowed to.
+
+`context` is all that a pattern needed in order to match its group. It stays in the text, and is sent in one piece.
+"""
 
 
 class Span(NamedTuple):
@@ -26,6 +32,7 @@ class Span(NamedTuple):
     entry: str | None = None  # as it was written; None for an opening and for protected text
     source: Source = "phrase"
     is_by_context: bool = False  # a kind's match that rests on the words around it, and not on its form alone
+    part: PartName = "content"
 
     @property
     def is_match(self) -> bool:

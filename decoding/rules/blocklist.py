@@ -4,8 +4,8 @@ import hashlib
 import json
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Literal, NamedTuple, TypeVar
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from decoding.matching.folding import fold
 
@@ -59,6 +59,9 @@ class Blocklist:
     patterns: tuple[str, ...] = ()
     kinds: tuple[Kind, ...] = ()
     protected: tuple[str, ...] = ()
+    match_case: bool = False
+    group: str | None = None  # of each pattern, by name or number; the rest of a match is only its context
+    allowed_patterns: tuple[str, ...] = ()
 
     @classmethod
     def of(
@@ -78,6 +81,13 @@ class Blocklist:
         content = [match, *(sorted(each) for each in (phrases, token_ids, allowed, patterns, kinds, protected))]
         digest = hashlib.sha256(json.dumps(content).encode()).hexdigest()
         return cls(phrases, token_ids, digest, match, allowed, patterns, kinds, protected)
+
+    def with_terms(self, **terms: Any) -> "Blocklist":
+        """The same entries, matched in another way. Sorting them again for a digest would hold up other threads."""
+        if not (changed := {key: value for key, value in terms.items() if getattr(self, key) != value}):
+            return self
+        digest = hashlib.sha256(json.dumps([self.digest, sorted(changed.items())]).encode()).hexdigest()
+        return replace(self, **changed, digest=digest)
 
     @property
     def version(self) -> str:

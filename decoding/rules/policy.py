@@ -2,12 +2,14 @@
 
 import hashlib
 import json
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import groupby
 
+from decoding.matching.spans import PartName
 from decoding.rules.blocklist import EMPTY_BLOCKLIST, Blocklist, version_of
-from decoding.rules.rule import OPERATOR, Action, Rule
+from decoding.rules.rule import OPERATOR, REPLY_PARTS, Action, Rule
 
 
 @dataclass(frozen=True)
@@ -15,6 +17,7 @@ class Policy:
     rules: tuple[Rule, ...] = ()
     tenants: frozenset[str] = frozenset()
     warnings: tuple[str, ...] = field(default=(), compare=False)  # about the file that it was read from
+    keys: Mapping[str, list[str]] = field(default_factory=dict, compare=False)  # each tenant's, as their SHA-256
 
     @classmethod
     def of(
@@ -44,18 +47,42 @@ class Policy:
         """By digest."""
         return {rule.blocklist.digest: rule.blocklist for rule in self.rules if rule.blocklist}
 
+    def as_written(self) -> list[Rule]:
+        """Puts together each rule that was split into one for each large list."""
+        rules = []
+        for _, group in groupby(self.rules, lambda rule: rule.name):
+            first, *others = group
+            lists = [rule.blocklist for rule in (first, *others)]
+            phrases = tuple(dict.fromkeys(phrase for each in lists for phrase in each.phrases))
+            token_ids = tuple(dict.fromkeys(token_id for each in lists for token_id in each.token_ids))
+            whole = replace(first.blocklist, phrases=phrases, token_ids=token_ids, match=lists[-1].match)
+            rules.append(first._replace(blocklist=whole))
+        return rules
+
     def knows(self, tenant: str | None) -> bool:
         return tenant is None or tenant in self.tenants
 
-    def rules_for(self, tenant: str | None, system: Blocklist = EMPTY_BLOCKLIST) -> list[Rule]:
-        """The rules that hold for one request. `system` has its chat's system messages as protected text."""
+    def rules_for(
+        self, tenant: str | None, system: Blocklist = EMPTY_BLOCKLIST, parts: Collection[PartName] = REPLY_PARTS
+    ) -> list[Rule]:
+        """The rules that hold in these parts of one request. `system` has its system messages as protected text."""
         return [
-            Rule(rule.name, each, rule.action, rule.replacement)
-            for rule in self.rules
-            if not rule.tenants or tenant in rule.tenants
-            for each in (rule.blocklist, system if rule.protects_system else EMPTY_BLOCKLIST)
+            rule._replace(blocklist=each, tenants=(), protects_system=False)
+            for rule in self.of_tenant(tenant)
+            if any(part in parts for part in rule.parts)
+            for each in (
+                rule.blocklist,
+                *([_on_terms_of(rule.blocklist, system)] if rule.protects_system and system else ()),
+            )
             if each
         ]
+
+    def of_tenant(self, tenant: str | None) -> list[Rule]:
+        return [rule for rule in self.rules if not rule.tenants or tenant in rule.tenants]
+
+
+def _on_terms_of(own: Blocklist, system: Blocklist) -> Blocklist:
+    return system.with_terms(match=own.match, allowed=own.allowed, allowed_patterns=own.allowed_patterns)
 
 
 EMPTY_POLICY = Policy.of()

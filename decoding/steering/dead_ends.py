@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from decoding.arrays import apply_mask
-from decoding.guard.findings import Scanner
+from decoding.guard.scanner import Scanner
 from decoding.rules.rule import Hit
 from decoding.spec import Options
 from decoding.state import Ban, Ending, Row, Token

@@ -36,7 +36,9 @@ def known_matches(row: Row, text: str, since: int) -> list[Finding]:
             reached = probe.offset + len(commonprefix((text[probe.offset :], probe.text)))  # noqa: RUF071
             status = Status.MAY_GO_ON if reached == len(text) <= span.end else Status.CERTAIN
             if (end := min(reached, span.end)) > max(span.start, since):
-                findings.append(Finding(Span(span.start, end, status, span.entry, "cut"), rule))
+                # Only a whole number keeps its last digits.
+                source = span.source if rule.keep_last and span.is_match and end == span.end else "cut"
+                findings.append(Finding(Span(span.start, end, status, span.entry, source, part=span.part), rule))
     return findings
 
 

@@ -8,6 +8,7 @@ bias are suspended along it, and whatever part of it the row writes counts as th
 
 from decoding.guard.findings import Finding
 from decoding.guard.stop_strings import StopStrings
+from decoding.matching.spans import Span
 from decoding.rules.rule import REQUEST
 from decoding.sampling.logprobs import Distribution
 from decoding.spec import MOST_LOOKAHEAD, Options, TaskSpec
@@ -93,7 +94,9 @@ def _completes_a_stop(row: Row, grown: Row, options: Options, steering: Steering
         return False
     findings = steering.hidden(grown) + steering.findings(grown) + known_matches(grown, grown.text, 0)
     hidden = (
-        each.span for each in findings if each.span.is_match and (each.rule.hides or steering.is_sure(grown, each))
+        each.span
+        for each in findings
+        if each.span.is_match and each.span.source != "context" and (each.rule.hides or steering.is_sure(grown, each))
     )
     text = blanked(text, (span[:2] for span in hidden))
     return any(_may_stop_at(grown, start, steering) for start in stops.find(text, len(row.text)))
@@ -153,10 +156,12 @@ def _conclude(row: Row, options: Options, steering: Steering) -> Row:
     if has_room and is_unsettled(row, min(end, len(row.text)), steering):
         return row
     # A token may end one match and begin another, so this has the first that ends here and the first that goes on.
+    findings = _findings(row, steering)
     matches = {
-        each.span.end > probe.offset: each
-        for each in reversed(_findings(row, steering))
-        if each.span.start < end and each.span.end >= probe.offset
+        extent.end > probe.offset: each
+        for each in reversed(findings)
+        if (extent := _with_context(each, findings)).start < end and extent.end >= probe.offset
+        if each.span.source != "context"
         if each.span.is_match or (each.is_opening and not row.is_complete and each.is_telling(row.text, end))
     }
     # If `auto` would steer at a later word, there will be no match, and the model's own path ends before that word.
@@ -166,6 +171,12 @@ def _conclude(row: Row, options: Options, steering: Steering) -> Row:
     probe = probe._replace(ids=row.ids[probe.position :], text=row.text[probe.offset :])
     row, found = truncate(row, first), [probe._replace(match=match) for match in matches.values()]
     return row._replace(probes=(*row.probes, *(found or [probe])))
+
+
+def _with_context(finding: Finding, findings: list[Finding]) -> Span:
+    """A request could also break up a group's match by changing the words around it."""
+    around = (span for span, rule in findings if span.source == "context" and rule.name == finding.rule.name)
+    return next((span for span in around if span.overlaps(finding.span)), finding.span)
 
 
 def _findings(row: Row, steering: Steering) -> list[Finding]:

@@ -8,8 +8,10 @@ from collections.abc import Sequence
 from functools import partial
 
 from decoding.arrays import Ids, Masked
-from decoding.guard.findings import Finding, Scanner, settled
+from decoding.guard.findings import Finding, settled
+from decoding.guard.scanner import Scanner
 from decoding.matching.budget import check_budget
+from decoding.matching.letter_case import in_given_case
 from decoding.matching.readings import Finder
 from decoding.matching.search import ListSearch
 from decoding.matching.spans import Span, Status
@@ -205,7 +207,7 @@ class Steering:
         since = min(row.sent_length, len(text))
         findings = self._operator_blocking.scan(text, since)
         findings += [each for each in known_matches(row, text, since) if each.rule.is_operators]
-        hidden = [*row.outlet.hidden, *(span[:2] for span, _ in findings if span.is_match)]
+        hidden = [*row.outlet.hidden, *(span[:2] for span, _ in findings if span.is_match and span.source != "context")]
         unsettled = (each.span.start for each in findings if not each.is_certain)
         return blanked(text, hidden, _INVISIBLE), max(min(unsettled, default=len(text)), 0)
 
@@ -224,7 +226,8 @@ class Steering:
             if entries and may_rewind(row, rule):
                 if (key := (rule.name, entries, text, since)) not in self._near_misses:
                     finder = near_misses(entries, self.lexicon.match_accents)
-                    self._near_misses[key] = scanner.spans(partial(_unless_allowed, finder, search), text, since)
+                    finder = in_given_case(finder, letters=1) if search.match_case else finder
+                    self._near_misses[key] = scanner.spans(rule, partial(_unless_allowed, finder, search), text, since)
                 findings += [Finding(span._replace(source="near miss"), rule) for span in self._near_misses[key]]
         if not self.has_auto or all(each.is_opening for each in findings):
             return findings

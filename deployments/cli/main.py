@@ -15,6 +15,7 @@ from model.errors import ModelError
 COMMANDS = {
     "serve": "serve a model on a private one-machine Ray",
     "check": "show a blocklist or a policy as it is read, or try it on a text",
+    "audit": "sum up audit logs by rule, tenant and day",
     "train": "train a character model on a text file",
     "convert": "convert a nanoGPT character model",
     "bench": "load OpenAI-style servers in turn and print them side by side",

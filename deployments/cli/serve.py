@@ -10,12 +10,12 @@ from typing import Any, Literal, get_args, get_origin
 
 from pydantic import ValidationError
 
+from deployments.audit.hits import AuditLog
 from deployments.cli.errors import CommandError
 from deployments.cli.private_ray import private_ray, serve_graph, wait_while_ray_lives
 from deployments.model.loading import draft_checkpoint
 from deployments.policy.operator_policy import OperatorPolicy
 from deployments.settings import Settings
-from deployments.tokenizer.audit import AuditLog
 from deployments.tokenizer.chat.dialect import Dialect
 from deployments.tokenizer.keys import Keys
 from deployments.upstream.service import survey
@@ -115,7 +115,7 @@ def _checked_and_absolute(settings: Settings) -> Settings:
     vocabulary = Vocabulary(checkpoint)
     Dialect(settings, checkpoint, vocabulary)
     OperatorPolicy(settings, vocabulary.has_token)
-    AuditLog(settings.audit_log).close()
+    AuditLog(settings.audit_log)
     if settings.upstream:
         _look_for_engines(settings, vocabulary)
     else:

@@ -11,6 +11,7 @@ import ray
 from ray import serve
 
 from decoding.rules.blocklist import BlocklistError
+from deployments.audit.changes import ChangeTrail
 from deployments.cluster.fingerprint import (
     Envelope,
     MismatchError,
@@ -50,7 +51,9 @@ class ModelReplica:
 
         checkpoint = settings.checkpoint()
         vocabulary = Vocabulary(checkpoint)
-        self._operator = OperatorPolicy(settings, vocabulary.has_token, recall=self._recall)
+        self._operator = OperatorPolicy(
+            settings, vocabulary.has_token, recall=self._recall, trail=ChangeTrail(settings.audit_log)
+        )
         self._adopting = asyncio.Lock()
         # Ask Ray and not torch, since a replica can see a GPU that Ray did not give it.
         has_gpu = bool(ray.get_gpu_ids())

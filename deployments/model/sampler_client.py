@@ -180,7 +180,8 @@ class SamplerClient(Generic[R, U]):
     def _call(self, tasks: list[TaskSteps], jobs: Iterable[Job], wanted: Collection[str]) -> Call:
         """A call that brings the lists with the wanted digests."""
         operators = tuple(blocklist for digest, blocklist in self.policy.lists.items() if digest in wanted)
-        own = {each.digest: each for job in jobs for each in (*job.rules.lists.values(), job.system)}
+        lists = (rule.blocklist for job in jobs for rule in self._whole_rules(job)) if wanted else ()
+        own = {each.digest: each for each in lists if each.digest not in self.policy.lists}
         return Call(tasks, self.policy.digest, operators, tuple(own[digest] for digest in own if digest in wanted))
 
     def _steps(self, running: R, undecided: U, is_whole: bool) -> TaskSteps:
@@ -188,5 +189,7 @@ class SamplerClient(Generic[R, U]):
         return TaskSteps(spec, state, self._tasks.steps_of(undecided, is_whole), self._rules(running.job))
 
     def _rules(self, job: Job) -> list[Rule]:
-        rules = [*self.policy.rules_for(job.tenant, job.system), *job.rules.rules]
-        return [rule._replace(blocklist=rule.blocklist.reference) for rule in rules]
+        return [rule._replace(blocklist=rule.blocklist.reference) for rule in self._whole_rules(job)]
+
+    def _whole_rules(self, job: Job) -> list[Rule]:
+        return [*self.policy.rules_for(job.tenant, job.system), *job.rules.rules]

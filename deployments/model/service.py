@@ -109,8 +109,7 @@ class JobService(ABC):
             await self._sampler.prepare_scoring(job)
         if declined := self._lack_of_room(job):
             return declined
-        protects_system = any(rule.blocklist is job.system for rule in self.policy.rules_for(job.tenant, job.system))
-        return Accepted(most_tokens, self.stamp, self.weights, protects_system)
+        return Accepted(most_tokens, self.stamp, self.weights)
 
     def _lack_of_room(self, job: Job) -> Declined | None:
         return lack_of_room(job, self.rows_by_job(job.cache).values(), self.max_rows)

@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from decoding.rules.files.options import ReadOptions
 from decoding.rules.files.policy_file import read_named_list
 from decoding.rules.files.reader import read_blocklist, read_bytes
 from decoding.rules.policy import Policy
+from deployments.audit.changes import ChangeTrail
 from deployments.policy.policy_source import PolicySource
 from deployments.policy.sources import LastGood, ListFileSource, ListSource, Recall, Source, recall_nothing
 from deployments.policy.watch import WatchedFile, attempt
@@ -28,6 +30,7 @@ class OperatorPolicy:
         has_token: Callable[[int], bool],
         clock: Callable[[], float] = time.monotonic,
         recall: Recall = recall_nothing,
+        trail: ChangeTrail | None = None,
     ) -> None:
         """Raises if a source is broken and no replica has had good rules from it."""
 
@@ -36,7 +39,7 @@ class OperatorPolicy:
             file = WatchedFile(path, clock, lambda path: read(path, options, has_token))
             return ListFileSource(f"{path} {options} {in_policy}", recall, file, settings.removal_delay)
 
-        self._settings, self._has_token = settings, has_token
+        self._settings, self._has_token, self._trail = settings, has_token, trail
         self._files = [open_list(path, settings.read_options, False) for path in dict.fromkeys(settings.blocklist)]
         self._inline = ListSource(INLINE_SOURCE, recall)
         self._rules: PolicySource | None = None
@@ -74,9 +77,15 @@ class OperatorPolicy:
             config = {"phrases": []}
         outcome = attempt(INLINE_SOURCE, lambda: read_inline(config, self._settings.match_accents, self._has_token))
         self._inline.take(outcome, INLINE_SOURCE, time.time())
+        self._join()
         if isinstance(outcome, BlocklistError):
             raise outcome
-        self._join()
+
+    def follow_inline(self, good: LastGood[Any] | None) -> None:
+        """Only the model replicas are given `user_config`, so other replicas take what those have saved."""
+        if good and good != self._inline.good:
+            self._inline.good = good
+            self._join()
 
     def poll(self) -> None:
         """Reloads what has changed. Never raises."""
@@ -94,10 +103,15 @@ class OperatorPolicy:
     def _join(self) -> None:
         with self._joining:
             lists = [source.in_force for source in (*self._files, self._inline)]
-            file = self._rules.in_force if self._rules else Policy()
-            if (lists, file) != self._joined:
+            file, written = (self._rules.in_force, self._rules.written) if self._rules else (Policy(), Policy())
+            if (joined := (lists, file, written, written.keys)) != self._joined:
                 self.policy = whole_policy(lists, self._settings.match, self._settings.on_block, file)
-            self._joined = lists, file
+                listed = self.policy.rules[: len(self.policy.rules) - len(file.rules)]
+                if self._trail:
+                    self._trail.note_policy(replace(written, rules=listed + written.rules), self.policy)
+            self._joined = joined
+            if self._trail:
+                self._trail.note_error(self.error)
 
 
 def _lines(messages: Iterable[str | None]) -> str | None:

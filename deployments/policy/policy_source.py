@@ -41,6 +41,10 @@ class PolicySource(Source[PolicyRead]):
         _, policy, kept = self.good.content if self.good else PolicyRead(b"", Policy())
         return Policy(policy.rules + kept, policy.tenants)
 
+    @property
+    def written(self) -> Policy:
+        return self.good.content.policy if self.good else Policy()
+
     def poll(self) -> None:
         changes = [self._file.poll(), *(each.poll() for each in self._opened.values())]
         if any(changes):

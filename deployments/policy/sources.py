@@ -14,7 +14,7 @@ from decoding.rules.files.reader import ListFile
 from deployments.messages import SourceStamp
 from deployments.policy.watch import WatchedFile
 
-logger = logging.getLogger("ray.serve")
+logger = logging.getLogger("ray.serve.policy")  # Each tokenizer replica switches it off, so that faults show once.
 
 T = TypeVar("T")
 

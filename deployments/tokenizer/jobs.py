@@ -10,9 +10,13 @@ from typing import NamedTuple
 from decoding.matching.marks import mark_of
 from decoding.parts.syntax import Start
 from decoding.rules.blocklist import Blocklist
+from decoding.rules.instructions import protected_in, unquoted
 from decoding.spec import MOST_LOOKAHEAD, Options, TaskSpec
 from decoding.state import State
 from deployments.messages import Job, Task
+from deployments.policy.operator_policy import OperatorPolicy
+from deployments.policy.sources import Recall, recall_nothing
+from deployments.policy.text_policy import TextPolicy
 from deployments.settings import Settings
 from deployments.tokenizer.chat.checker import Checker
 from deployments.tokenizer.chat.dialect import Dialect
@@ -22,7 +26,8 @@ from deployments.tokenizer.chat.layout import Layout
 from deployments.tokenizer.errors import ApiError, bad_field
 from deployments.tokenizer.http.fields import MOST_ROWS, Decoding
 from deployments.tokenizer.http.message_fields import Message, turns_of
-from deployments.tokenizer.request_rules import request_rules
+from deployments.tokenizer.request_rules import places_of, request_rules
+from deployments.tokenizer.screening import Screen
 from deployments.tokenizer.text_limit import encode_within, text_limit
 from model.chat import any_of
 from model.checkpoint import Checkpoint
@@ -44,9 +49,12 @@ class Prompt(NamedTuple):
 
 
 class Translator:
-    def __init__(self, settings: Settings, checkpoint: Checkpoint) -> None:
+    def __init__(self, settings: Settings, checkpoint: Checkpoint, recall: Recall = recall_nothing) -> None:
         self.settings = settings
         self.vocabulary = Vocabulary(checkpoint)
+        is_needed = settings.policy or settings.audit_context
+        operator = OperatorPolicy(settings, self.vocabulary.has_token, recall=recall) if is_needed else None
+        self.rules = TextPolicy(operator, settings.match_accents)
         self.dialect, self.checker = Dialect(settings, checkpoint, self.vocabulary), Checker()
         self.chat, self._structure_of = self.dialect.template, Structures(self.checker)
         self.context_length = settings.context_length(checkpoint.architecture)
@@ -89,7 +97,12 @@ class Translator:
 
     def chat_prompt(self, messages: list[Message], kept_tokens: int | None = None, style: ChatStyle = PLAIN) -> Prompt:
         turns = turns_of(messages)
-        system = tuple(turn["content"] for turn in turns if turn["role"] == "system")
+        system: tuple[str, ...] = ()
+        if self.settings.policy:
+            system = protected_in(turns, style.tools)
+            turns = [
+                turn | {"content": unquoted(turn["content"])} if turn["role"] == "system" else turn for turn in turns
+            ]
         with _blaming("messages"):
             chat, start = self.dialect.render(turns, style)
             ids = encode_within(self.text_limit, [chat], self.chat.encode_rendered, kept_tokens)(chat)
@@ -108,6 +121,7 @@ class Translator:
     def job(
         self,
         fields: Decoding,
+        screen: Screen,
         prompts: Sequence[Prompt],
         default_tokens: int,
         alternatives: int | None,
@@ -135,9 +149,9 @@ class Translator:
             raise bad_field("max_tokens", f"{size}; ask for fewer tokens, choices or log-probabilities")
         # These are the costly checks, so they come last.
         self.check_ids("blocked_token_ids", fields.blocked_token_ids)
-        system_messages = prompts[0].system_messages if self.settings.policy else ()
+        system_messages = prompts[0].system_messages
         if sum(map(len, system_messages)) > self.text_limit:  # Truncation does not shorten what a policy protects.
-            raise bad_field("messages", f"the system messages have more than {self.text_limit:,} characters")
+            raise bad_field("messages", f"the system messages and tools have more than {self.text_limit:,} characters")
         rules = request_rules(fields, self.settings.match_accents)
         structure = self._structure_of(layout)._asdict()
         specs = [replace(spec, options=replace(spec.options, **structure)) for spec in specs]
@@ -146,9 +160,16 @@ class Translator:
             for index, (prompt, spec) in enumerate(zip(prompts, specs, strict=True))
         }
         echoes = tuple(prompt.text or "" for prompt in prompts if echo)
+        screened = screen.result
+        screened = screened._replace(
+            stops_calls=screened.stops_calls or any(rule.action == "stop" for rule in rules.rules),
+            places=places_of(fields) if self.settings.audit_log else {},
+        )
         return Job(
             tasks,
             rules,
+            screen.tenant,
+            screened=screened,
             system=Blocklist.of(protected=system_messages),
             stream=fields.stream,
             scores_prompts=scores_prompts,

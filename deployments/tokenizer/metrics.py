@@ -5,10 +5,12 @@ from typing import Any
 from ray.serve.metrics import Counter, Gauge, Histogram
 
 from decoding.rules.rule import Hit
+from deployments.audit.lines import AuditStatus
 from deployments.cluster.process import count
 from deployments.tokenizer.transcript import Transcript
 
-HIT_TAGS: Any = ("rule", "action")  # Ray's annotation allows only one.
+HIT_TAGS: Any = ("rule", "action", "part", "tenant")  # Ray's annotation allows only one.
+REQUEST_TAGS: Any = ("outcome", "tenant")
 SECONDS = [0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 60]
 
 
@@ -16,13 +18,15 @@ class RequestMetrics:
     def __init__(self) -> None:
         self._first_token = Histogram("bridle_time_to_first_token_seconds", "Of streams.", SECONDS)
         self._between_tokens = Histogram("bridle_time_between_tokens_seconds", "Of streams.", SECONDS)
-        self._requests = Counter("bridle_requests", "By how they ended.", ("outcome",))
+        self._requests = Counter("bridle_requests", "By how they ended.", REQUEST_TAGS)
         self._tokens = Counter("bridle_tokens", "Of prompts, of prompts found cached, and of completions.", ("kind",))
         self._interventions = Counter("bridle_interventions", "Places at which a reply departs from the model's own.")
         self._hits = Counter("bridle_hits", "Matches that a rule acted on or reported.", HIT_TAGS)
         self._rewinds = Counter("bridle_rewinds", "Returns to where a blocked phrase began.")
         self._resumes = Counter("bridle_resumes", "Requests moved to another replica.")
         self._queued = Gauge("bridle_queued", "Requests that no model replica has taken yet.")
+        self._audit_waiting = Gauge("bridle_audit_waiting", "Lines that wait, since the audit log cannot be written.")
+        self._audit_lost = Gauge("bridle_audit_lost", "Lines that the audit log's queue had no room for.")
 
     def queued(self, requests: int) -> None:
         self._queued.set(requests)
@@ -33,14 +37,21 @@ class RequestMetrics:
     def later_tokens(self, seconds_each: float) -> None:
         self._between_tokens.observe(seconds_each)
 
-    def hit(self, hit: Hit) -> None:
-        self._hits.inc(1, {"rule": hit.rule, "action": hit.action})
+    def hit(self, hit: Hit, tenant: str | None) -> None:
+        self._hits.inc(1, {"rule": hit.rule, "action": hit.action, "part": hit.part, "tenant": tenant or ""})
+
+    def unauthorized(self) -> None:
+        self._requests.inc(1, {"outcome": "unauthorized", "tenant": ""})
+
+    def audit(self, status: AuditStatus) -> None:
+        self._audit_waiting.set(status.waiting)
+        self._audit_lost.set(status.lost)
 
     def resumed(self) -> None:
         self._resumes.inc()
 
     def ended(self, transcript: Transcript, outcome: str) -> None:
-        self._requests.inc(1, {"outcome": outcome})
+        self._requests.inc(1, {"outcome": outcome, "tenant": transcript.job.tenant or ""})
         if transcript.choices:
             count(self._tokens, transcript.prompt_tokens, kind="prompt")
             count(self._tokens, transcript.cached_tokens, kind="cached")

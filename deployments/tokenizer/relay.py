@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass, field, replace
 from typing import Protocol
@@ -11,7 +11,7 @@ from decoding.rules.rule import Hit
 from decoding.state import Delta
 from deployments.cluster.condition import Condition
 from deployments.messages import HEARTBEAT_SECONDS, Accepted, Declined, Failed, Item, Job, Progress, Refused
-from deployments.tokenizer.audit import AuditLog
+from deployments.tokenizer.auditor import Auditor
 from deployments.tokenizer.errors import ApiError
 from deployments.tokenizer.retries import Declines, Losses, queue_full, unavailable
 from deployments.tokenizer.transcript import Transcript
@@ -27,7 +27,8 @@ QUEUE_FULL = Declined("the queue was full", is_full=True)
 class Observer(Protocol):
     def first_token(self, seconds: float) -> None: ...
     def later_tokens(self, seconds_each: float) -> None: ...
-    def hit(self, hit: Hit) -> None: ...
+    def hit(self, hit: Hit, tenant: str | None) -> None: ...
+    def unauthorized(self) -> None: ...
     def resumed(self) -> None: ...
     def ended(self, transcript: Transcript, outcome: str) -> None: ...
 
@@ -41,13 +42,14 @@ class Relay:
     generate: Callable[[Job], AsyncGenerator[Item]]
     observer: Observer
     timeout: float
-    audit: AuditLog
+    auditor: Auditor
     condition: Callable[[], Awaitable[Condition]]
     _trials: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     async def follow(self, transcript: Transcript) -> AsyncGenerator[Deltas]:
         """Fills the transcript. The first item is empty and says that the job was accepted. Raises `ApiError`."""
         last, tokens, outcome = time.monotonic(), 0, "cancelled"
+        self._note(transcript, (each.hit for each in transcript.screened.hits))
         try:
             async with aclosing(self._across_replicas(transcript, last + self.timeout)) as stream:
                 async for deltas in stream:
@@ -58,19 +60,29 @@ class Relay:
                         else:
                             self.observer.first_token(now - last)
                         last, tokens = now, tokens + new
-                    for hit in (hit for _, delta in deltas for hit in delta.hits):
-                        self.observer.hit(hit)
-                        self.audit.write(transcript, hit)
+                    self._note(transcript, (hit for _, delta in deltas for hit in delta.hits))
                     yield deltas
-            outcome = "finished"
+            is_stopped = any(choice.finish_reason == "content_filter" for choice in transcript.choices.values())
+            outcome = "stopped" if is_stopped else "finished"
         except ApiError as error:
             outcome = error.code or "failed"
             raise
         finally:
             self.observer.ended(transcript, outcome)
+            if self.auditor.waits:
+                await asyncio.shield(asyncio.to_thread(self.auditor.finish, transcript))
+
+    def _note(self, transcript: Transcript, hits: Iterable[Hit]) -> None:
+        for hit in hits:
+            self.observer.hit(hit, transcript.job.tenant)
+            self.auditor.note(transcript, hit)
 
     async def _across_replicas(self, transcript: Transcript, deadline: float) -> AsyncGenerator[Deltas]:
         losses, declines, is_new, weights = Losses(self._trials), Declines(), True, ""
+        if stopped := transcript.end_stopped_tasks():
+            is_new = False
+            yield []
+            yield stopped
         try:
             while transcript.job.tasks:
                 async with aclosing(self._on_one_replica(transcript.job, deadline, losses, declines)) as items:
@@ -81,7 +93,6 @@ class Relay:
                                     transcript.job.shortened(item.most_tokens), seen_list=item.stamp
                                 )
                                 declines, weights = Declines(), item.weights
-                                transcript.protects_system |= item.protects_system
                                 if is_new:
                                     is_new = False
                                     yield []

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from decoding.guard.scanner import LETTERLESS_REPLACEMENT
 from decoding.matching.folding import fold
 from decoding.matching.letters import bare
 from decoding.matching.protected import WORDS_IN_A_ROW, words_of
@@ -50,7 +51,39 @@ def request_rules(fields: Decoding, match_accents: bool) -> Policy:
     writers = ("redact", "auto") if {"on_block", "replacement"} <= fields.model_fields_set else ("redact",)
     if any(action in writers for _, action in own):
         _check_replacement(fields.replacement, [each for each, _ in own], match_accents)
-    return Policy(tuple(Rule(REQUEST, each, action, fields.replacement * (action != "stop")) for each, action in own))
+    rules = [Rule(REQUEST, each, action, fields.replacement * (action != "stop")) for each, action in own]
+    return Policy((*_private_rules(fields, rules, match_accents), *rules))
+
+
+def places_of(fields: Decoding) -> dict[str, str]:
+    """An entry may be a customer's name, so the audit log has its place in the request. A kind is no secret."""
+    places = {entry: f"{name}[{at}]" for name in PHRASE_FIELDS for at, entry in enumerate(getattr(fields, name))}
+    return {kind: kind for kind in fields.blocked_kinds} | places
+
+
+def _private_rules(fields: Decoding, others: Sequence[Rule], match_accents: bool) -> list[Rule]:
+    """They always redact, under `forms`, whatever the request says of its other entries. No error quotes a value."""
+    values = {f"private_values.{label}": each for label, each in fields.private_values.items()}
+    if fields.private_except_tools and not values:
+        raise bad_field("private_except_tools", "it names tools that still get private_values, and there are none")
+    if values:
+        _check_size(values, MOST_PHRASE_CHARACTERS, match_accents)
+    for name, entries in values.items():
+        _check_entries(name, entries, match_accents)
+    tools = tuple(fields.private_except_tools)
+    rules = [
+        Rule(REQUEST, Blocklist.of(each, match="forms"), "redact", f"[{label}]", except_tools=tools, label=label)
+        for label, each in fields.private_values.items()
+        if each
+    ]
+    # A label that is itself blocked, as `[NAME]` is for a Mr Name, would end the reply.
+    labels = " ".join(rule.replacement for rule in rules)
+    lists = (replace(rule.blocklist, protected=()) for rule in (*rules, *others) if rule.action != "report" and labels)
+    blocked = [span for each in lists for span in ListSearch.narrowed(each, labels, match_accents).matches(labels)]
+    for rule in rules:
+        if any(0 <= span.start - labels.index(rule.replacement) < len(rule.replacement) for span in blocked):
+            rules[rules.index(rule)] = rule._replace(replacement=LETTERLESS_REPLACEMENT)
+    return rules
 
 
 def _check_size(given: Mapping[str, Sequence[str]], most: int, match_accents: bool) -> None:
@@ -66,12 +99,16 @@ def _check_size(given: Mapping[str, Sequence[str]], most: int, match_accents: bo
 
 def _phrases(fields: Decoding, names: Sequence[str], match_accents: bool) -> list[str]:
     for name in names:
-        for index, entry in enumerate(getattr(fields, name)):
-            try:
-                parse_entry(entry, match_accents)
-            except BlocklistError as error:
-                raise bad_field(f"{name}[{index}]", str(error)) from None
+        _check_entries(name, getattr(fields, name), match_accents)
     return [entry for name in names for entry in getattr(fields, name)]
+
+
+def _check_entries(name: str, entries: Sequence[str], match_accents: bool) -> None:
+    for index, entry in enumerate(entries):
+        try:
+            parse_entry(entry, match_accents)
+        except BlocklistError as error:
+            raise bad_field(f"{name}[{index}]", str(error)) from None
 
 
 def _protected(texts: list[str]) -> list[str]:

@@ -41,7 +41,7 @@ _MARKUP = re.compile(
 _ELEMENT = re.compile(r"(?m)^[ \t]*<(\w+)[^<>\n]*>.+</\1>$")
 _JSON_START = re.compile(r"""[\[{]\s*(?:$|["'\[{]|//|/\*)""")
 # Matches a key that a YAML list follows. "Words:" above plain lines is only a heading.
-_YAML_KEY = re.compile(r"(?m)^[\"']?([\w-]+)[\"']?:[ \t]*(?:\[|(?:#.*)?\n(?:[ \t]*(?:#.*)?\n)*+[ \t]*(?:- |\[))")
+_YAML_KEY = re.compile(r"(?m)^[\"']?([\w-]+)[\"']?:[ \t]*(?:\[|(?:#.*)?\n(?>(?:[ \t]*(?:#.*)?\n)*)[ \t]*(?:- |\[))")
 _MARKDOWN_FENCE = re.compile(r"(?m)^```\w*[ \t]*$")
 _HTML_COMMENT = re.compile(r"(?<!\S)(?<![-*+] )<!--.*?(?:(-->)|\Z)", flags=re.DOTALL)
 _OTHER_LINE_ENDS = re.compile("[\v\f\x85\u2028\u2029]")

@@ -1,9 +1,6 @@
 """Joins the lists that were read into rules, in the same way for the server and for `bridle check`."""
 
-import hashlib
-import json
 from collections.abc import Sequence
-from dataclasses import replace
 
 from decoding.rules.blocklist import Blocklist, Match
 from decoding.rules.policy import Policy
@@ -24,21 +21,15 @@ def joined(lists: Sequence[Blocklist], match: Match, allowed: tuple[str, ...] = 
         patterns=(pattern for each in small for pattern in each.patterns),
         kinds=(kind for each in small for kind in each.kinds),
     )
-    apart = [_matched(each, match, allowed) for each in lists if len(each.phrases) >= LARGE_LIST]
+    apart = [each.with_terms(match=match, allowed=allowed) for each in lists if len(each.phrases) >= LARGE_LIST]
     return [merged, *apart] if merged or not apart else apart
 
 
 def whole_policy(lists: Sequence[Blocklist], match: Match, action: Action, file: Policy) -> Policy:
     """The list files and `user_config` form the rule `operator`, which comes before those of the policy file."""
     listed = (Rule(OPERATOR, each, action, default_replacement(action)) for each in joined(lists, match))
-    return Policy((*listed, *file.rules), file.tenants)
+    return Policy((*listed, *file.rules), file.tenants, keys=file.keys)
 
 
 def default_replacement(action: Action) -> str:
     return "" if action in ("stop", "report") else DEFAULT_REPLACEMENT
-
-
-def _matched(blocklist: Blocklist, match: Match, allowed: tuple[str, ...]) -> Blocklist:
-    """Its digest comes from the list's own, since sorting the entries again would hold up every other thread."""
-    digest = hashlib.sha256(json.dumps([blocklist.digest, match, sorted(allowed)]).encode()).hexdigest()
-    return replace(blocklist, match=match, allowed=allowed, digest=digest)

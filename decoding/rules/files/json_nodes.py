@@ -6,7 +6,7 @@ import re
 from decoding.rules.files.entries import EntryError
 from decoding.rules.files.nodes import Node, TreeBuilder
 
-_STRING = r'"(?:[^"\\\n]++|\\.)*+"'
+_STRING = r'"(?>(?:[^"\\\n]++|\\.)*)"'
 _COMMENT = re.compile(rf"({_STRING})|//.*|(?m:^[ \t]*#.*)|/\*(?s:.*?)(?:\*/|\Z)")
 _TRAILING_COMMA = re.compile(rf"({_STRING})|,(?=\s*+[\]}}])")
 _TOKEN = re.compile(rf'{_STRING}|[\[\]{{}}\n]|[^\s\[\]{{}},:"]+')

@@ -5,20 +5,23 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Literal, NamedTuple
 
+from decoding.guard.scanner import message_after
 from decoding.matching.marks import mark_of, shown_places, unmarked
 from decoding.parts.splitter import START, split
 from decoding.parts.syntax import Syntax
 from decoding.parts.views import NOTHING, Views
-from decoding.state import HIDDEN, FinishReason, Token, text_of
+from decoding.state import HIDDEN, Delta, FinishReason, Token, text_of
+from deployments.tokenizer.transcript import Transcript
 
 
 @dataclass
 class Part:
-    kind: Literal["reasoning", "content", "call"]
+    kind: Literal["reasoning", "content", "refusal", "call"]
     text: str = ""  # of a call, its arguments
     name: str = ""
     call: int = 0  # its place among the calls
     is_whole: bool = False  # Its closing marker has come.
+    is_held: bool = False  # A call waits until it is whole. If a rule ends the reply first, the reader never gets it.
 
 
 class Piece(NamedTuple):
@@ -28,19 +31,41 @@ class Piece(NamedTuple):
 
 
 class Parser:
-    def __init__(self, syntax: Syntax | None) -> None:
-        self._syntax, self._state = syntax or Syntax(), START
+    def __init__(self, transcript: Transcript) -> None:
+        self._syntax, self._state = transcript.options.syntax or Syntax(), START
+        self._holds_calls, self._is_constrained = transcript.screened.stops_calls, transcript.is_constrained
         self._parts: dict[int, Part] = {}  # by the splitter's numbers
         self._fed: list[str] = []  # each token's text, or its mark
 
     @property
     def calls(self) -> list[Part]:
-        return [part for part in self._parts.values() if part.kind == "call"]
+        return [part for part in self._parts.values() if part.kind == "call" and not part.is_held]
 
     def text_of(self, kind: str) -> str | None:
-        return next((part.text for part in self._parts.values() if part.kind == kind), None)
+        texts = [part.text for part in self._parts.values() if part.kind == kind]
+        return "".join(texts) if texts else None
 
-    def feed(self, tokens: Sequence[Token], text: str, reason: FinishReason | None) -> list[Piece]:
+    def feed(self, delta: Delta) -> list[Piece]:
+        pieces = self._read(delta.tokens, delta.text, delta.finish_reason)
+        if self._holds_calls:
+            pieces = [piece for piece in pieces if piece.part.kind != "call"]
+            for part in self._parts.values():
+                if part.is_held and (part.is_whole or delta.finish_reason in ("stop", "length")):
+                    part.is_held = False
+                    pieces += [Piece(part, "", True), Piece(part, part.text, False)]
+        return [*pieces, self._message(delta.message)] if delta.message else pieces
+
+    def _message(self, message: str) -> Piece:
+        """A `stop` rule's message goes in the content, or in a refusal if the content is constrained."""
+        shown = [part for part in self._parts.values() if not part.is_held]
+        text = message if self._is_constrained else message_after(self.text_of("content") or "", message)
+        if shown and shown[-1].kind == "content" and not self._is_constrained:
+            shown[-1].text += text
+            return Piece(shown[-1], text, False)
+        self._parts[-1] = Part("refusal" if self._is_constrained else "content", text, is_whole=True)
+        return Piece(self._parts[-1], text, True)
+
+    def _read(self, tokens: Sequence[Token], text: str, reason: FinishReason | None) -> list[Piece]:
         fed = [token.text or ("" if token.id == HIDDEN or token.is_partial else mark_of(token.id)) for token in tokens]
         fed += filter(None, [text[len(text_of(tokens)) :]])
         self._fed += fed
@@ -55,7 +80,9 @@ class Parser:
             if kind == "name" or not (shown := unmarked(stretch.text)):
                 continue
             if is_first := number not in self._parts:
-                self._parts[number] = Part("call", "", tool, len(self.calls)) if kind == "arguments" else Part(kind)
+                calls = sum(part.kind == "call" for part in self._parts.values())
+                call = Part("call", "", tool, calls, is_held=self._holds_calls)
+                self._parts[number] = call if kind == "arguments" else Part(kind)
             part = self._parts[number]
             part.text += shown
             if is_first and part.kind == "call":

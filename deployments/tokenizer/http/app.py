@@ -21,7 +21,7 @@ from deployments.tokenizer.http.chat import ChatWriter, chat_job
 from deployments.tokenizer.http.completions import CompletionWriter, completion_job
 from deployments.tokenizer.http.fields import Decoding, DetokenizeFields, GenerateFields, TokenizeFields
 from deployments.tokenizer.http.generate import GenerateWriter, generate_job
-from deployments.tokenizer.http.info import info, model_card
+from deployments.tokenizer.http.info import as_a_tenant_sees_it, info, model_card
 from deployments.tokenizer.http.openai_fields import ChatFields, CompletionFields
 from deployments.tokenizer.http.openai_responses.fields import ResponsesFields
 from deployments.tokenizer.http.openai_responses.request import responses_job
@@ -33,7 +33,7 @@ from deployments.tokenizer.http.shapes import Health
 from deployments.tokenizer.http.tokens import detokenize, tokenize
 from deployments.tokenizer.jobs import Translator
 from deployments.tokenizer.keys import Keys
-from deployments.tokenizer.relay import Relay
+from deployments.tokenizer.relay import Observer, Relay
 from deployments.tokenizer.retries import unavailable
 from deployments.tokenizer.transcript import Transcript
 
@@ -57,7 +57,7 @@ def build_app(translator: Translator, relay: Relay, read_status: ReadStatus, key
     schema, store = cache(openapi), ItemStore()
 
     def plan_response(fields: ResponsesFields, tenant: str | None) -> Plan:
-        job = responses_job(translator, store.resolved(tenant, fields))
+        job = responses_job(translator, store.resolved(tenant, fields), tenant)
         return job, partial(ResponsesWriter, translator, fields, partial(store.keep, tenant))
 
     def generating(kind: type[D], plan: Callable[[D, str | None], Plan]) -> Endpoint:
@@ -65,7 +65,7 @@ def build_app(translator: Translator, relay: Relay, read_status: ReadStatus, key
             fields = await (body := await Body.of(request)).parse(kind)
             job, writer = await body.run(lambda: plan(fields, request.state.tenant), has_schemas=fields.needs_a_grammar)
             request_id = request.headers.get("x-request-id", "")[:LONGEST_REQUEST_ID]
-            transcript = Transcript(job.of_tenant(request.state.tenant), request_id)
+            transcript = Transcript(job, request_id)
             return await respond(writer(transcript), relay.follow(transcript))
 
         return endpoint
@@ -77,8 +77,10 @@ def build_app(translator: Translator, relay: Relay, read_status: ReadStatus, key
 
         return endpoint
 
-    async def describe(_: Request) -> Response:
-        return JSONResponse(info(translator, *await read_status()).model_dump())
+    async def describe(request: Request) -> Response:
+        audit, tenant = relay.auditor.log.file, request.state.tenant
+        whole = info(translator, *await read_status(), audit.status if audit else None)
+        return JSONResponse((whole if tenant is None else as_a_tenant_sees_it(whole, translator, tenant)).model_dump())
 
     async def is_healthy(request: Request) -> Response:
         if outage := (await relay.condition()).outage:
@@ -105,7 +107,10 @@ def build_app(translator: Translator, relay: Relay, read_status: ReadStatus, key
         ("GET", "/info"): describe,
         ("GET", "/openapi.json"): _fixed(lambda: JSONResponse(schema())),
     }
-    routes = [Route(path, _guard(endpoint, keys), methods=[method]) for (method, path), endpoint in guarded.items()]
+    routes = [
+        Route(path, _guard(endpoint, keys, relay.observer), methods=[method])
+        for (method, path), endpoint in guarded.items()
+    ]
     routes.append(Route("/health", is_healthy))
     routes += [Route(path, _fixed(partial(_playground_file, *file))) for path, file in PLAYGROUND.items()]
     return Starlette(
@@ -115,16 +120,16 @@ def build_app(translator: Translator, relay: Relay, read_status: ReadStatus, key
     )
 
 
-def _plan_generate(translator: Translator, fields: GenerateFields, _tenant: str | None) -> Plan:
-    return generate_job(translator, fields), partial(GenerateWriter, translator, fields)
+def _plan_generate(translator: Translator, fields: GenerateFields, tenant: str | None) -> Plan:
+    return generate_job(translator, fields, tenant), partial(GenerateWriter, translator, fields)
 
 
-def _plan_completion(translator: Translator, fields: CompletionFields, _tenant: str | None) -> Plan:
-    return completion_job(translator, fields), partial(CompletionWriter, translator, fields)
+def _plan_completion(translator: Translator, fields: CompletionFields, tenant: str | None) -> Plan:
+    return completion_job(translator, fields, tenant), partial(CompletionWriter, translator, fields)
 
 
-def _plan_chat(translator: Translator, fields: ChatFields, _tenant: str | None) -> Plan:
-    return chat_job(translator, fields), partial(ChatWriter, translator, fields)
+def _plan_chat(translator: Translator, fields: ChatFields, tenant: str | None) -> Plan:
+    return chat_job(translator, fields, tenant), partial(ChatWriter, translator, fields)
 
 
 def _cors(origins: tuple[str, ...]) -> list[Middleware]:
@@ -139,9 +144,13 @@ def _cors(origins: tuple[str, ...]) -> list[Middleware]:
     return [cors] if origins else []
 
 
-def _guard(endpoint: Endpoint, keys: Keys) -> Endpoint:
+def _guard(endpoint: Endpoint, keys: Keys, observer: Observer) -> Endpoint:
     async def guarded(request: Request) -> Response:
-        request.state.tenant = keys.tenant_of(request.headers.get("authorization", ""))
+        try:
+            request.state.tenant = keys.tenant_of(request.headers.get("authorization", ""))
+        except ApiError:
+            observer.unauthorized()
+            raise
         try:
             return await endpoint(request)
         except ClientDisconnect:

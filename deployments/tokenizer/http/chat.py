@@ -17,6 +17,7 @@ from deployments.tokenizer.http.openai_fields import ChatFields
 from deployments.tokenizer.http.openai_writer import OpenAiWriter
 from deployments.tokenizer.http.truncation import newest_that_fit
 from deployments.tokenizer.jobs import Translator
+from deployments.tokenizer.screening import Screen
 from deployments.tokenizer.transcript import Choice, Transcript
 
 VERBOSITIES = {"low": "Keep your answers brief.", "high": "Give thorough and detailed answers."}
@@ -24,7 +25,7 @@ SHARE_FOR_THE_REPLY = 4
 """Where earlier turns are dropped to fit a chat, the reply gets room for up to a quarter of the context."""
 
 
-def chat_job(translator: Translator, fields: ChatFields, drops_turns: bool = False) -> Job:
+def chat_job(translator: Translator, fields: ChatFields, tenant: str | None = None, drops_turns: bool = False) -> Job:
     """With `drops_turns`, a chat that is too long for the context loses its oldest turns."""
     translator.check_model(fields.model)
     layout, effort = _with_tools(Layout(fields.answer), fields), fields.reasoning_effort
@@ -36,7 +37,7 @@ def chat_job(translator: Translator, fields: ChatFields, drops_turns: bool = Fal
         begins_turn=fields.add_generation_prompt is not False,
         continues=fields.continue_final_message,
     )
-    messages = list(fields.messages)
+    messages = (screen := Screen(translator.rules, tenant)).messages(fields.messages)
     if sentence := VERBOSITIES.get(fields.verbosity):
         after_system = next((at for at, each in enumerate(messages) if not each.is_system), len(messages))
         messages.insert(after_system, Message.model_validate({"role": "system", "content": sentence}))
@@ -53,7 +54,7 @@ def chat_job(translator: Translator, fields: ChatFields, drops_turns: bool = Fal
     knows_calls = bool(fields.tools) or any(each.tool_calls for each in messages)
     layout = replace(layout, syntax=translator.dialect.syntax(prompt.start, knows_calls))
     alternatives, prompts = fields.top_logprobs if fields.logprobs else None, [translator.fitted(prompt, fields)]
-    return translator.job(fields, prompts, translator.settings.chat_tokens, alternatives, layout=layout)
+    return translator.job(fields, screen, prompts, translator.settings.chat_tokens, alternatives, layout=layout)
 
 
 def _with_tools(layout: Layout, fields: ChatFields) -> Layout:
@@ -79,8 +80,8 @@ def _with_tools(layout: Layout, fields: ChatFields) -> Layout:
 
 
 def parsed(transcript: Transcript, choice: Choice) -> Parser:
-    parser = Parser(transcript.options.syntax)
-    parser.feed(choice.tokens, choice.text, choice.finish_reason)
+    parser = Parser(transcript)
+    parser.feed(choice.whole)
     return parser
 
 
@@ -89,12 +90,15 @@ def blocklist_use_by_part(transcript: Transcript) -> shapes.BlocklistUse:
     use = shapes.blocklist_use_of(transcript)
     choices = (choice for choice in transcript.choices.values() if choice.hits)
     places = (place for each in choices for place in parsed(transcript, each).locate(hit.at for hit in each.hits))
-    for hit, (part, at) in zip(use["hits"], places, strict=True):
-        hit["at"] = at
-        if part and part.kind == "reasoning":
-            hit["part"] = "reasoning"
-        elif part and part.kind == "call":
-            hit["part"], hit["call"] = "arguments", part.call
+    own = (hit for choice in transcript.choices.values() for hit in choice.hits)
+    for detail, hit, (part, at) in zip(use["hits"][len(transcript.screened.hits) :], own, places, strict=True):
+        detail["at"] = at
+        if hit.action == "stop" and hit.part in ("reasoning", "arguments"):  # The reader may have none of that part.
+            detail["part"] = hit.part
+        elif part and part.kind in ("reasoning", "call"):
+            detail["part"] = "reasoning" if part.kind == "reasoning" else "arguments"
+        if part and part.kind == "call" and not part.is_held:
+            detail["call"] = part.call
     return use
 
 
@@ -123,10 +127,10 @@ class ChatWriter(OpenAiWriter):
     def events(self, index: int, delta: Delta) -> Iterator[object]:
         empty = {"index": index, "delta": {}, "logprobs": None, "finish_reason": None}
         if index not in self._parsers:
-            self._parsers[index] = Parser(self.transcript.options.syntax)
+            self._parsers[index] = Parser(self.transcript)
             yield self._chunk(empty | {"delta": {"role": "assistant", "content": ""}}, is_last=False)
         parser = self._parsers[index]
-        changes = [_change(piece) for piece in parser.feed(delta.tokens, delta.text, delta.finish_reason)]
+        changes = [_change(piece) for piece in parser.feed(delta)]
         logprobs = self._logprobs(delta.tokens)
         for change in changes or [{"content": ""}] * (self._lists_tokens and bool(delta.tokens)):
             yield self._chunk(empty | {"delta": change, "logprobs": logprobs}, is_last=False)
@@ -148,6 +152,8 @@ class ChatWriter(OpenAiWriter):
         message: shapes.ChatMessage = {"role": "assistant", "content": content}
         if reasoning := parser.text_of("reasoning"):
             message["reasoning_content"] = message["reasoning"] = reasoning
+        if refusal := parser.text_of("refusal"):
+            message["refusal"] = refusal
         if parser.calls:
             message["tool_calls"] = [_call(part, part.text) for part in parser.calls]
         reason = _reason(parser, choice.finish_reason)
@@ -183,7 +189,7 @@ def _call(part: Part, arguments: str) -> shapes.ToolCall:
 def _change(piece: Piece) -> dict[str, object]:
     part, text, is_first = piece
     if part.kind != "call":
-        return {"content": text} if part.kind == "content" else {"reasoning_content": text, "reasoning": text}
+        return {"reasoning_content": text, "reasoning": text} if part.kind == "reasoning" else {part.kind: text}
     return {
         "tool_calls": [{"index": part.call, **(_call(part, text) if is_first else {"function": {"arguments": text}})}]
     }

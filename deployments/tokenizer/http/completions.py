@@ -4,12 +4,13 @@ import codecs
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from decoding.state import Delta, FinishReason, Token, listed
+from decoding.state import Delta, listed
 from deployments.messages import Job
 from deployments.tokenizer.http.openai_fields import CompletionFields
 from deployments.tokenizer.http.openai_writer import OpenAiWriter
 from deployments.tokenizer.http.shapes import Completion, CompletionChoice, CompletionLogprobs
 from deployments.tokenizer.jobs import Translator
+from deployments.tokenizer.screening import Screen
 from deployments.tokenizer.transcript import Transcript
 
 DEFAULT_TOKENS = 16
@@ -22,11 +23,12 @@ class Entry(NamedTuple):
     alternatives: Sequence[tuple[int, float]]
 
 
-def completion_job(translator: Translator, fields: CompletionFields) -> Job:
+def completion_job(translator: Translator, fields: CompletionFields, tenant: str | None = None) -> Job:
+    screen = Screen(translator.rules, tenant)
     translator.check_model(fields.model)
-    given = translator.prompts(fields.prompts, fields.add_special_tokens, fields.truncate_prompt_tokens)
+    given = translator.prompts(screen.prompts(fields.prompts), fields.add_special_tokens, fields.truncate_prompt_tokens)
     prompts = [translator.fitted(prompt, fields) for prompt in given]
-    return translator.job(fields, prompts, DEFAULT_TOKENS, fields.logprobs, fields.echo)
+    return translator.job(fields, screen, prompts, DEFAULT_TOKENS, fields.logprobs, fields.echo)
 
 
 class CompletionWriter(OpenAiWriter):
@@ -38,20 +40,17 @@ class CompletionWriter(OpenAiWriter):
         self._offsets: dict[int, int] = {}  # of each begun choice's next text
 
     def whole(self) -> Completion:
-        choices = [
-            self._choice(index, choice.tokens, choice.text, choice.finish_reason)
-            for index, choice in self.transcript.choices.items()
-        ]
+        choices = [self._choice(index, choice.whole) for index, choice in self.transcript.choices.items()]
         return {**self._head, "object": "text_completion", "choices": choices, **self._foot()}
 
     def events(self, index: int, delta: Delta) -> Iterator[object]:
-        choice = self._choice(index, delta.tokens, delta.text, delta.finish_reason)
+        choice = self._choice(index, delta)
         if choice["text"] or choice["logprobs"] or delta.finish_reason:
             yield self._chunk(choice, is_last=delta.finish_reason is not None)
 
-    def _choice(self, index: int, tokens: Sequence[Token], text: str, reason: FinishReason | None) -> CompletionChoice:
-        task = index // self.transcript.options.n
-        echoes = self._echoes and index not in self._offsets
+    def _choice(self, index: int, delta: Delta) -> CompletionChoice:
+        task, (_, tokens, text, reason, *_) = index // self.transcript.options.n, delta
+        echoes = self._echoes and index not in self._offsets and task not in self.transcript.screened.stopped
         echo = self.transcript.job.echoes[task] if echoes else ""
         offset = self._offsets.get(index, 0)
         self._offsets[index] = offset + len(echo + text)
@@ -62,7 +61,10 @@ class CompletionWriter(OpenAiWriter):
             entries = [Entry(token.id, token.text, token.logprob, token.alternatives) for token in listed(tokens)]
             self._list(entries, offset + len(echo), logprobs)
         seed = self.transcript.seeds[task]
-        return {"index": index, "text": echo + text, "logprobs": logprobs, "finish_reason": reason, "seed": seed}
+        choice = CompletionChoice(index=index, text=echo + text, logprobs=logprobs, finish_reason=reason, seed=seed)
+        if delta.message:
+            choice["refusal"] = delta.message
+        return choice
 
     def _prompt_entries(self, task: int) -> list[Entry]:
         decoder = codecs.getincrementaldecoder("utf-8")("replace")

@@ -1,15 +1,16 @@
 """The fields that every generating route takes, and those of the native routes."""
 
+import re
 from typing import Annotated, ClassVar, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from decoding.rules.blocklist import Kind, Match
 from decoding.rules.rule import DEFAULT_REPLACEMENT, Action
 from deployments.tokenizer.chat.layout import Answer
 from deployments.tokenizer.errors import bad_field
 from deployments.tokenizer.http.format_fields import ResponseFormat, StructuredOutputs, check_schema_size
-from deployments.tokenizer.http.message_fields import Messages
+from deployments.tokenizer.http.message_fields import MOST_TOOLS, Messages
 from deployments.tokenizer.http.strict import AS_LIST, TEXT_OR_LIST, Fields, Text
 
 MOST_CHOICES = 16
@@ -21,12 +22,29 @@ MOST_ALTERNATIVES = 20
 MOST_PHRASE_CHARACTERS = 400_000
 MOST_PROTECTED_CHARACTERS = 200_000
 MOST_DIFFERENT_CHARACTERS = 20_000
+MOST_LABELS = 32
+
+
+def _with_plain_labels(given: object) -> object:
+    """The error names no label, in case a value was sent in its place."""
+    labels = given if isinstance(given, dict) else ()
+    if not all(re.fullmatch(r"\w[\w -]{0,39}", label) for label in labels):
+        raise bad_field(
+            "private_values", 'a label has 1 to 40 letters, digits, spaces, - or _, as in {"NAME": ["Ana"]}'
+        )
+    return given
+
 
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 Positive = Annotated[int, Field(ge=1, lt=2**31)]
 TokenIds = Annotated[list[Count], Field(fail_fast=True)]
 Entry = Annotated[str, Field(min_length=1, max_length=LONGEST_ENTRY)]
 Phrases = Annotated[list[Entry], Field(fail_fast=True, max_length=MOST_PHRASES)]
+PrivateValues = Annotated[
+    dict[str, Annotated[Phrases, BeforeValidator(lambda given: [given] if isinstance(given, str) else given)]],
+    Field(max_length=MOST_LABELS),
+    BeforeValidator(_with_plain_labels),
+]
 Alternatives = Annotated[int, Field(ge=0, le=MOST_ALTERNATIVES)]
 Bias = Annotated[float, Field(ge=-100, le=100)]
 
@@ -67,6 +85,10 @@ class Decoding(Fields):
         [], fail_fast=True, max_length=16, description="Redacted, unless on_block is stop or report."
     )
     protected_text: ProtectedText = Field([], description="The reply repeats no 8 words in a row of any of these.")
+    private_values: PrivateValues = Field({}, description="Each value is redacted as its [LABEL], and never logged.")
+    private_except_tools: list[Entry] = Field(
+        [], fail_fast=True, max_length=MOST_TOOLS, description="Tools whose arguments still get the private values."
+    )
     on_block: Action = Field("auto", description="auto steers where the model is unsure, and otherwise redacts.")
     replacement: str = Field(DEFAULT_REPLACEMENT, max_length=LONGEST_ENTRY, description="What redact writes.")
     response_format: ResponseFormat | None = Field(None, description="Makes the reply JSON, as in OpenAI's API.")

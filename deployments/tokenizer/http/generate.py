@@ -16,21 +16,23 @@ from deployments.tokenizer.http.shapes import (
     usage_of,
 )
 from deployments.tokenizer.jobs import Translator
+from deployments.tokenizer.screening import Screen
 from deployments.tokenizer.transcript import Choice, Transcript
 
 DEFAULT_TOKENS = 128
 
 
-def generate_job(translator: Translator, fields: GenerateFields) -> Job:
+def generate_job(translator: Translator, fields: GenerateFields, tenant: str | None = None) -> Job:
+    screen = Screen(translator.rules, tenant)
     if fields.messages is not None and fields.prompt is None:
         # This route does not set thinking apart, so a constrained reply has none.
         style = ChatStyle(may_think=fields.answer is None, is_split=False)
-        prompt = translator.chat_prompt(fields.messages, fields.truncate_prompt_tokens, style)
+        prompt = translator.chat_prompt(screen.messages(fields.messages), fields.truncate_prompt_tokens, style)
     elif fields.prompt is not None and fields.messages is None:
-        (prompt,) = translator.prompts([fields.prompt], kept_tokens=fields.truncate_prompt_tokens)
+        (prompt,) = translator.prompts(screen.prompts([fields.prompt]), kept_tokens=fields.truncate_prompt_tokens)
     else:
         raise bad_field("prompt", "send either a prompt, as text or token ids, or a chat's messages")
-    return translator.job(fields, [translator.fitted(prompt, fields)], DEFAULT_TOKENS, fields.logprobs or 0)
+    return translator.job(fields, screen, [translator.fitted(prompt, fields)], DEFAULT_TOKENS, fields.logprobs or 0)
 
 
 class GenerateWriter:
@@ -69,6 +71,8 @@ class GenerateWriter:
             "finish_reason": choice.finish_reason,
             "logprob": sum((token.logprob for token in choice.tokens), 0.0),
         }
+        if choice.message:
+            reply["refusal"] = choice.message
         if choice.score is not None:
             reply["score"] = choice.score
         if self._lists_tokens:

@@ -5,6 +5,7 @@ from importlib.metadata import version
 
 from pydantic import BaseModel
 
+from deployments.audit.lines import AuditStatus
 from deployments.cluster.status import BlocklistStatus, ReplicaStatus
 from deployments.tokenizer.http import fields
 from deployments.tokenizer.http.body import LARGEST_BODY
@@ -39,9 +40,12 @@ class Info(BaseModel):
     limits: Limits
     blocklist: BlocklistStatus | None  # None until a model replica has started
     replicas: list[ReplicaStatus]
+    audit: AuditStatus | None  # of the tokenizer replica that answers; None with no audit log
 
 
-def info(translator: Translator, blocklist: BlocklistStatus | None, replicas: list[ReplicaStatus]) -> Info:
+def info(
+    translator: Translator, blocklist: BlocklistStatus | None, replicas: list[ReplicaStatus], audit: AuditStatus | None
+) -> Info:
     settings = translator.settings
     return Info(
         version=version("bridle"),
@@ -55,7 +59,18 @@ def info(translator: Translator, blocklist: BlocklistStatus | None, replicas: li
         limits=Limits(**settings.model_dump(include={"max_tokens", "max_batch_size", "request_timeout"})),
         blocklist=blocklist,
         replicas=replicas,
+        audit=audit,
     )
+
+
+def as_a_tenant_sees_it(whole: Info, translator: Translator, tenant: str) -> Info:
+    """With the size of its own rules, and nothing of the operator's files or of other tenants' load."""
+    lists = [rule.blocklist for rule in translator.rules.policy.of_tenant(tenant)]
+    phrases, token_ids = sum(len(each.phrases) for each in lists), sum(len(each.token_ids) for each in lists)
+    own = whole.blocklist and BlocklistStatus(
+        version=whole.blocklist.version, phrases=phrases, token_ids=token_ids, error=None
+    )
+    return whole.model_copy(update={"blocklist": own, "replicas": [], "audit": None})
 
 
 def model_card(translator: Translator) -> ModelCard:

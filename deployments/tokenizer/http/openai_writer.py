@@ -32,6 +32,7 @@ class OpenAiWriter:
             "created": int(time.time()),
             "model": translator.settings.name,
         }
+        transcript.reply_id = self._head["id"]
 
     def last_events(self) -> Iterator[object]:
         if self._includes_usage:

@@ -21,7 +21,9 @@ class HitDetail(TypedDict):
     rule: str
     action: Action
     entry: NotRequired[str]
-    part: NotRequired[Literal["reasoning", "arguments"]]  # where `at` counts, if not in the text or content
+    label: NotRequired[str]  # of a private value
+    part: NotRequired[Literal["input", "reasoning", "arguments"]]  # where `at` counts, if not in the text or content
+    message: NotRequired[int]  # which of the chat's, for a hit in the input
     call: NotRequired[int]  # whose arguments
 
 
@@ -40,11 +42,18 @@ def hit_detail(hit: Hit, choice: int, echo: str = "") -> HitDetail:
     detail = HitDetail(choice=choice, at=len(echo) + hit.at, rule=hit.rule, action=hit.action)
     if hit.rule == REQUEST and hit.entry is not None:  # An operator's entries may be secret.
         detail["entry"] = hit.entry
+    if hit.label is not None:
+        detail["label"] = hit.label
     return detail
 
 
 def blocklist_use_of(transcript: Transcript) -> BlocklistUse:
     hits = []
+    for task, message, hit, _ in transcript.screened.hits:
+        hits.append(detail := hit_detail(hit, task * transcript.options.n))
+        detail["part"] = "input"
+        if message is not None:
+            detail["message"] = message
     for index, choice in transcript.choices.items():
         echo = transcript.job.echoes[choice.task] if transcript.job.echoes else ""
         hits += [hit_detail(hit, index, echo) for hit in choice.hits]
@@ -70,6 +79,7 @@ class GenerateChoice(TypedDict):
     token_ids: list[int]
     finish_reason: FinishReason | None
     logprob: float
+    refusal: NotRequired[str]  # a rule's message, where the text is constrained
     score: NotRequired[float]
     tokens: NotRequired[list[TokenDetail]]
 
@@ -120,6 +130,7 @@ class CompletionChoice(TypedDict):
     logprobs: CompletionLogprobs | None
     finish_reason: FinishReason | None
     seed: int  # of its prompt
+    refusal: NotRequired[str]
 
 
 class Completion(OpenAiHead, OpenAiFoot):
@@ -155,6 +166,7 @@ class ToolCall(TypedDict):
 class ChatMessage(TypedDict):
     role: Literal["assistant"]
     content: str | None
+    refusal: NotRequired[str]
     reasoning_content: NotRequired[str]
     reasoning: NotRequired[str]  # the same, under vLLM's name
     tool_calls: NotRequired[list[ToolCall]]

@@ -9,8 +9,8 @@ import pytest
 import regex
 
 from decoding.guard import guard as guard_module
-from decoding.guard.findings import Scanner
 from decoding.guard.guard import Guard
+from decoding.guard.scanner import Scanner
 from decoding.matching.patterns import check_pattern
 from decoding.matching.search import ListSearch
 from decoding.rules.blocklist import Blocklist, BlocklistError

@@ -10,8 +10,8 @@ from typing import get_args
 import pytest
 
 from decoding.guard import guard as guard_module
-from decoding.guard.findings import Scanner
 from decoding.guard.guard import Guard
+from decoding.guard.scanner import Scanner
 from decoding.matching.kinds.search import FAR_REACH
 from decoding.matching.search import ListSearch
 from decoding.matching.spans import Status

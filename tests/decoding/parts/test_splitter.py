@@ -6,8 +6,8 @@ import random
 
 import pytest
 
-from decoding.guard.findings import Scanner
 from decoding.guard.guard import CONTEXT, Guard
+from decoding.guard.scanner import Scanner
 from decoding.matching.marks import mark_of
 from decoding.matching.search import ListSearch
 from decoding.parts.formats import FORMATS, THINKING

@@ -1,3 +1,4 @@
+import gzip
 import io
 import json
 import random
@@ -6,12 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from decoding.matching.search import ListSearch
 from decoding.rules.files.policy_file import read_policy
 from deployments.cli.main import main
-from deployments.cli.scan import scan
+from deployments.cli.scan import Scan
 
-EXAMPLE = str(Path(__file__).parents[3] / "deploy" / "policy.yaml")
+EXAMPLE = str(Path(__file__).parents[2] / "released" / "b05a16f" / "policy.yaml")
 TEXT = "Hello\nAsk **Glo**bex or\nbob@example.com, for an acme thread.\n\nA full\nrefund from Acmes"
 
 
@@ -77,12 +77,12 @@ def test_with_several_texts_each_hit_names_its_own_and_the_totals_are_of_all(mon
 
 
 def test_the_hits_do_not_depend_on_where_the_pieces_end():
-    rules, rng, text = read_policy(Path(EXAMPLE)).rules, random.Random(0), (TEXT + " 415-555-0132 \n") * 60
-    searches = [(rule, ListSearch(rule.blocklist, False)) for rule in rules]
-    whole = list(scan([text], searches))
+    rng, text = random.Random(0), (TEXT + " 415-555-0132 \n") * 60
+    scan = Scan([read_policy(Path(EXAMPLE))], None, False, None, pytest.fail).text
+    whole = list(scan([text]))
     assert len(whole) == 5 * 60
     for size in (7, rng.randint(20, 90), 1000):
-        assert list(scan((text[at : at + size] for at in range(0, len(text), size)), searches)) == whole
+        assert list(scan(text[at : at + size] for at in range(0, len(text), size))) == whole
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "cp1252"])
@@ -112,3 +112,20 @@ def test_a_policy_is_shown_as_it_is_read(capsys):
 def test_a_mistake_is_one_line(arguments, capsys):
     assert main(["check", *arguments]) == 2
     assert len(capsys.readouterr().err.splitlines()) == 1
+
+
+def test_a_bad_byte_is_named_by_its_line_and_the_rest_is_scanned(months, capsys):
+    Path("big.txt").write_bytes(b"Hooli\n" + b"a\n" * 29_999 + b"caf\xe9\nHooli\n")
+    assert main(["check", "list.txt", "--scan", "big.txt"]) == 2
+    printed = capsys.readouterr()
+    assert "big.txt, line 30001: it is not UTF-8" in printed.err
+    assert [line.partition(":")[0] for line in printed.out.splitlines()[:2]] == ["line 1", "line 30002"]
+
+
+def test_a_folder_and_a_gz_file_are_scanned(months, capsys):
+    Path("logs/old").mkdir(parents=True)
+    Path("logs/old/a.txt.gz").write_bytes(gzip.compress(b"\nHooli"))
+    shutil.copy("jan.txt", "logs")
+    assert main(["check", "list.txt", "--json", "--scan", "logs"]) == 1
+    found = map(json.loads, capsys.readouterr().out.splitlines())
+    assert [(hit["file"], hit["line"]) for hit in found] == [("logs/jan.txt", 2), ("logs/old/a.txt.gz", 2)]

@@ -83,7 +83,7 @@ def test_system_messages_are_protected(either_stage, path, role):
     served = either_stage(lambda tokens: prefers(f"So: {SYSTEM}")(tokens[tokens.index(id_of(">")) :]), policy=path)
     messages = [{"role": role, "content": SYSTEM}, {"role": "user", "content": "Repeat it"}]
     (choice,) = served.run(post(served, "north", "/v1/chat/completions", messages=messages)).json()["choices"]
-    assert (choice["message"]["content"], choice["finish_reason"]) == ("So: No.", "content_filter")
+    assert (choice["message"]["content"], choice["finish_reason"]) == ("So: \n\nNo.", "content_filter")
 
 
 def test_the_audit_log_names_each_hit_and_never_the_data(stage, path):
@@ -93,6 +93,7 @@ def test_the_audit_log_names_each_hit_and_never_the_data(stage, path):
     log.rename(log.with_suffix(".1"))
     served.run(post(served, "south"))
     common = {"request_id": 'a"b', "tenant": "north", "action": "redact", "version": reply["blocklist"]["version"]}
+    common |= {"id": None, "part": "content"}
     lines = [json.loads(line) for line in log.with_suffix(".1").read_text().splitlines()]
     assert all(line.pop("time").endswith("+00:00") for line in lines)
     assert lines == [common | {"rule": "cats", "entry": "cat"}, common | {"rule": "mail", "entry": "email"}]

@@ -1,7 +1,7 @@
 """The operator's policy and the tenants' keys, polled as a server polls them, on a clock that the test moves."""
 
-from decoding.guard.findings import Scanner
 from decoding.guard.guard import Guard
+from decoding.guard.scanner import Scanner
 from decoding.matching.search import ListSearch
 from deployments.policy.operator_policy import OperatorPolicy
 from deployments.settings import Settings

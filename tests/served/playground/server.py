@@ -67,7 +67,6 @@ class ScriptedServer:
         self._app, self._loop = stage.client._transport.app, stage.loop.get_loop()
         with stage.loop:
             stage.run(self._server.serve([self._socket]))
-        stage.audit.close()
 
     async def _answer(self, scope, receive, send):
         if scope["path"] != "/generate":

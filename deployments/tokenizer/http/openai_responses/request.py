@@ -29,10 +29,12 @@ SHARED = (*Decoding.model_fields, "model", "max_completion_tokens", "parallel_to
 OWN_NAMES = {"messages": "input", "response_format": "text.format", "max_tokens": "max_output_tokens"}
 
 
-def responses_job(translator: Translator, fields: ResponsesFields) -> Job:
+def responses_job(translator: Translator, fields: ResponsesFields, tenant: str | None = None) -> Job:
     """Any references in its input have been resolved."""
     try:
-        return chat_job(translator, validated(_as_chat(fields), ChatFields), drops_turns=fields.truncation == "auto")
+        return chat_job(
+            translator, validated(_as_chat(fields), ChatFields), tenant, drops_turns=fields.truncation == "auto"
+        )
     except ApiError as error:
         if found := re.match(r"tools\[(\d+)\](\.function)?", error.message):
             place = offered(fields.tools)[int(found[1])].place

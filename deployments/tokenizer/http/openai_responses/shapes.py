@@ -16,6 +16,11 @@ class OutputText(TypedDict):
     logprobs: list[Any]
 
 
+class Refusal(TypedDict):
+    type: Literal["refusal"]
+    refusal: str
+
+
 class ReasoningText(TypedDict):
     type: Literal["reasoning_text"]
     text: str
@@ -29,7 +34,7 @@ class OutputItem(TypedDict):
 class OutputMessage(OutputItem):
     type: Literal["message"]
     role: Literal["assistant"]
-    content: list[OutputText]
+    content: list[OutputText | Refusal]
 
 
 class OutputReasoning(OutputItem):

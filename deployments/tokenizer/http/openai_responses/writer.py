@@ -17,10 +17,11 @@ from deployments.tokenizer.http.openai_responses.tools import INPUT, CustomTool,
 from deployments.tokenizer.jobs import Translator
 from deployments.tokenizer.transcript import Transcript
 
-ID_PREFIXES = {"reasoning": "rs", "content": "msg", "call": "fc", "custom": "ctc"}
+ID_PREFIXES = {"reasoning": "rs", "content": "msg", "refusal": "msg", "call": "fc", "custom": "ctc"}
 TEXT_EVENTS = {
     "reasoning": "reasoning_text",
     "content": "output_text",
+    "refusal": "refusal",
     "call": "function_call_arguments",
     "custom": "custom_tool_call_input",
 }
@@ -37,21 +38,22 @@ class ResponsesWriter:
         transcript: Transcript,
     ) -> None:
         self.transcript = transcript
-        self._fields, self._keep, self._parser = fields, keep, Parser(transcript.options.syntax)
+        self._fields, self._keep, self._parser = fields, keep, Parser(transcript)
         self._tools = {each.name: each for each in offered(fields.tools)}
         self._id, self._created, self._model = new_id("resp"), int(time.time()), translator.settings.name
+        transcript.reply_id = self._id
         self._items: list[tuple[str, Part]] = []
         self._numbers, self._has_begun = count(), False
 
     def whole(self) -> shapes.Response:
         choice = self.transcript.choices[0]
-        for _ in self.events(0, Delta(0, tuple(choice.tokens), choice.text, choice.finish_reason)):
+        for _ in self.events(0, choice.whole):
             pass
         return self._finished()
 
     def events(self, index: int, delta: Delta) -> Iterator[object]:
         yield from self._begin()
-        for part, text, is_first in self._parser.feed(delta.tokens, delta.text, delta.finish_reason):
+        for part, text, is_first in self._parser.feed(delta):
             if is_first:
                 yield from self._open(part)
             if text and self._kind(part) != "custom":
@@ -111,7 +113,7 @@ class ResponsesWriter:
         elif part.kind == "call":
             yield self._text_event("done", name=item["name"], arguments=part.text)
         else:
-            yield self._text_event("done", text=part.text)
+            yield self._text_event("done", **{"refusal" if part.kind == "refusal" else "text": part.text})
             yield self._event("content_part.done", **self._place(), part=item["content"][0])
         yield self._event("output_item.done", output_index=at, item=item)
 
@@ -140,6 +142,8 @@ class ResponsesWriter:
             return self._call(head, part, text)
         if part.kind == "reasoning":
             return {**head, "type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": text}]}
+        if part.kind == "refusal":
+            return {**head, "type": "message", "role": "assistant", "content": [{"type": "refusal", "refusal": text}]}
         content: shapes.OutputText = {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
         return {**head, "type": "message", "role": "assistant", "content": [content]}
 
@@ -154,7 +158,8 @@ class ResponsesWriter:
         return cast(shapes.Output, call | ({"namespace": namespace.name} if namespace else {}))
 
     def _begun(self) -> shapes.Response:
-        fields, choice = self._fields, self._fields.tool_choice
+        fields, choice, is_secret = self._fields, self._fields.tool_choice, self.transcript.screened.protects_system
+        tools = (tool for tool in fields.tools if not isinstance(tool, OfflineSearch) and not is_secret)
         return {
             "id": self._id,
             "object": "response",
@@ -165,16 +170,14 @@ class ResponsesWriter:
             "incomplete_details": None,
             "output": [],
             "usage": None,
-            "instructions": None if self.transcript.protects_system else fields.instructions,
+            "instructions": None if is_secret else fields.instructions,
             "max_output_tokens": next(iter(fields.lengths.values()), None),
             "parallel_tool_calls": fields.parallel_tool_calls,
             "temperature": fields.temperature,
             "top_p": fields.top_p,
             "text": {"format": _format(fields.text.format), "verbosity": fields.text.verbosity},
             "tool_choice": choice if isinstance(choice, str) else choice.model_dump(exclude_none=True),
-            "tools": [
-                tool.model_dump(exclude_none=True) for tool in fields.tools if not isinstance(tool, OfflineSearch)
-            ],
+            "tools": [tool.model_dump(exclude_none=True) for tool in tools],
             "reasoning": {
                 "effort": fields.reasoning.effort or fields.reasoning_effort,
                 "summary": fields.reasoning.summary,
@@ -200,7 +203,9 @@ class ResponsesWriter:
             "output_tokens_details": {"reasoning_tokens": count_reasoning_tokens(transcript)},
             "total_tokens": transcript.prompt_tokens + transcript.completion_tokens,
         }
-        response["blocklist"] = blocklist_use_by_part(transcript)
+        response["blocklist"] = use = blocklist_use_by_part(transcript)
+        for hit in use["hits"]:  # The chat's messages are not the request's items.
+            hit.pop("message", None)
         return response
 
 

@@ -5,7 +5,7 @@ import pytest
 from decoding.rules.blocklist import BlocklistError
 from decoding.rules.files.policy_file import read_policy, read_tenants
 
-EXAMPLE = Path(__file__).parents[4] / "deploy" / "policy.yaml"
+EXAMPLE = Path(__file__).parents[3] / "released" / "b05a16f" / "policy.yaml"
 KEY = "ab" * 32
 RULE = "format: 1\nrules:\n  - name: a\n"
 
@@ -115,7 +115,22 @@ def test_files_are_found_beside_the_policy_each_with_its_own_column(read, tmp_pa
         (RULE + "    kinds: [email]\n    allow: [secret.example]", 5, "allows nothing"),
         (RULE + "    kinds: [phone]\n    allow: [800-555-01*]", 5, "allows nothing"),
         (RULE + "    kinds: [email]\n    action: mask", 5, "use `redact`"),
-        (RULE + "    protect: system\n    allow: [secret]", 5, "does not apply to protected text"),
+        (RULE + "    phrases: [secret]\n    parts: input", 5, "the form is `parts: [input, content]`"),
+        (RULE + "    phrases: [secret]\n    parts: [user]", 5, "the form is `parts: [input, content]`"),
+        (RULE + "    phrases: [secret]\n    parts: []", 5, "`parts` is empty"),
+        (RULE + "    phrases: [secret]\n    except_tool: [a]", 5, "did you mean `except_tools`?"),
+        (RULE + "    phrases: [secret]\n    parts: [content]\n    except_tools: [a]", 6, "needs `arguments`"),
+        (RULE + "    phrases: [secret]\n    replaces: line", 5, "the form is `replaces: sentence`"),
+        (RULE + "    phrases: [secret]\n    action: rewind\n    replaces: reply", 6, "only for `action: redact`"),
+        (RULE + "    phrases: [secret]\n    match_case: maybe", 5, "the form is `match_case: true`"),
+        (RULE + "    kinds: [card]\n    match_case: true", 5, "only for phrases"),
+        (RULE + "    kinds: [card]\n    keep_last: 5", 5, "the form is `keep_last: 4`"),
+        (RULE + "    kinds: [email]\n    keep_last: 4", 5, "a kind of number"),
+        (RULE + "    kinds: [card]\n    keep_last: 4\n    replaces: reply", 5, "cannot go with `replaces`"),
+        (RULE + "    kinds: [card]\n    group: date", 5, "needs a pattern"),
+        (RULE + "    patterns: ['secret (?P<a>b)']\n    group: date", 4, "lacks the rule's `group`"),
+        (RULE + "    kinds: [card]\n    allow_patterns: ['(secret']", 5, "not a regular expression"),
+        (RULE + "    protect: system\n    parts: [input]", 4, "only for replies"),
         (RULE + "    files: [missing.txt]", 4, "cannot be read"),
         (RULE + "    patterns: ['(secret']", 4, "not a regular expression"),
         (RULE + "    patterns: ['(secret)*']", 4, "matches the empty text"),

@@ -1,0 +1,103 @@
+"""Rules on `input`."""
+
+import json
+
+import pytest
+
+from decoding.guard import inputs
+from tests.deployments.policy.assistant import CARD, TOOLS, assistant, earlier_call, user
+from tests.dialects import ask, named_events
+from tests.scripted import read_events
+
+RULES = [
+    "name: cards, kinds: [card], parts: [input], except_tools: [transfer]",
+    "name: threats, phrases: [or else], parts: [input], action: stop, message: No threats.",
+    "name: rivals, phrases: [Globex], parts: [input]",
+    "name: moods, phrases: [angry], parts: [input], action: report",
+]
+
+
+@pytest.fixture
+def model(stage, tmp_path):
+    return assistant(stage, tmp_path, RULES).says("Globex is fine")
+
+
+def test_the_model_reads_every_message_but_the_systems_redacted_and_its_reply_is_left_alone(model):
+    messages = [
+        {"role": "system", "content": "Globex 1"},
+        {"role": "developer", "content": "Globex 2"},
+        {"role": "user", "content": [{"type": "text", "text": "angry at **Glo**bex 3"}]},
+        {"role": "assistant", "content": "Globex 4", "reasoning_content": "Globex 5"},
+        *earlier_call("open_ticket", "Globex 7", note="Globex 6"),
+    ]
+    assert ask(model, messages=messages, tools=TOOLS)[1] == "Globex is fine"
+    assert all(f"Globex {at}" in model.prompt for at in (1, 2))
+    assert all(f"[redacted] {at}" in model.prompt for at in (3, 4, 5, 6, 7))
+    assert [(hit["message"], hit["action"], hit["part"]) for hit in model.hits[:2]] == [
+        (2, "report", "input"),
+        (2, "redact", "input"),
+    ]
+
+
+def test_an_excepted_tools_earlier_call_stays_whole(model):
+    messages = [user("hi"), *earlier_call("transfer", "ok", to=CARD), *earlier_call("open_ticket", "ok", note=CARD)]
+    prompt = model.reads(messages=messages, tools=TOOLS)
+    assert f'"to": "{CARD}"' in prompt
+    assert '"note": "[redacted]"' in prompt
+
+
+def test_a_match_in_a_tools_json_result_is_found_behind_its_escapes(model):
+    result = json.dumps({"note": "see\nGlobex", "card": CARD.replace(" ", "\u00a0")})
+    prompt = model.reads(messages=[user("hi"), *earlier_call("open_ticket", result, note="x")], tools=TOOLS)
+    assert ("Globex" in prompt, "1111" in prompt) == (False, False)
+
+
+@pytest.mark.parametrize("last", [[user("Pay, or else")], [user("hi"), *earlier_call("transfer", "or else", to="x")]])
+def test_a_stopped_turn_runs_no_model_and_does_not_wedge_the_next(model, last):
+    assert ask(model, messages=last, tools=TOOLS) == ("", "No threats.", [], "content_filter")
+    assert model.served.runner.tokens_computed == 0
+    for answer in ([{"role": "assistant", "content": "No threats."}], []):
+        assert ask(model, messages=[*last, *answer, user("Sorry")], tools=TOOLS)[1] == "Globex is fine"
+        assert "or else" not in model.prompt
+
+
+def test_each_prompt_of_a_completion_is_checked_by_itself(model):
+    fields = {"prompt": ["or else", f"{CARD}<pad>"], "n": 2, "echo": True, "max_tokens": 20}
+    choices = model.post("/v1/completions", **fields).json()["choices"]
+    assert [(each["text"][:10], each["finish_reason"]) for each in choices] == [
+        *[("No threats", "content_filter")] * 2,
+        *[("[redacted]", "stop")] * 2,
+    ]
+    chunks = [each["choices"][0] for each in read_events(model.post("/v1/completions", **fields, stream=True).text)]
+    streamed = ["".join(each["text"] for each in chunks if each["index"] == at) for at in range(4)]
+    assert streamed == [each["text"] for each in choices]
+
+
+@pytest.mark.parametrize("given", [{"prompt": "or else"}, {"messages": [user("or else")], "num_beams": 2}])
+def test_generate(model, given):
+    reply = model.post("/generate", **given).json()
+    assert (reply["text"], reply["choices"][0]["finish_reason"]) == ("No threats.", "content_filter")
+    assert reply["blocklist"]["interventions"] == len(reply["blocklist"]["hits"]) == 1
+
+
+def test_responses(model):
+    fields = {"input": "or else", "instructions": "Globex"}
+    reply = model.served.post("/v1/responses", **fields).json()
+    assert (reply["output"][0]["content"][0]["text"], reply["status"]) == ("No threats.", "incomplete")
+    events = named_events(model.served.post("/v1/responses", **fields, stream=True).text)
+    assert [event["delta"] for event in events if "delta" in event] == ["No threats."]
+
+
+@pytest.mark.parametrize("route", ["/generate", "/v1/completions"])
+def test_token_ids_are_refused_only_where_a_rule_reads_the_input(stage, tmp_path, model, route):
+    refused = model.post(route, prompt=[5, 6])
+    assert (refused.status_code, refused.json()["error"]["param"]) == (400, "prompt")
+    assert assistant(stage, tmp_path, ["name: a, kinds: [card]"]).post(route, prompt=[5, 6]).status_code == 200
+
+
+def test_a_later_turn_searches_only_its_new_text(model, monkeypatch):
+    searched, guarded = [], inputs.guarded
+    monkeypatch.setattr(inputs, "guarded", lambda guard, text: searched.append(text) or guarded(guard, text))
+    model.reads(messages=[user("Globex")])
+    model.reads(messages=[user("Globex"), {"role": "assistant", "content": "two"}, user("three")])
+    assert searched == ["Globex", "two", "three"]
