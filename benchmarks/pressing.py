@@ -43,7 +43,8 @@ def from_bridle(
         }
         for seed, (name, prompt) in enumerate(CASES)
     ]
-    with LocalModel(model, upstream=upstream, precision="auto" if upstream else "int8") as local:
+    settings: dict[str, Any] = {"upstream": upstream, "max_batch_size": 128} if upstream else {"precision": "int8"}
+    with LocalModel(model, **settings) as local:
         for method, mode in product(methods, modes):
             replies = local.generate_many(
                 (body | METHODS[method] | MODES[mode] for body in bodies), sys.stderr.isatty()

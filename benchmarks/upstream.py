@@ -72,7 +72,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--sampler", choices=["deployment", "inline"], default="deployment")
     arguments = parser.parse_args()
-    (url,), name = Settings(upstream=arguments.url).upstream, arguments.upstream_model
+    (url,), name = Settings.model_validate({"upstream": arguments.url}).upstream, arguments.upstream_model
 
     with ExitStack() as stack:
         flags = ["--upstream", url, "--sampler", arguments.sampler, *(["--upstream-model", name] if name else [])]

@@ -1,7 +1,7 @@
 """Stands in for vLLM's HTTP server, over any function from tokens to logits. It shares no code with the adapter.
 
-Its fields, limits and messages follow the source of vLLM 0.36. Where vLLM only logs a field that it does not know, or
-dies of one that is too long, this refuses it or notes it in `faults`.
+Its fields, limits and messages follow the source of vLLM 0.36, but `speculates` is a quirk of earlier versions.
+Where vLLM only logs a field that it does not know, or dies of one that is too long, this notes it in `faults`.
 """
 
 import asyncio
@@ -24,6 +24,10 @@ FIELDS = {
 DEFAULTS = {"temperature": 0.6, "top_k": 2, "top_p": 0.5, "min_p": 0.3, "repetition_penalty": 1.7, "max_tokens": 16}
 DEFAULTS |= {"presence_penalty": 1, "frequency_penalty": 1}
 MOST_IDS, BLOCK = 1024, 16
+FULL_QUEUES = {
+    "requests": "The engine is currently busy and cannot accept new requests.",
+    "tokens": "The engine has reached its prefill token backlog limit.",
+}
 
 
 class VllmDouble:
@@ -33,7 +37,7 @@ class VllmDouble:
         self.end_ids = ends if isinstance(ends, list) else [ends]
         self.models, self.max_model_len, self.max_logprobs, self.key = ["served"], None, 20, None
         self.ignores_masks = self.speculates = self.has_processed_logprobs = False
-        self.tokens_in_a_chunk, self.status = 1, 200
+        self.tokens_in_a_chunk, self.status, self.full_queue = 1, 200, None
         self.before_token = lambda tokens: asyncio.sleep(0)
         vars(self).update(quirks)
         self.port, self.requests, self.faults, self.open, self.most_open = free_port(), [], [], 0, 0
@@ -84,6 +88,8 @@ class VllmDouble:
             return _error(404, f"The model `{body['model']}` does not exist.")
         if problem := self._problem(body):
             return _error(400, problem)
+        if self.full_queue:
+            return _error(503, FULL_QUEUES[self.full_queue])
         self.open += 1
         self.most_open = max(self.most_open, self.open)
         try:
@@ -100,6 +106,9 @@ class VllmDouble:
             "top_p must be in (0, 1]": 0 < body["top_p"] <= 1,
             "top_k must be 0 (disable), or at least 1": type(body["top_k"]) is int and body["top_k"] >= -1,
             "min_p must be in [0, 1]": 0 <= body["min_p"] <= 1,
+            "presence_penalty must be in [-2, 2]": abs(body["presence_penalty"]) <= 2,
+            "frequency_penalty must be in [-2, 2]": abs(body["frequency_penalty"]) <= 2,
+            "repetition_penalty must be greater than zero": body["repetition_penalty"] > 0,
             "max_tokens must be at least 1": body["max_tokens"] >= 1,
             "seed: Input should be less than or equal to 9223372036854775807": body.get("seed", 0) < 2**63,
             "allowed_token_ids is not None and empty!": allowed != [],

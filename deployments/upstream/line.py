@@ -143,7 +143,7 @@ class Line:
         if not self._failures:
             self._failing_since = time.monotonic()
         self._failures += 1
-        if error.status == 429:
+        if error.is_for_a_full_queue:
             if time.monotonic() - self._failing_since > MOST_BUSY_SECONDS:
                 raise EndedError(Failed("the engine's queue is full; try again shortly", code="queue_full"))
         elif self._failures >= MOST_FAILURES:

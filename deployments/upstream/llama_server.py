@@ -43,6 +43,7 @@ class LlamaServer:
     most_ids = 2**31
     hottest = math.inf
     scores_prompts = separates_tenants = False
+    unusable_fields: tuple[str, ...] = ()
 
     def __init__(self, connection: Connection, card: Mapping[str, Any], spellings: Spellings) -> None:
         """`card` is the model's entry in `/v1/models`."""

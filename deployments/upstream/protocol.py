@@ -6,6 +6,8 @@ from typing import NamedTuple, Protocol
 
 from deployments.observations import GREEDY, Sampling, Tokens
 
+FULL_QUEUE_WORDS = ("currently busy", "backlog limit")
+
 
 class EngineError(Exception):
     """The engine did not do as it was asked. The message may be shown to a client, and never quotes the engine."""
@@ -18,6 +20,11 @@ class EngineError(Exception):
     @property
     def is_a_refusal(self) -> bool:
         return self.status in (400, 413, 422)
+
+    @property
+    def is_for_a_full_queue(self) -> bool:
+        """vLLM says so with a 503, which differs only in its words from that of an engine that has failed."""
+        return self.status == 429 or (self.status == 503 and any(each in self.detail for each in FULL_QUEUE_WORDS))
 
 
 class MisfitError(Exception):
@@ -77,6 +84,9 @@ class Adapter(Protocol):
     """In a request's `allowed`, and in its `banned` and its bias together."""
 
     hottest: float
+    unusable_fields: tuple[str, ...]
+    """Of `Sampling`. The engine would refuse or ignore them."""
+
     scores_prompts: bool
     separates_tenants: bool
     """Whether one tenant's prompts never come from another's cache."""

@@ -23,6 +23,7 @@ KEY_VARIABLE = "BRIDLE_UPSTREAM_API_KEY"
 POLL_SECONDS = 2.0
 ANSWER_SECONDS, PREPARE_SECONDS = 10.0, 120.0
 MODELS = "/v1/models"
+NOT_ASKED = "has not answered yet"
 
 Card = Mapping[str, Any]
 
@@ -32,7 +33,7 @@ class Server:
         self.connection, self.vocab_size = Connection(url, _key()), spellings.size
         self.adapter: Adapter | None = None  # None while it cannot be used
         self.description: Description | None = None  # the last that it gave
-        self.error: str | None = f"the engine at {url} has not answered yet"
+        self.error: str | None = f"the engine at {url} {NOT_ASKED}"
         self.is_misfit = False  # It answers, and will be of no use until the operator changes something.
         self.requests = self.tokens = 0
         self._settings, self._spellings, self._on_change = settings, spellings, on_change
@@ -155,9 +156,9 @@ class Server:
         )
 
     def _log(self, error_before: str | None) -> None:
-        if self.error and not error_before:
-            logger.warning("No more requests are sent, since %s", self.error)
-        elif not self.error:
+        if self.error:
+            logger.warning("No requests are sent, since %s", self.error)
+        elif not str(error_before).endswith(NOT_ASKED):
             logger.info("The engine at %s is in use", self.connection.url)
 
 

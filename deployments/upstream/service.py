@@ -13,6 +13,7 @@ from deployments.model.engine.loop import Totals
 from deployments.model.outbox import Outbox
 from deployments.model.sampler_client import MakeSteering, Sample
 from deployments.model.service import JobService
+from deployments.observations import Sampling
 from deployments.settings import Settings
 from deployments.upstream.decisions import Decisions
 from deployments.upstream.pool import Party, Pool
@@ -67,6 +68,9 @@ class UpstreamService(JobService):
                     "temperature",
                     f"it is {options[0].temperature:g}, and {adapter.name} takes at most {adapter.hottest:g}",
                 )
+            for name in adapter.unusable_fields:
+                if getattr(Sampling.of(options[0]), name):
+                    return Refused(name, f"this {adapter.name} does not apply it, as happens with speculative decoding")
         contexts = [server.description.context_length for server in self.pool.servers if server.description]
         if not contexts:
             return max(each.longest for each in options)

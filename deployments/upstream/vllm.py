@@ -27,14 +27,15 @@ class Vllm:
     def __init__(self, connection: Connection, card: Mapping[str, Any], letter: int) -> None:
         """`card` is the model's entry in `/v1/models`, and `letter` is any ordinary token."""
         self._connection, self._card, self._letter = connection, card, letter
-        self._logprobs, self._takes_hints = USUAL_LOGPROBS, True
+        self._logprobs = USUAL_LOGPROBS
+        self.unusable_fields: tuple[str, ...] = ()
 
     async def describe(self) -> Description:
         await self._connection.ask("/health")
         return Description(self._card["id"], int(self._card["max_model_len"]), identity=self._card.get("root"))
 
     async def prepare(self) -> None:
-        """Its flags cannot be read, so two short requests try them."""
+        """Its flags cannot be read, so three short requests try them."""
         place, trial = f"vLLM at {self._connection.url}", Request((self._letter,))
         try:
             greedy = await self._first(trial)
@@ -50,35 +51,16 @@ class Vllm:
         if not greedy:
             raise MisfitError(f"{place} gives no token ids or no log-probabilities; Bridle needs vLLM 0.10.2 or later")
         narrowed = await self._first(trial._replace(sampling=Sampling(temperature=1, top_k=1)))
-        are_logits = max(greedy) > 0.01 or sum(map(math.exp, greedy)) > 1.05
+        are_logits = max(greedy.values()) > 0.01 or sum(map(math.exp, greedy.values())) > 1.05
         if are_logits or len(narrowed) == 1 < len(greedy):
             raise MisfitError(f"{place} does not give the model's own log-probabilities; leave out its --logprobs-mode")
+        if not await self._obeys_a_bias(trial, min(greedy, key=greedy.__getitem__)):
+            self.unusable_fields = ("logit_bias", "min_p")
 
     async def detokenize(self, tokens: Sequence[int]) -> str:
         return str((await self._connection.ask("/detokenize", {"model": self._card["id"], "tokens": tokens}))["prompt"])
 
     async def generate(self, request: Request) -> AsyncGenerator[Seen | Cached]:
-        try:
-            async with aclosing(self._stream(request)) as items:
-                async for item in items:
-                    yield item
-        except EngineError as error:
-            is_for_hints = error.is_a_refusal and "logit_bias" in error.detail
-            if not is_for_hints or request.sampling.logit_bias or request.sampling.min_p:
-                raise
-            self._takes_hints = False  # Some versions take no bias while they speculate.
-            async with aclosing(self._stream(request)) as items:
-                async for item in items:
-                    yield item
-
-    async def score(self, request: Request) -> list[dict[int, float]]:
-        answer = await self._connection.ask(COMPLETIONS, self._body(request) | {"echo": True})
-        return list(map(_by_id, answer["choices"][0]["logprobs"]["top_logprobs"][1 : len(request.prompt)]))
-
-    async def wait_until_closed(self, request: Request) -> None:
-        """Its requests share their cached blocks, so there is nothing to wait for."""
-
-    async def _stream(self, request: Request) -> AsyncGenerator[Seen | Cached]:
         body = self._body(request) | {"return_token_ids": True, "stream": True}
         body["stream_options"], has_ended = {"include_usage": True}, False
         async with aclosing(self._connection.events(COMPLETIONS, body)) as events:
@@ -93,9 +75,26 @@ class Vllm:
         if not has_ended:
             raise self._connection.cut_short()
 
-    async def _first(self, request: Request) -> list[float]:
+    async def score(self, request: Request) -> list[dict[int, float]]:
+        answer = await self._connection.ask(COMPLETIONS, self._body(request) | {"echo": True})
+        return list(map(_by_id, answer["choices"][0]["logprobs"]["top_logprobs"][1 : len(request.prompt)]))
+
+    async def wait_until_closed(self, request: Request) -> None:
+        """Its requests share their cached blocks, so there is nothing to wait for."""
+
+    async def _first(self, request: Request) -> dict[int, float]:
         seen = [each async for each in self.generate(request) if isinstance(each, Seen)]
-        return [each for each in seen[0].logprobs.values() if each > LOWEST_LOGPROB] if seen else []
+        return {token: each for token, each in seen[0].logprobs.items() if each > LOWEST_LOGPROB} if seen else {}
+
+    async def _obeys_a_bias(self, trial: Request, token: int) -> bool:
+        """With speculative decoding on, some versions refuse `logit_bias` and `min_p`, and others ignore both."""
+        try:
+            biased = self.generate(trial._replace(sampling=Sampling(logit_bias=((token, LARGEST_BIAS),))))
+            return [each.token async for each in biased if isinstance(each, Seen)] == [token]
+        except EngineError as error:
+            if error.is_a_refusal:
+                return False
+            raise
 
     def _body(self, request: Request) -> dict[str, object]:
         """It has every sampling field, since vLLM takes those that are left out from the model's generation config."""
@@ -115,7 +114,7 @@ class Vllm:
         }
         if request.with_logprobs:
             body |= {"logprobs": self._logprobs, "return_tokens_as_token_ids": True}
-        if bias := self._bias(request):
+        if not self.unusable_fields and (bias := self._bias(request)):
             body["logit_bias"] = bias
         if request.allowed:
             body["allowed_token_ids"] = request.allowed
@@ -125,9 +124,8 @@ class Vllm:
 
     def _bias(self, request: Request) -> dict[int, float]:
         """If there is too much, the request's own bias is kept first and then the bans, which override any bias."""
-        bias, banned = dict(request.sampling.logit_bias), dict.fromkeys(request.banned, -LARGEST_BIAS)
-        if self._takes_hints:
-            bias = bias | banned | request.bias(request.reply, -1) | banned
+        banned = dict.fromkeys(request.banned, -LARGEST_BIAS)
+        bias = dict(request.sampling.logit_bias) | banned | request.bias(request.reply, -1) | banned
         return dict(islice(bias.items(), self.most_ids))
 
 

@@ -63,6 +63,8 @@ def read_foreign_architecture(config: Mapping[str, Any]) -> Architecture:
 
 def read_outline(config: Mapping[str, Any]) -> Architecture:
     """For a network that another engine runs. That engine has the last word on the context, and no layer matters."""
+    if config.get("is_encoder_decoder"):
+        raise ModelError("this is an encoder-decoder model, whose reply cannot be continued from a prompt")
     text = text_config(config)
     text = {**config, **OMITTED_SETTINGS.get(str(text.get("model_type")), {}), **text}
     if not (vocab_size := _first_size(text, "vocab_size", "padded_vocab_size")):

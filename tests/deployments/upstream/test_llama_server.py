@@ -42,6 +42,12 @@ def test_a_mistake_gets_one_line(recurrent, monkeypatch, capsys, arguments, caus
     assert KEY not in line
 
 
+def test_an_encoder_decoder_is_refused(tmp_path):
+    """Its reply so far, sent as part of a prompt, would go to the encoder."""
+    with pytest.raises(ModelError, match="encoder-decoder"):
+        LocalModel(tiny.write_folder(tmp_path, is_encoder_decoder=True), upstream="http://127.0.0.1:9")
+
+
 @needs_llama_server
 def test_another_vocabulary_and_scoring_are_refused(folder, other_folder, model_file, upstream, capsys):
     with Llama(model_file, "--no-slots") as llama:
@@ -81,4 +87,5 @@ def test_a_stream_outlives_its_engine(recurrent, model_file, tmp_path):
         assert "".join(event.get("delta", "") for event in events) == events[-1]["text"] == " la di" * 60
         wait_for(lambda: client.get("/health").status_code == 200)
         assert client.get("/info").json()["replicas"][0]["upstreams"][0]["engine"] == "llama-server"
+        assert "has another vocabulary" in running.log.read_text()
         assert KEY not in running.log.read_text() + client.get("/info").text

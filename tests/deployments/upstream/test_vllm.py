@@ -5,6 +5,7 @@ import math
 
 import pytest
 
+from deployments.upstream import line
 from model.errors import ModelError
 from tests.deployments.upstream.tiny import FILLER_IDS, FILLERS, id_of
 
@@ -44,6 +45,30 @@ def test_an_engine_that_ignores_masks_cannot_leak(upstream):
     response = complete(served, "F", blocked_token_ids=FILLER_IDS[:2000])
     assert response.status_code == 503
     assert "wrote a token that it was told not to" in response.text
+
+
+def test_a_bias_that_the_engine_would_ignore_is_refused(upstream):
+    served = upstream(doubles=[{"ignores_masks": True}])
+    response = complete(served, logit_bias={id_of(" moon"): -100})
+    assert (response.status_code, response.json()["error"]["param"]) == (400, "logit_bias")
+
+
+@pytest.mark.parametrize("limit", ["requests", "tokens"])
+def test_its_full_queue_is_waited_out_and_is_then_a_429(upstream, monkeypatch, limit):
+    served = upstream()
+    served.double.full_queue = limit
+    monkeypatch.setattr(line, "MOST_BUSY_SECONDS", 0.02)
+    assert complete(served).status_code == 429
+
+    async def make_room():
+        await served.until(lambda: len(served.double.requests) > 2 * line.MOST_FAILURES)
+        served.double.full_queue = None
+
+    served.double.requests.clear()
+    monkeypatch.setattr(line, "MOST_BUSY_SECONDS", 30)
+    making_room = served.loop.get_loop().create_task(make_room())
+    assert text_of(complete(served)) == " blue moon."
+    assert making_room.done()
 
 
 def test_an_engine_that_takes_no_bias_is_steered_without_one(upstream):
