@@ -5,11 +5,12 @@ import math
 import random
 from collections import Counter
 from contextlib import ExitStack
+from functools import cache
 
 import pytest
 
 from decoding.rules.blocklist import EMPTY_BLOCKLIST, Blocklist
-from tests.deployments.upstream.tiny import FILLER_IDS, FILLERS, Llama, id_of, needs_llama_server, script
+from tests.deployments.upstream.tiny import CARD, FILLER_IDS, FILLERS, Llama, id_of, needs_llama_server, script
 from tests.scripted import Stage, deltas_of
 from tests.upstream_stage import UpstreamStage
 
@@ -20,28 +21,43 @@ MODES = {
     "choices": {"temperature": 0.05, "n": 3},
     "beams": {"num_beams": 2},
 }
+POLICY = """format: 1
+rules:
+  - {name: cards, kinds: [card], keep_last: 4, except_tools: [transfer]}
+  - {name: moons, phrases: [moon], action: redact, replaces: sentence}
+  - {name: flowers, phrases: [sunflower], action: stop, replaces: reply, message: No flowers.}
+  - {name: pets, phrases: [pet], parts: [input], action: redact, replacement: B}
+  - {name: threats, phrases: [or else], parts: [input], action: stop, message: No threats.}
+"""
 
 
 @pytest.fixture(scope="module")
 def stages(folder, model_file):
-    made = {}
+    made = []
     with ExitStack() as stack:
+        llama = cache(lambda: stack.enter_context(Llama(model_file)))
 
-        def stage_of(engine):
-            if engine not in made:
-                settings = {"upstream": stack.enter_context(Llama(model_file)).url} if engine == "llama-server" else {}
-                made[engine] = (Stage if engine == "own" else UpstreamStage)(folder, script, hops=True, **settings)
-                stack.callback(made[engine].loop.close)
-                stack.callback(made[engine].translator.checker.close)
-            return made[engine]
+        @cache
+        def stage_of(engine, **settings):
+            settings |= {"upstream": llama().url} if engine == "llama-server" else {}
+            made.append((Stage if engine == "own" else UpstreamStage)(folder, script, hops=True, **settings))
+            stack.callback(made[-1].loop.close)
+            stack.callback(made[-1].translator.checker.close)
+            return made[-1]
 
         yield stage_of
-        assert all(each.is_idle for each in made.values())
+        assert all(each.is_idle for each in made)
 
 
 @pytest.fixture(params=["own", *UPSTREAMS])
 def served(request, stages):
     return stages(request.param)
+
+
+@pytest.fixture(scope="module", params=["own", *UPSTREAMS])
+def governed(request, stages, tmp_path_factory):
+    (policy := tmp_path_factory.mktemp("policy") / "policy.yaml").write_text(POLICY)
+    return stages(request.param, policy=policy)
 
 
 def texts(reply):
@@ -178,6 +194,37 @@ def test_a_new_policy_holds_for_a_running_reply(served):
     served.run(served.model.adopt(served.policy_of(EMPTY_BLOCKLIST)))
     assert text.startswith(" la")
     assert text.endswith(" la" * 8)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(("prompt", "text"), [("H", " [redacted]5559."), ("A", " [redacted]"), ("C", "No flowers.")])
+def test_a_rule_keeps_last_digits_or_replaces_a_sentence_or_the_reply(governed, prompt, text, mode):
+    assert texts(governed.generate(prompt, **MODES[mode])) == {text}
+    if mode != "choices":
+        assert "".join(deltas_of(governed.stream(prompt=prompt, **MODES[mode]))) == text
+
+
+def test_the_engine_reads_a_redacted_input_and_never_a_stopped_one(governed):
+    assert governed.generate("pet")["text"] == " cat."  # the story of B
+    stopped = governed.generate("or else A")
+    assert (stopped["text"], stopped["usage"]["completion_tokens"]) == ("No threats.", 0)
+
+
+@pytest.mark.parametrize(("name", "ending"), [("transfer", "tool_calls"), ("note", "content_filter")])
+def test_only_an_excepted_tool_gets_the_number(governed, name, ending):
+    number = "".join(CARD).strip()
+    parameters = {"type": "object", "properties": {"to": {"const": number}}, "required": ["to"]}
+    tools = [{"type": "function", "function": {"name": name, "parameters": parameters}}]
+    fields = {"tools": tools, "tool_choice": "required", "parallel_tool_calls": False, "max_tokens": 90}
+    reply = governed.post("/v1/chat/completions", messages=[{"role": "user", "content": "A"}], temperature=0, **fields)
+    assert (reply.json()["choices"][0]["finish_reason"], number in reply.text) == (ending, name == "transfer")
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_private_value_is_replaced_by_its_label(served, mode):
+    reply = served.generate("A", private_values={"NAME": ["Blue Moon"]}, **MODES[mode])
+    assert texts(reply) == {" [NAME]."}
+    assert "moon" not in json.dumps(reply).lower()
 
 
 @pytest.mark.parametrize("engine", UPSTREAMS)

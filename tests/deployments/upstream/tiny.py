@@ -21,6 +21,8 @@ LLAMA_SERVER = shutil.which("llama-server", path=Path(sys.prefix, "llama/bin")) 
 needs_llama_server = pytest.mark.skipif(not LLAMA_SERVER, reason="`make setup` fetches llama-server")
 
 WORDS = [" blue", " moon", " river", " cat", "alog", " dog", " sun", "flower", " ada", "@post", ".org", " la", " di"]
+CARD = [" 5500", " 0055", " 5555", " 5559"]
+WORDS += CARD
 FILLERS = [" q" + "".join(letters) for letters in islice(product("bcdfghjklmnpvwxz", repeat=3), 3300)]
 # With these two, the first three bytes of a giraffe can be spelt as two tokens in two ways.
 PARTS = [b"\xf0\x9f", b"\x9f\xa6"]
@@ -51,6 +53,7 @@ NEXT = {
     " di": {" la": 0.6, " di": 0.4},
     "F": {filler: 0.999**rank / 900 for rank, filler in enumerate(FILLERS[:2100])},
     **chain("G", b"\xb5", " dog"),  # not valid UTF-8
+    **chain("H", *CARD, "."),
 }
 STATES = {id_of(token): state for state, token in enumerate(NEXT, 1)}
 TABLE = np.random.default_rng(0).uniform(-22, -20, (WIDTH, SIZE)).astype(np.float32)
