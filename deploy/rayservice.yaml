@@ -72,6 +72,7 @@ spec:
         args:
           model: HuggingFaceTB/SmolLM2-135M-Instruct
           blocklist: [] # absolute paths of list files, present on every node
+          # upstream: [http://engine:8000] # vLLM or llama-server runs the model; see docs/upstream.md
           device: auto # stays on the CPU unless the model's ray_actor_options below have num_gpus: 1
           precision: auto # int8 is the fastest on a CPU
           sampler: deployment # on a GPU use inline, which sends no logits, and delete the sampler's entry below
