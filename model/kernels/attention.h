@@ -61,10 +61,10 @@ inline float weigh(float* scores, int length, int first, int end) {
     Floats peaks = splat(-INFINITY), sums{};
     for (int at = 0; at < length; at += LANES) peaks = larger(peaks, load(scores + at));
     float peak = largest(peaks);
-    for (int at = 0; at < length; at += LANES) {
-        Floats weights = exponential(load(scores + at) - peak);
+    for (int at = 0; at < length; at += WIDE) {
+        Wide weights = exponential(load_wide(scores + at) - peak);
         store(scores + at, weights);
-        sums += weights;
+        UNROLLED for (int i = 0; i < WIDE; i += LANES) sums += load((float*)&weights + i);
     }
     return total(sums);
 }

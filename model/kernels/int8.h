@@ -1,21 +1,24 @@
-// Products of 8-bit blocks, summed in 16 bits. rounding.py explains why the sums cannot overflow.
+// Products of 8-bit blocks. A block's sum is exact on every CPU. rounding.py explains why it fits in 16 bits.
 #pragma once
 #include <math.h>
 
 #include "tile.h"
 
-constexpr float INPUT_NORM = 179, INPUT_LIMIT = 127;
+constexpr float NORM = 179, LIMIT = 127, LEAST_SCALE = 1e-30f;
 
 struct InputBlock {
     int8_t values[BLOCK];
-    int32_t offsets;  // starting values of the two 16-bit sums; they cancel the 128 added to each stored weight
+    int32_t offsets;  // where the sum starts, or its two 16-bit halves; it cancels the 128 added to each stored weight
     float scale;
     float shift;  // only in a row's first block: the starting value of every output (see Balance in rounding.py)
 };
 
-struct WeightBlock {
+struct Int8Block {
     uint8_t values[BLOCK / 4][PANEL][4];
-    uint32_t scales[LANES];  // bfloat16: output i in the low half, output i + 8 in the high half
+    Brain scales[PANEL];
+
+    // Weights 4 * quad to 4 * quad + 3 of WIDE outputs.
+    INLINE WideInts weights(int quad, int output) const { return read<WideInts>(values[quad][output]); }
 };
 
 template <int BIT> INLINE Floats butterfly(Floats x) {
@@ -57,33 +60,68 @@ inline void round_row(const Matrix& matrix, const float* row, InputBlock* blocks
         }
         squares = by_sum(squares);
         // The order of these arguments lets a NaN reach the scale, and so the outputs, instead of being hidden.
-        float scale = most(largest(peaks) * (1 / INPUT_LIMIT), sqrtf(most(squares[0], squares[2])) * (1 / INPUT_NORM));
-        float inverse = 1 / most(scale, 1e-30f);
+        float scale = most(largest(peaks) * (1 / LIMIT), sqrtf(most(squares[0], squares[2])) * (1 / NORM));
+        float inverse = 1 / most(scale, LEAST_SCALE);
         Ints whole[4];
         UNROLLED for (int i = 0; i < 4; i++) whole[i] = nearest(x[i] * inverse);
         Bits offsets = 0 - (by_sum((Bits)whole[0] + (Bits)whole[1] + (Bits)whole[2] + (Bits)whole[3]) << 7);
         store_bytes(blocks->values, whole);
-        blocks->offsets = (offsets[0] & 0xffff) | offsets[2] << 16;
+        blocks->offsets = WIDE == PANEL ? offsets[0] + offsets[2] : (offsets[0] & 0xffff) | offsets[2] << 16;
         blocks->scale = scale;
     }
 }
 
-// Inputs [ROWS, blocks] times one panel, into outputs [ROWS, STRIP].
-template <int ROWS>
-APART void int8_tile(const InputBlock* inputs, const WeightBlock* weights, long blocks, float* outputs,
-                     Prefetcher& shared) {
+// Both tiles multiply inputs [ROWS, blocks] by INTEGER_PANELS panels, into outputs [ROWS, STRIP].
+constexpr int INTEGER_PANELS = WIDE / LANES;
+
+#ifdef HAS_AVX512
+
+template <int ROWS, class Block>
+APART void integer_tile(const InputBlock* inputs, const Block* weights, long blocks, float* outputs, Prefetcher& shared) {
+    Prefetcher ahead = shared;
+    Wide totals[ROWS][2];
+    UNROLLED for (int row = 0; row < ROWS; row++) totals[row][0] = totals[row][1] = spread(inputs[row * blocks].shift);
+    for (const Block* end = weights + blocks; weights < end; weights++, inputs++) {
+        ahead.advance();
+        WideInts sums[ROWS][2];
+        UNROLLED for (int row = 0; row < ROWS; row++)
+            sums[row][0] = sums[row][1] = spread<WideInts>(inputs[row * blocks].offsets);
+        UNROLLED for (int quad = 0; quad < BLOCK / 4; quad++) {
+            WideInts left = weights->weights(quad, 0), right = weights[blocks].weights(quad, 0);
+            UNROLLED for (int row = 0; row < ROWS; row++) {
+                WideInts input = spread<WideInts>(read<int32_t>(inputs[row * blocks].values + 4 * quad));
+                add_quad_products(sums[row][0], left, input);
+                add_quad_products(sums[row][1], right, input);
+            }
+        }
+        Wide scales[2] = {load_wide(weights->scales), load_wide(weights[blocks].scales)};
+        UNROLLED for (int row = 0; row < ROWS; row++)
+            UNROLLED for (int panel = 0; panel < 2; panel++) {
+                Wide sum = __builtin_convertvector(sums[row][panel], Wide);
+                totals[row][panel] = multiply_add(sum, scales[panel] * inputs[row * blocks].scale, totals[row][panel]);
+            }
+    }
+    UNROLLED for (int row = 0; row < ROWS; row++)
+        UNROLLED for (int panel = 0; panel < 2; panel++) store(outputs + row * STRIP + panel * PANEL, totals[row][panel]);
+    shared = ahead;
+}
+
+#else
+
+template <int ROWS, class Block>
+APART void integer_tile(const InputBlock* inputs, const Block* weights, long blocks, float* outputs, Prefetcher& shared) {
     Prefetcher ahead = shared;
     UNROLLED for (int row = 0; row < ROWS; row++)
         UNROLLED for (int i = 0; i < PANEL; i += LANES)
             store(outputs + row * STRIP + i, splat(inputs[row * blocks].shift));
-    for (const WeightBlock* end = weights + blocks; weights < end; weights++, inputs++) {
+    for (const Block* end = weights + blocks; weights < end; weights++, inputs++) {
         ahead.advance();
         asm("" ::: "memory");  // Keeps the outputs in memory, so that the registers are free for the sums.
         Words sums[ROWS][2];
         UNROLLED for (int row = 0; row < ROWS; row++)
             sums[row][0] = sums[row][1] = (Words)splat(inputs[row * blocks].offsets);
         UNROLLED for (int quad = 0; quad < BLOCK / 4; quad++) {
-            Words low = read<Words>(weights->values[quad][0]), high = read<Words>(weights->values[quad][LANES]);
+            Words low = (Words)weights->weights(quad, 0), high = (Words)weights->weights(quad, LANES);
             pin(low), pin(high);
             UNROLLED for (int row = 0; row < ROWS; row++) {
                 Words input = (Words)splat(read<int32_t>(inputs[row * blocks].values + 4 * quad));
@@ -91,8 +129,7 @@ APART void int8_tile(const InputBlock* inputs, const WeightBlock* weights, long 
                 pin(sums[row][1] += pair_products(high, input));
             }
         }
-        Bits packed = read<Bits>(weights->scales);
-        Floats scales[2] = {(Floats)(packed << 16), (Floats)(packed & 0xffff0000)};
+        Floats scales[2] = {load(weights->scales), load(weights->scales + LANES)};
         UNROLLED for (int row = 0; row < ROWS; row++)
             UNROLLED for (int half = 0; half < 2; half++) {
                 float* output = outputs + row * STRIP + half * LANES;
@@ -102,3 +139,5 @@ APART void int8_tile(const InputBlock* inputs, const WeightBlock* weights, long 
     }
     shared = ahead;
 }
+
+#endif

@@ -62,20 +62,20 @@ inline void rotate(float* head, int pairs, const float* turns) {
     }
 }
 
-// Applies the activation in place to `count` runs of `run` values, `stride` apart. `run` is a multiple of LANES.
+// Applies the activation in place to `count` runs of `run` values, `stride` apart. `run` is a multiple of PANEL.
 inline void activate(Activation activation, float* values, int count, int run, int stride) {
     auto apply = [&](auto function) {
         for (int first = 0; first < count * stride; first += stride)
-            for (int i = first; i < first + run; i += LANES) store(values + i, function(load(values + i)));
+            for (int i = first; i < first + run; i += WIDE) store(values + i, function(load_wide(values + i)));
     };
-    if (activation == SILU) apply([](Floats x) { return x / (1 + exponential(-x)); });
-    if (activation == RELU) apply([](Floats x) { return larger(Floats{}, x); });
+    if (activation == SILU) apply([](Wide x) { return x / (1 + exponential(-x)); });
+    if (activation == RELU) apply([](Wide x) { return larger(Wide{}, x); });
     // (1 + tanh y) / 2 is the logistic function of 2y.
     if (activation == GELU_TANH)
-        apply([](Floats x) { return x / (1 + exponential(-1.59576912f * (x + 0.044715f * x * x * x))); });
+        apply([](Wide x) { return x / (1 + exponential(-1.59576912f * (x + 0.044715f * x * x * x))); });
     if (activation == GELU)
-        apply([](Floats x) {
-            for (int i = 0; i < LANES; i++) x[i] *= 0.5f * (1 + erff(x[i] * 0.707106781f));
+        apply([](Wide x) {
+            for (int i = 0; i < WIDE; i++) x[i] *= 0.5f * (1 + erff(x[i] * 0.707106781f));
             return x;
         });
 }

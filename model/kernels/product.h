@@ -31,15 +31,15 @@ APART void float_tile(const float* inputs, const T* panels, long depth, float* o
 
 // Inputs [rows, depth] times one strip, into sums [rows, STRIP].
 template <class T> void float_strip(const float* inputs, int rows, const T* strip, long depth, float* sums) {
-    constexpr int RUN_LINES = RUN * PANEL * sizeof(T) / CACHE_LINE;
+    constexpr int COLUMNS = Tile<TILE_ROWS>::COLUMNS, RUN_LINES = RUN * COLUMNS * sizeof(T) / CACHE_LINE;
     if (rows <= 2) {
         Prefetcher none{nullptr, 0};  // The read is sequential, so the hardware prefetcher does best unaided.
         return with_constant<2>(rows, [&](auto count) { float_tile<count.value>(inputs, strip, depth, sums, none); });
     }
     int tiles = parts(rows, TILE_ROWS);
-    for (int column = 0; column < STRIP; column += PANEL) {
+    for (int column = 0; column < STRIP; column += COLUMNS) {
         const T* panel = strip + column * depth;
-        Prefetcher ahead{(const char*)(panel + PANEL * depth), 0};
+        Prefetcher ahead{(const char*)(panel + COLUMNS * depth), 0};
         for (int tile = 0; tile < tiles; tile++) {
             // Tiles of about equal height, because a very short one has too few sums to keep the CPU busy.
             int first = rows * tile / tiles, end = rows * (tile + 1) / tiles;
@@ -51,15 +51,16 @@ template <class T> void float_strip(const float* inputs, int rows, const T* stri
     }
 }
 
-inline void int8_strip(const InputBlock* inputs, int rows, const WeightBlock* strip, long blocks, float* sums) {
-    int tiles = parts(rows, TILE_ROWS), block_lines = parts(sizeof(WeightBlock), CACHE_LINE);
-    for (int column = 0; column < STRIP; column += PANEL, strip += blocks) {
-        Prefetcher ahead{tiles == 1 ? (const char*)strip + PREFETCH_BYTES : (const char*)(strip + blocks), 0};
+template <class Block> void integer_strip(const InputBlock* inputs, int rows, const Block* strip, long blocks, float* sums) {
+    int tiles = parts(rows, TILE_ROWS), lines = parts(INTEGER_PANELS * sizeof(Block), CACHE_LINE);
+    for (int column = 0; column < STRIP; column += INTEGER_PANELS * PANEL, strip += INTEGER_PANELS * blocks) {
+        bool reads_in_order = tiles == 1 && INTEGER_PANELS == 1;  // Otherwise it fetches the next panels.
+        Prefetcher ahead{(const char*)strip + (reads_in_order ? PREFETCH_BYTES : INTEGER_PANELS * blocks * sizeof(Block)), 0};
         for (int tile = 0; tile < tiles; tile++) {
             int first = rows * tile / tiles, end = rows * (tile + 1) / tiles;
-            ahead.lines = (block_lines + tiles - 1 - tile) / tiles;
+            ahead.lines = (lines + tiles - 1 - tile) / tiles;
             with_constant<TILE_ROWS>(end - first, [&](auto count) {
-                int8_tile<count.value>(inputs + first * blocks, strip, blocks, sums + first * STRIP + column, ahead);
+                integer_tile<count.value>(inputs + first * blocks, strip, blocks, sums + first * STRIP + column, ahead);
             });
         }
     }
@@ -91,7 +92,7 @@ struct Product {
             alignas(CACHE_LINE) float sums[BAND_ROWS * STRIP];
             const float* band_inputs = floats + first * width;
             if (matrix.format == INT8)
-                int8_strip(rounded + first * blocks, count, panels<WeightBlock>() + strip * 2 * blocks, blocks, sums);
+                integer_strip(rounded + first * blocks, count, panels<Int8Block>() + strip * 2 * blocks, blocks, sums);
             else if (matrix.format == FLOAT16)
                 float_strip(band_inputs, count, panels<Half>() + strip * STRIP * width, width, sums);
             else

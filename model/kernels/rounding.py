@@ -1,11 +1,11 @@
-"""int8 quantisation in torch. It quantises weights at load time, and is the reference for int8.h's input rounding.
+"""int8 quantisation in torch. It is the reference for pack.h, which rounds weights, and int8.h, which rounds inputs.
 
 Each block of 32 values goes through a Hadamard transform, which spreads an outlier over the block and leaves dot
 products as they were, and then gets its own scale.
 
-The kernel adds up a block's products in two 16-bit sums, one for values 0, 1, 4, 5... and one for values 2, 3, 6, 7...
-The scale keeps the Euclidean norm of each half at most NORM. Rounding 16 values adds at most 2 to a norm, so by
-Cauchy-Schwarz no sum exceeds 181 * 181 = 32,761, which fits in 16 bits.
+Without VNNI, the kernel adds up a block's products in two 16-bit sums, one for values 0, 1, 4, 5... and one for values
+2, 3, 6, 7... The scale keeps the Euclidean norm of each half at most NORM. Rounding 16 values adds at most 2 to a norm,
+so by Cauchy-Schwarz no sum exceeds 181 * 181 = 32,761, which fits in 16 bits.
 
 The CPU's multiply instruction also adds each two neighbouring products, and saturates at 16 bits. Weights are stored
 as 1..255, so the scale also keeps the sum of two neighbouring rounded inputs within 128.
@@ -66,7 +66,11 @@ def round_inputs(inputs: Tensor) -> tuple[Tensor, Tensor]:
 def _transform(rows: Tensor) -> Tensor:
     if missing := -rows.shape[-1] % BLOCK:
         rows = F.pad(rows, (0, missing))
-    return torch.matmul(rows.float().unflatten(-1, (-1, BLOCK)), _hadamard())
+    blocks = rows.float().unflatten(-1, (-1, BLOCK))
+    for gap in (1, 2, 4, 8, 16):  # in the kernel's order, so that both round alike
+        low, high = blocks.unflatten(-1, (-1, 2, gap)).unbind(-2)
+        blocks = torch.stack((low + high, low - high), -2).flatten(-3)
+    return blocks
 
 
 def _least_scales(blocks: Tensor) -> Tensor:
@@ -74,11 +78,6 @@ def _least_scales(blocks: Tensor) -> Tensor:
     halves = squares @ _halves()
     norms, peaks = torch.maximum(halves[..., :1], halves[..., 1:]).sqrt_(), squares.amax(-1, keepdim=True).sqrt_()
     return torch.maximum(norms / NORM, peaks / LIMIT).clamp_min_(LEAST_SCALE)
-
-
-@cache
-def _hadamard() -> Tensor:
-    return torch.tensor([[(-1.0) ** (row & column).bit_count() for column in range(BLOCK)] for row in range(BLOCK)])
 
 
 @cache

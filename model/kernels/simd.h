@@ -1,4 +1,5 @@
-// Eight-lane vectors. Every instruction that belongs to one kind of CPU is in this file.
+// Vectors. Every instruction that belongs to one kind of CPU is in this file, and every kind gives the same bits.
+// `Floats` has eight lanes everywhere. `Wide` is the CPU's widest, so no result may depend on how many lanes it has.
 #pragma once
 #include <stdint.h>
 #include <string.h>
@@ -6,6 +7,9 @@
 #if defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
 #define HAS_AVX2 1
 #include <immintrin.h>
+#if defined(__AVX512VNNI__) && defined(__AVX512BW__) && defined(__AVX512DQ__) && defined(__AVX512VL__)
+#define HAS_AVX512 1
+#endif
 #endif
 
 #define INLINE inline __attribute__((always_inline))
@@ -19,6 +23,14 @@ typedef uint32_t Bits __attribute__((vector_size(32)));
 typedef int16_t Shorts __attribute__((vector_size(32)));
 typedef uint16_t Words __attribute__((vector_size(32)));  // their sums wrap around
 typedef uint16_t HalfBits __attribute__((vector_size(16)));
+#ifdef HAS_AVX512
+constexpr int WIDE = 16;
+#else
+constexpr int WIDE = 8;
+#endif
+typedef float Wide __attribute__((vector_size(4 * WIDE)));
+typedef int32_t WideInts __attribute__((vector_size(4 * WIDE)));
+typedef uint32_t WideBits __attribute__((vector_size(4 * WIDE)));
 struct Half { uint16_t bits; };
 struct Brain { uint16_t bits; };  // bfloat16
 
@@ -34,14 +46,15 @@ template <class T> INLINE T read(const void* from) {
 
 INLINE Floats splat(float x) { return Floats{x, x, x, x, x, x, x, x}; }
 INLINE Ints splat(int32_t x) { return Ints{x, x, x, x, x, x, x, x}; }
+template <class V = Wide, class T> INLINE V spread(T x) { return x - V{}; }
 INLINE Floats choose(Ints mask, Floats yes, Floats no) { return (Floats)((mask & (Ints)yes) | (~mask & (Ints)no)); }
 INLINE Floats magnitude(Floats x) { return (Floats)((Ints)x & 0x7fffffff); }
 INLINE Floats load(const float* from) { return read<Floats>(from); }
 INLINE Floats load(const Brain* from) { return (Floats)(__builtin_convertvector(read<HalfBits>(from), Bits) << 16); }
-INLINE void store(float* to, Floats x) { memcpy(to, &x, sizeof x); }
+template <class V> INLINE void store(float* to, V x) { memcpy(to, &x, sizeof x); }
 
 // Rounds to the nearest integer, for magnitudes below 2^22. Adding 1.5 * 2^23 leaves that integer in the low bits.
-INLINE Ints nearest(Floats x) { return (Ints)(x + 0x1.8p23f) - (Ints)splat(0x1.8p23f); }
+template <class V> INLINE auto nearest(V x) { return (decltype(x < x))(x + 0x1.8p23f) - 0x4b400000; }
 
 #ifdef HAS_AVX2
 
@@ -64,12 +77,29 @@ INLINE void pin(Words& x) { asm("" : "+x"(x)); }
 
 #else
 
+INLINE bool any(Bits x) {
+    uint64_t words[4];
+    memcpy(words, &x, sizeof x);
+    return words[0] | words[1] | words[2] | words[3];
+}
+
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 #if defined(__FP_FAST_FMAF) || defined(__ARM_FEATURE_FMA)
     for (int i = 0; i < LANES; i++) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
     return c;
 #else
-    return a * b + c;
+    // The product is exact in double. Rounding the sum twice equals rounding it once, unless the first rounding lands
+    // halfway between two floats or among the subnormal ones. Only then is the C library's slow function needed.
+    typedef double Doubles __attribute__((vector_size(64)));
+    typedef uint64_t Longs __attribute__((vector_size(64)));
+    Doubles sum = __builtin_convertvector(a, Doubles) * __builtin_convertvector(b, Doubles);
+    sum += __builtin_convertvector(c, Doubles);
+    Floats rounded = __builtin_convertvector(sum, Floats);
+    Bits halfway = (__builtin_convertvector((Longs)sum, Bits) & 0x1fffffff) ^ 0x10000000;
+    Bits size = (Bits)rounded & 0x7fffffff, doubts = ((halfway - 1) | ((size - 0x800001) & ~(size - 1))) >> 31;
+    if (__builtin_expect(any(doubts), 0))
+        for (int i = 0; i < LANES; i++) rounded[i] = __builtin_fmaf(a[i], b[i], c[i]);
+    return rounded;
 #endif
 }
 
@@ -100,6 +130,26 @@ INLINE void store_bytes(int8_t* to, const Ints x[4]) {
 }
 
 INLINE void pin(Words&) {}
+
+#endif
+
+#ifdef HAS_AVX512
+
+INLINE Wide multiply_add(Wide a, Wide b, Wide c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE Wide larger(Wide a, Wide b) { return _mm512_max_ps(a, b); }
+INLINE Wide choose(WideInts mask, Wide yes, Wide no) { return mask ? yes : no; }
+INLINE Wide load_wide(const float* from) { return read<Wide>(from); }
+INLINE Wide load_wide(const Half* from) { return _mm512_cvtph_ps(read<__m256i>(from)); }
+INLINE Wide load_wide(const Brain* from) { return (Wide)((WideBits)_mm512_cvtepu16_epi32(read<__m256i>(from)) << 16); }
+
+// Adds four products of unsigned and signed bytes to each sum. With the intrinsic, GCC copies the sums about.
+INLINE void add_quad_products(WideInts& sums, WideInts a, WideInts b) {
+    asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+}
+
+#else
+
+template <class T> INLINE Wide load_wide(const T* from) { return load(from); }
 
 #endif
 
@@ -144,15 +194,15 @@ INLINE float largest(Floats x) {
 }
 
 // exp(x). It returns exactly zero below -87, which attention's masking relies on.
-INLINE Floats exponential(Floats x) {
-    Ints vanishes = x < -87.0f;
-    x = choose(x > 88.0f, splat(88.0f), larger(splat(-87.0f), x));
-    Ints power = nearest(x * 1.44269504f);
-    Floats twos = __builtin_convertvector(power, Floats);
+INLINE Wide exponential(Wide x) {
+    WideInts vanishes = x < -87.0f;
+    x = choose(x > 88.0f, spread(88.0f), larger(spread(-87.0f), x));
+    WideInts power = nearest(x * 1.44269504f);
+    Wide twos = __builtin_convertvector(power, Wide);
     // ln 2 is split in two for accuracy. The larger part has so few bits that its product is exact.
-    Floats rest = multiply_add(twos, splat(-1.42860682e-6f), multiply_add(twos, splat(-0.693145752f), x));
+    Wide rest = multiply_add(twos, spread(-1.42860682e-6f), multiply_add(twos, spread(-0.693145752f), x));
     constexpr float TAYLOR[] = {1 / 720.0f, 1 / 120.0f, 1 / 24.0f, 1 / 6.0f, 1 / 2.0f, 1, 1};
-    Floats series = splat(1 / 5040.0f);
-    UNROLLED for (float term : TAYLOR) series = multiply_add(series, rest, splat(term));
-    return choose(vanishes, Floats{}, series * (Floats)((Bits)(power + 127) << 23));
+    Wide series = spread(1 / 5040.0f);
+    UNROLLED for (float term : TAYLOR) series = multiply_add(series, rest, spread(term));
+    return choose(vanishes, Wide{}, series * (Wide)((WideBits)(power + 127) << 23));
 }

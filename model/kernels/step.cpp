@@ -2,6 +2,7 @@
 #include <stdlib.h>
 
 #include "attention.h"
+#include "pack.h"
 #include "product.h"
 
 namespace {
@@ -181,6 +182,12 @@ private:
 EXPORT void* bridle_open(int threads) { return new Machine(threads); }
 
 EXPORT void bridle_close(void* machine) { delete (Machine*)machine; }
+
+EXPORT void bridle_pack(void* handle, const Matrix* matrix, const Table* source) {
+    Pool& pool = ((Machine*)handle)->pool;
+    pack<Int8Block>(pool, *matrix, *source);
+    pool.rest();
+}
 
 // bridle_step and bridle_multiply return false when memory runs out.
 EXPORT bool bridle_step(void* handle, const Network* network, const Step* step) {

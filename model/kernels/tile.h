@@ -16,13 +16,14 @@ template <int MOST, class Body> INLINE void with_constant(int rows, const Body& 
 }
 
 template <int ROWS> struct Tile {
-    // A tile of one or two rows takes two panels, to have enough independent sums to keep the CPU busy.
-    static constexpr int PANELS = ROWS <= 2 ? 2 : 1, COLUMNS = PANELS * PANEL, VECTORS = COLUMNS / LANES;
-    Floats sums[ROWS][VECTORS];
+    // A tile takes two panels if one would give it too few independent sums to keep the CPU busy.
+    static constexpr int PANELS = ROWS <= 2 || WIDE == PANEL ? 2 : 1;
+    static constexpr int COLUMNS = PANELS * PANEL, VECTORS = COLUMNS / WIDE;
+    Wide sums[ROWS][VECTORS];
 
     INLINE Tile() {
         UNROLLED for (int row = 0; row < ROWS; row++)
-            UNROLLED for (int vector = 0; vector < VECTORS; vector++) sums[row][vector] = Floats{};
+            UNROLLED for (int vector = 0; vector < VECTORS; vector++) sums[row][vector] = Wide{};
     }
 
     // Adds inputs [ROWS, depth] times columns [depth, PANEL], whose second panel lies `panel_gap` further on.
@@ -30,11 +31,11 @@ template <int ROWS> struct Tile {
     INLINE void add(const float* inputs, long input_stride, const T* columns, long column_stride, long panel_gap,
                     int depth) {
         _Pragma("GCC unroll 4") for (int k = 0; k < depth; k++, inputs++, columns += column_stride) {
-            Floats weights[VECTORS];
+            Wide weights[VECTORS];
             UNROLLED for (int vector = 0; vector < VECTORS; vector++)
-                weights[vector] = load(columns + vector / 2 * panel_gap + vector % 2 * LANES);
+                weights[vector] = load_wide(columns + vector * WIDE / PANEL * panel_gap + vector * WIDE % PANEL);
             UNROLLED for (int row = 0; row < ROWS; row++) {
-                Floats input = splat(inputs[row * input_stride]);
+                Wide input = spread(inputs[row * input_stride]);
                 UNROLLED for (int vector = 0; vector < VECTORS; vector++)
                     sums[row][vector] = multiply_add(input, weights[vector], sums[row][vector]);
             }
@@ -44,7 +45,7 @@ template <int ROWS> struct Tile {
     INLINE void write(float* outputs, long stride) const {
         UNROLLED for (int row = 0; row < ROWS; row++)
             UNROLLED for (int vector = 0; vector < VECTORS; vector++)
-                store(outputs + row * stride + vector * LANES, sums[row][vector]);
+                store(outputs + row * stride + vector * WIDE, sums[row][vector]);
     }
 };
 

@@ -1,4 +1,4 @@
-"""Each kernel against its torch twin, built for this CPU and for none in particular."""
+"""Each kernel against its torch twin, built for each instruction set that this CPU can run."""
 
 import platform
 import random
@@ -26,7 +26,9 @@ from tests.checkpoints import write_checkpoint
 
 pytestmark = pytest.mark.usefixtures("single_threaded_torch")
 
-ANY_CPU = ("-march=x86-64",) if platform.machine() == "x86_64" else ()
+TARGETS = {"this CPU": THIS_CPU, "any CPU": ("-march=x86-64",) if platform.machine() == "x86_64" else ()}
+if torch.backends.cpu.get_cpu_capability() == "AVX512":
+    TARGETS["AVX2"] = ("-march=haswell",)
 SHAPES = [(1, 1), (7, 5), (32, 32), (65, 128), (100, 77), (48, 600)]  # outputs, inputs
 ROW_COUNTS = [0, 1, 2, 3, 4, 5, 6, 7, 16, 97, 200]
 NETWORKS = {
@@ -39,9 +41,9 @@ NETWORKS = {
 }
 
 
-@pytest.fixture(scope="module", params=[THIS_CPU, ANY_CPU], ids=["this CPU", "any CPU"])
+@pytest.fixture(scope="module", params=TARGETS)
 def library(request):
-    return open_library(build_library(request.param))
+    return open_library(build_library(TARGETS[request.param]))
 
 
 def pack(library, weight, dtype, bias=None, is_gated=False):
@@ -164,6 +166,25 @@ def test_a_step_equals_its_twin(library, checkpoint, precision, tolerance):
     native = logits_of_three_steps(NativeStepper(library, checkpoint, precision, threads=2))
     twin = logits_of_three_steps(TorchStepper(checkpoint, precision, torch.device("cpu")))
     assert np.linalg.norm(native - twin) < tolerance * np.linalg.norm(twin)
+
+
+@pytest.mark.parametrize("precision", ["float32", "auto", "int8"])
+def test_every_instruction_set_gives_the_same_bits(checkpoint, precision):
+    libraries = [open_library(build_library(target)) for target in TARGETS.values()]
+    steppers = [NativeStepper(library, checkpoint, precision, threads=2) for library in libraries]
+    assert len({logits_of_three_steps(stepper).tobytes() for stepper in steppers}) == 1
+
+
+def test_a_product_is_added_with_one_rounding(library):
+    """The second product is a hair over half of 1's last bit. Rounded to double first, the sum would be a tie."""
+    weight, row = torch.tensor([[1, 641 * 2.0**-30]]), torch.tensor([[1, 6700417 * 2.0**-26]])
+    assert pack(library, weight, torch.float32)(row).item() == 1 + 2**-23
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
+def test_every_stored_type_is_quantised(library, dtype):
+    weight, rows = torch.randn(40, 50).to(dtype), torch.randn(3, 50)
+    assert torch.equal(pack(library, weight, torch.int8)(rows), pack(library, weight.float(), torch.int8)(rows))
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
