@@ -111,6 +111,10 @@ class Guard:
         checked = () if only_finds else (operator, self._request)
         self._checked = [each.only(lambda rule: rule.action != "report") for each in checked]
 
+    @property
+    def unsent(self) -> str:
+        return self.state.held + self._unjudged
+
     def feed(self, text: str) -> Release:
         """Returns what is now safe to show. Feed no more once a release `is_stopped`."""
         self._unjudged += text
@@ -118,13 +122,14 @@ class Guard:
             return Release()
         self._operator.forget()
         self._request.forget()
-        draft, self._unjudged = self.draft(self.state.held + self._unjudged), ""
+        draft, self._unjudged = self.draft(self.unsent), ""
         sent = None if draft.stops else self.send(draft, range(draft.settled, 0, -1), len(draft.text))
         return sent or self.close(draft, End(len(draft.source)), draft.text)
 
-    def finish(self) -> Release:
-        source, self._unjudged = self.state.held + self._unjudged, ""
-        draft = self.draft(source, end := End(len(source)))
+    def finish(self, is_cut: bool = False) -> Release:
+        """A text that `is_cut` may end inside a match, so a beginning that would give one away is withheld."""
+        source, self._unjudged = self.unsent, ""
+        draft = self.draft(source, end := End(len(source), is_whole=not is_cut, is_settled=not is_cut))
         return self.close(draft, end, draft.text)
 
     def draft(self, source: str, end: End | None = None, known: Sequence[Finding] = ()) -> Draft:

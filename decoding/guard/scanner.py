@@ -14,10 +14,7 @@ from decoding.matching.search import ListSearch
 from decoding.matching.spans import PartName, Search, Span, Status
 from decoding.parts.syntax import Syntax
 from decoding.parts.views import NOTHING, Before, View, Views
-from decoding.rules.rule import Rule
-
-LETTERLESS_REPLACEMENT = "[…]"
-"""What `auto` writes where its replacement is itself blocked, as `[redacted]` is by `red*`."""
+from decoding.rules.rule import LETTERLESS_REPLACEMENT, Rule
 
 _HALF_A_SENTENCE = re.compile(r"""[^\s.!?…。！？][ \t]*\Z""")
 

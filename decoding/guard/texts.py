@@ -1,6 +1,6 @@
 """Guards text that no sampler wrote, such as a user's message or a file. It takes the same guard as a reply does."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from threading import Lock
 
 from cachetools import LRUCache
@@ -10,7 +10,7 @@ from decoding.guard.scanner import Scanner
 from decoding.matching.search import ListSearch
 from decoding.matching.spans import PartName
 from decoding.rules.blocklist import Blocklist
-from decoding.rules.rule import Rule
+from decoding.rules.rule import Hit, Rule
 
 PIECE = 8192
 """Characters that are judged at once. The matches of one piece are compared in pairs, so a piece is kept short."""
@@ -42,24 +42,33 @@ class Searches:
         tool: str = "",
         in_json: bool = False,
         only_finds: bool = False,
+        lead: str = "",
     ) -> Guard:
         """For one text, which is that part of a chat."""
         own = [(rule, self[rule.blocklist]) for rule in rules if rule.applies_to(part, tool)]
-        every = Scanner(own, in_json=in_json or part == "arguments", part=part)
+        every = Scanner(own, lead, in_json=in_json or part == "arguments", part=part)
         operator, request = every.only(lambda rule: rule.is_operators), every.only(lambda rule: not rule.is_operators)
         return Guard(operator, request, only_finds=only_finds)
 
 
-def releases(guard: Guard, chunks: Iterable[str]) -> Iterator[Release]:
-    """Ends with the release at which a rule stops the text, if one does."""
-    for chunk in chunks:
-        for start in range(0, len(chunk), PIECE):
-            yield (release := guard.feed(chunk[start : start + PIECE]))
-            if release.is_stopped:
-                return
-    yield guard.finish()
+def fed(guard: Guard, text: str) -> Release:
+    """As `guard.feed`, for a text of any length."""
+    if len(text) <= PIECE:
+        return guard.feed(text)
+    return joined(guard.feed(text[start : start + PIECE]) for start in range(0, len(text), PIECE))
 
 
 def guarded(guard: Guard, text: str) -> Release:
-    each = list(releases(guard, [text]))
-    return Release("".join(it.text for it in each), tuple(hit for it in each for hit in it.hits), each[-1].is_stopped)
+    release = fed(guard, text)
+    return release if release.is_stopped else joined([release, guard.finish()])
+
+
+def joined(releases: Iterable[Release]) -> Release:
+    """Reads no further than the release at which a rule stops the text."""
+    texts, hits, is_stopped = [], list[Hit](), False
+    for text, found, is_stopped in releases:
+        texts.append(text)
+        hits += found
+        if is_stopped:
+            break
+    return Release("".join(texts), tuple(hits), is_stopped)

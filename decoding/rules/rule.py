@@ -1,6 +1,6 @@
 """A rule: a blocklist, and what happens where it matches."""
 
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from decoding.matching.spans import PartName
 from decoding.rules.blocklist import Blocklist
@@ -11,6 +11,9 @@ Replaces = Literal["match", "sentence", "reply"]
 
 REPLY_PARTS: tuple[PartName, ...] = ("content", "reasoning", "arguments")
 DEFAULT_REPLACEMENT = "[redacted]"
+LETTERLESS_REPLACEMENT = "[…]"
+"""What `auto` writes where its replacement is itself blocked, as `[redacted]` is by `red*`."""
+
 OPERATOR, REQUEST = "operator", "request"
 """The rule names of the operator's list files and of a request's own entries."""
 
@@ -64,3 +67,9 @@ class Hit(NamedTuple):
     part: PartName = "content"
     label: str | None = None
     message: str = ""  # of a `stop` rule, where it cannot stand in the text, as in JSON or thinking
+
+    def as_json(self) -> dict[str, Any]:
+        """As its reader sees it. An operator's entries may be secret, so only a request's own hit has its entry."""
+        extras = {"entry": self.entry if self.rule == REQUEST else None, "label": self.label}
+        extras["part"] = None if self.part == "content" else self.part
+        return {"at": self.at, "rule": self.rule, "action": self.action} | {k: v for k, v in extras.items() if v}

@@ -152,7 +152,7 @@ class Translator:
         system_messages = prompts[0].system_messages
         if sum(map(len, system_messages)) > self.text_limit:  # Truncation does not shorten what a policy protects.
             raise bad_field("messages", f"the system messages and tools have more than {self.text_limit:,} characters")
-        rules = request_rules(fields, self.settings.match_accents)
+        rules = request_rules(fields, self.settings.match_accents, fields.blocked_token_ids)
         structure = self._structure_of(layout)._asdict()
         specs = [replace(spec, options=replace(spec.options, **structure)) for spec in specs]
         tasks = {

@@ -1,12 +1,13 @@
 """The fields that every generating route takes, and those of the native routes."""
 
-import re
 from typing import Annotated, ClassVar, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import Field, model_validator
 
-from decoding.rules.blocklist import Kind, Match
-from decoding.rules.rule import DEFAULT_REPLACEMENT, Action
+from decoding.matching.spans import PartName
+from decoding.rules.blocklist import Kind
+from decoding.rules.request import ONE_OR_MORE, PLAIN_LABELS, RuleFields
+from decoding.rules.rule import DEFAULT_REPLACEMENT
 from deployments.tokenizer.chat.layout import Answer
 from deployments.tokenizer.errors import bad_field
 from deployments.tokenizer.http.format_fields import ResponseFormat, StructuredOutputs, check_schema_size
@@ -24,27 +25,12 @@ MOST_PROTECTED_CHARACTERS = 200_000
 MOST_DIFFERENT_CHARACTERS = 20_000
 MOST_LABELS = 32
 
-
-def _with_plain_labels(given: object) -> object:
-    """The error names no label, in case a value was sent in its place."""
-    labels = given if isinstance(given, dict) else ()
-    if not all(re.fullmatch(r"\w[\w -]{0,39}", label) for label in labels):
-        raise bad_field(
-            "private_values", 'a label has 1 to 40 letters, digits, spaces, - or _, as in {"NAME": ["Ana"]}'
-        )
-    return given
-
-
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 Positive = Annotated[int, Field(ge=1, lt=2**31)]
 TokenIds = Annotated[list[Count], Field(fail_fast=True)]
 Entry = Annotated[str, Field(min_length=1, max_length=LONGEST_ENTRY)]
 Phrases = Annotated[list[Entry], Field(fail_fast=True, max_length=MOST_PHRASES)]
-PrivateValues = Annotated[
-    dict[str, Annotated[Phrases, BeforeValidator(lambda given: [given] if isinstance(given, str) else given)]],
-    Field(max_length=MOST_LABELS),
-    BeforeValidator(_with_plain_labels),
-]
+PrivateValues = Annotated[dict[str, Annotated[Phrases, ONE_OR_MORE]], Field(max_length=MOST_LABELS), PLAIN_LABELS]
 Alternatives = Annotated[int, Field(ge=0, le=MOST_ALTERNATIVES)]
 Bias = Annotated[float, Field(ge=-100, le=100)]
 
@@ -53,7 +39,31 @@ Stops = Annotated[Text | Annotated[list[Entry], Field(max_length=MOST_STOPS), AS
 ProtectedText = Annotated[Text | Annotated[list[str], Field(fail_fast=True, max_length=256), AS_LIST], TEXT_OR_LIST]
 
 
-class Decoding(Fields):
+class Blocking(Fields, RuleFields):
+    """The rule fields, with the limits of a request."""
+
+    blocked_phrases: Phrases = Field([], description="Added to the operator's list.")
+    bad_words: Phrases = Field([], description="As blocked_phrases, but by default with rewind and words.")
+    banned_strings: Phrases = Field([], description="Another name for bad_words.")
+    allowed_phrases: Phrases = Field([], description="Exceptions to the request's own entries.")
+    blocked_kinds: list[Kind] = Field(
+        [], fail_fast=True, max_length=16, description="Redacted, unless on_block is stop or report."
+    )
+    protected_text: ProtectedText = Field([], description="The reply repeats no 8 words in a row of any of these.")
+    private_values: PrivateValues = Field({}, description="Each value is redacted as its [LABEL], and never logged.")
+    private_except_tools: list[Entry] = Field(
+        [], fail_fast=True, max_length=MOST_TOOLS, description="Tools whose arguments still get the private values."
+    )
+    replacement: str = Field(DEFAULT_REPLACEMENT, max_length=LONGEST_ENTRY, description="What redact writes.")
+
+
+class CheckFields(Blocking):
+    text: str
+    part: PartName = Field("content", description="Which part of a chat the text is. A rule's `parts` name these.")
+    tool: str = Field("", description="The tool whose arguments it is, for a rule's `except_tools`.")
+
+
+class Decoding(Blocking):
     max_tokens: Count | None = Field(None, description="The most new tokens.")
     max_new_tokens: Count | None = Field(None, description="Another name for max_tokens.")
     temperature: float = Field(1, ge=0, description="0 is greedy.")
@@ -76,21 +86,6 @@ class Decoding(Fields):
     ignore_eos: bool = False
     truncate_prompt_tokens: Positive | None = Field(None, description="Keeps only the prompt's last tokens.")
     blocked_token_ids: TokenIds = Field([], description="Added to the operator's list.")
-    blocked_phrases: Phrases = Field([], description="Added to the operator's list.")
-    bad_words: Phrases = Field([], description="As blocked_phrases, but by default with rewind and words.")
-    banned_strings: Phrases = Field([], description="Another name for bad_words.")
-    match: Match = Field("forms", description="forms takes plurals and joined or split spellings, and words does not.")
-    allowed_phrases: Phrases = Field([], description="Exceptions to the request's own entries.")
-    blocked_kinds: list[Kind] = Field(
-        [], fail_fast=True, max_length=16, description="Redacted, unless on_block is stop or report."
-    )
-    protected_text: ProtectedText = Field([], description="The reply repeats no 8 words in a row of any of these.")
-    private_values: PrivateValues = Field({}, description="Each value is redacted as its [LABEL], and never logged.")
-    private_except_tools: list[Entry] = Field(
-        [], fail_fast=True, max_length=MOST_TOOLS, description="Tools whose arguments still get the private values."
-    )
-    on_block: Action = Field("auto", description="auto steers where the model is unsure, and otherwise redacts.")
-    replacement: str = Field(DEFAULT_REPLACEMENT, max_length=LONGEST_ENTRY, description="What redact writes.")
     response_format: ResponseFormat | None = Field(None, description="Makes the reply JSON, as in OpenAI's API.")
     structured_outputs: StructuredOutputs | None = Field(None, description="Constrains the reply, as in vLLM's API.")
     stream: bool = False
