@@ -62,19 +62,14 @@ Addresses = Annotated[
 OWN_ENGINES_SETTINGS = ("device", "precision", "drafts", "draft_model", "threads", "kv_cache_memory")
 
 
-class Settings(BaseModel):
+class PolicySettings(BaseModel):
+    """What the server and the proxy share."""
+
     # Ray logs these and restarts every replica when they change, so secrets and list entries do not belong here.
     model_config = ConfigDict(
         extra="forbid", frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False, hide_input_in_errors=True
     )
 
-    model: str = Field(DEFAULT_MODEL, min_length=1, description="a Hugging Face name or a folder")
-    revision: str | None = Field(None, description="a branch, tag or commit of the model on the hub")
-    served_model_name: str | None = Field(None, min_length=1, description="the model's name in the API")
-    chat_template: Path | None = Field(None, description="a Jinja file to use in place of the model's chat template")
-    tool_format: str | None = Field(None, description="how the model writes tool calls, if that is not recognised")
-    upstream: Addresses = Field((), description="a llama-server or vLLM that runs the model; may be repeated")
-    upstream_model: str | None = Field(None, min_length=1, description="the engine's name for it, if it has several")
     blocklist: Paths = Field((), description="a list file that is watched for changes; may be repeated")
     match: Match = Field("forms", description="how the list files and user_config match; words takes no variants")
     on_block: Action = Field("auto", description="what happens at a match of the list files or user_config")
@@ -85,6 +80,28 @@ class Settings(BaseModel):
     column: str | None = Field(None, description="the column or key of the phrases: its name, or its number from 1")
     encoding: str | None = Field(None, description="the lists' encoding, if not UTF-8, UTF-16 or Windows-1252")
     match_accents: bool = Field(False, description="tell letters apart by their accents, in every list")
+    request_timeout: float = Field(600, gt=0, description="the seconds that a request may take, queueing included")
+    cors_origin: Origins = Field((), description="an origin whose web pages may call the API; may be repeated")
+
+    @model_validator(mode="after")
+    def _have_a_log_for_the_context(self) -> Self:
+        if self.audit_context and not self.audit_log:
+            raise ValueError("audit_context adds to the lines of an audit log; give audit_log too")
+        return self
+
+    @property
+    def read_options(self) -> ReadOptions:
+        return ReadOptions(self.column, self.encoding, self.match_accents)
+
+
+class Settings(PolicySettings):
+    model: str = Field(DEFAULT_MODEL, min_length=1, description="a Hugging Face name or a folder")
+    revision: str | None = Field(None, description="a branch, tag or commit of the model on the hub")
+    served_model_name: str | None = Field(None, min_length=1, description="the model's name in the API")
+    chat_template: Path | None = Field(None, description="a Jinja file to use in place of the model's chat template")
+    tool_format: str | None = Field(None, description="how the model writes tool calls, if that is not recognised")
+    upstream: Addresses = Field((), description="a llama-server or vLLM that runs the model; may be repeated")
+    upstream_model: str | None = Field(None, min_length=1, description="the engine's name for it, if it has several")
     device: Device = Field("auto", description="where the model runs")
     precision: Precision = Field("auto", description="of the weights; int8 is the fastest on a CPU")
     sampler: SamplerPlace = Field("deployment", description="its own deployment, or inside the model replica")
@@ -96,8 +113,6 @@ class Settings(BaseModel):
     max_model_len: PositiveInt | None = Field(None, description="the context length, if not the model's own")
     max_batch_size: PositiveInt = Field(32, description="the most rows in a step")
     kv_cache_memory: ByteSize | None = Field(None, gt=0, description="of each model replica, such as 2GiB")
-    request_timeout: float = Field(600, gt=0, description="the seconds that a request may take, queueing included")
-    cors_origin: Origins = Field((), description="an origin whose web pages may call the API; may be repeated")
 
     @model_validator(mode="after")
     def _fit_the_engine(self) -> Self:
@@ -108,12 +123,6 @@ class Settings(BaseModel):
                 raise ValueError(
                     f"{name} is a setting of Bridle's own engine; an upstream engine has its own flags, so leave it out"
                 )
-        return self
-
-    @model_validator(mode="after")
-    def _have_a_log_for_the_context(self) -> Self:
-        if self.audit_context and not self.audit_log:
-            raise ValueError("audit_context adds to the lines of an audit log; give audit_log too")
         return self
 
     def checkpoint(self) -> Checkpoint:
@@ -127,10 +136,6 @@ class Settings(BaseModel):
     def chat_tokens(self) -> int:
         """For a chat that gives no length. An operator who sets `max_tokens` sets this too."""
         return self.max_tokens if "max_tokens" in self.model_fields_set else DEFAULT_CHAT_TOKENS
-
-    @property
-    def read_options(self) -> ReadOptions:
-        return ReadOptions(self.column, self.encoding, self.match_accents)
 
     def context_length(self, architecture: Architecture) -> int:
         if self.max_model_len is not None and self.max_model_len > architecture.longest_context:

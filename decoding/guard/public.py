@@ -49,10 +49,8 @@ class Guard:
         if not operator.knows(tenant):
             raise ValueError(f"the policy has no tenant {tenant!r}")
         own = rules_of(RuleFields(**fields), match_accents)
-        self._rules, self._searches = (
-            [*operator.rules_for(tenant, parts=PART_NAMES), *own.rules],
-            Searches(match_accents),
-        )
+        self._rules = operator.rules_for(tenant, parts=PART_NAMES) + own.in_every_part()
+        self._searches = Searches(match_accents)
         for rule in self._rules:
             self._searches[rule.blocklist]
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import groupby
 
-from decoding.matching.spans import PartName
+from decoding.matching.spans import PART_NAMES, PartName
 from decoding.rules.blocklist import EMPTY_BLOCKLIST, Blocklist, version_of
 from decoding.rules.rule import OPERATOR, REPLY_PARTS, Action, Rule
 
@@ -76,6 +76,10 @@ class Policy:
             )
             if each
         ]
+
+    def in_every_part(self) -> list[Rule]:
+        """A request's own rules, for a text that comes with them. They hold whichever part that is."""
+        return [rule._replace(parts=PART_NAMES) for rule in self.rules]
 
     def of_tenant(self, tenant: str | None) -> list[Rule]:
         return [rule for rule in self.rules if not rule.tenants or tenant in rule.tenants]

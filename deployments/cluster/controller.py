@@ -3,6 +3,7 @@
 import asyncio
 import time
 from contextlib import suppress
+from typing import Any
 
 from ray import serve
 from ray.serve.context import _get_global_client
@@ -27,9 +28,17 @@ class Controller:
             await asyncio.wait([self._asking], timeout=PATIENCE_SECONDS)
         return self._known
 
+    def user_config(self) -> object:
+        """The model deployment's, even while it has no replica. It blocks, and raises `LookupError` with no answer."""
+        return self._deployments()["model"]["deployment_config"].get("user_config")
+
     def _ask(self) -> None:
         with suppress(Exception):
-            if client := _get_global_client():
-                deployments = client.get_serve_details()["applications"][self._app]["deployments"]
-                self._known = condition_of(deployments, time.time())
+            self._known = condition_of(self._deployments(), time.time())
         self._known_at = time.monotonic()
+
+    def _deployments(self) -> Any:
+        with suppress(Exception):
+            if client := _get_global_client():
+                return client.get_serve_details()["applications"][self._app]["deployments"]
+        raise LookupError

@@ -18,7 +18,7 @@ from deployments.audit.changes import ChangeTrail
 from deployments.policy.policy_source import PolicySource
 from deployments.policy.sources import LastGood, ListFileSource, ListSource, Recall, Source, recall_nothing
 from deployments.policy.watch import WatchedFile, attempt
-from deployments.settings import Settings
+from deployments.settings import PolicySettings
 
 
 class OperatorPolicy:
@@ -26,7 +26,7 @@ class OperatorPolicy:
 
     def __init__(
         self,
-        settings: Settings,
+        settings: PolicySettings,
         has_token: Callable[[int], bool],
         clock: Callable[[], float] = time.monotonic,
         recall: Recall = recall_nothing,
@@ -80,12 +80,6 @@ class OperatorPolicy:
         self._join()
         if isinstance(outcome, BlocklistError):
             raise outcome
-
-    def follow_inline(self, good: LastGood[Any] | None) -> None:
-        """Only the model replicas are given `user_config`, so other replicas take what those have saved."""
-        if good and good != self._inline.good:
-            self._inline.good = good
-            self._join()
 
     def poll(self) -> None:
         """Reloads what has changed. Never raises."""

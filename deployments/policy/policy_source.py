@@ -16,7 +16,7 @@ from decoding.rules.rule import Rule
 from deployments.messages import SourceStamp
 from deployments.policy.sources import ListFileSource, Recall, Source, count_dropped, shrink_warning, waiting_note
 from deployments.policy.watch import WatchedFile, attempt
-from deployments.settings import Settings
+from deployments.settings import PolicySettings
 
 OpenList = Callable[[Path, ReadOptions], ListFileSource]
 
@@ -28,7 +28,7 @@ class PolicyRead(NamedTuple):
 
 
 class PolicySource(Source[PolicyRead]):
-    def __init__(self, recall: Recall, file: WatchedFile[bytes], settings: Settings, open_list: OpenList) -> None:
+    def __init__(self, recall: Recall, file: WatchedFile[bytes], settings: PolicySettings, open_list: OpenList) -> None:
         super().__init__("policy file", recall)
         self.lists: list[ListFileSource] = []  # those that the last good version names
         self._opened: dict[tuple[Path, ReadOptions], ListFileSource] = {}

@@ -1,20 +1,20 @@
 """Writes a request's hits to the audit log: as they come, or with `--audit-context` once the text around them has."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 
 from decoding.matching.patterns import SlowPatternError
 from decoding.matching.spans import PART_NAMES
-from decoding.rules.rule import Hit
+from decoding.rules.rule import Hit, Rule
 from deployments.audit.hits import AuditLog, Origin, context_of
 from deployments.policy.text_policy import TextPolicy
-from deployments.settings import Settings
+from deployments.settings import PolicySettings
 from deployments.tokenizer.chat.parser import Parser
 from deployments.tokenizer.transcript import Transcript
 
 
 class Auditor:
-    def __init__(self, settings: Settings, rules: TextPolicy) -> None:
+    def __init__(self, settings: PolicySettings, rules: TextPolicy) -> None:
         self.log, self.waits, self._rules = AuditLog(settings.audit_log), settings.audit_context, rules
 
     def note(self, transcript: Transcript, hit: Hit) -> None:
@@ -27,11 +27,15 @@ class Auditor:
             return
         job = transcript.job
         rules = [*self._rules.policy.rules_for(job.tenant, job.system, PART_NAMES), *job.rules.rules]
-        for hit, text in _with_their_texts(transcript):
+        self.write_in_context(_origin(transcript), _with_their_texts(transcript), rules)
+
+    def write_in_context(self, origin: Origin, hits: Iterable[tuple[Hit, str]], rules: Sequence[Rule]) -> None:
+        """Each hit comes with the text that its reader got."""
+        for hit, text in hits:
             context = None
             with suppress(SlowPatternError):
                 context = context_of(hit, text, rules, self._rules.searches)
-            self.log.write(_origin(transcript), hit, context)
+            self.log.write(origin, hit, context)
 
 
 def _origin(transcript: Transcript) -> Origin:

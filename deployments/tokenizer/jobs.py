@@ -14,7 +14,6 @@ from decoding.rules.instructions import protected_in, unquoted
 from decoding.spec import MOST_LOOKAHEAD, Options, TaskSpec
 from decoding.state import State
 from deployments.messages import Job, Task
-from deployments.policy.operator_policy import OperatorPolicy
 from deployments.policy.sources import Recall, recall_nothing
 from deployments.policy.text_policy import TextPolicy
 from deployments.settings import Settings
@@ -52,9 +51,7 @@ class Translator:
     def __init__(self, settings: Settings, checkpoint: Checkpoint, recall: Recall = recall_nothing) -> None:
         self.settings = settings
         self.vocabulary = Vocabulary(checkpoint)
-        is_needed = settings.policy or settings.audit_context
-        operator = OperatorPolicy(settings, self.vocabulary.has_token, recall=recall) if is_needed else None
-        self.rules = TextPolicy(operator, settings.match_accents)
+        self.rules = TextPolicy(settings, self.vocabulary.has_token, recall)
         self.dialect, self.checker = Dialect(settings, checkpoint, self.vocabulary), Checker()
         self.chat, self._structure_of = self.dialect.template, Structures(self.checker)
         self.context_length = settings.context_length(checkpoint.architecture)

@@ -2,12 +2,10 @@
 
 import asyncio
 import os
-from collections.abc import Callable
-from contextlib import suppress
 
+from ray.serve import metrics as instruments
 from starlette.types import ASGIApp
 
-from decoding.rules.files.inline import INLINE_SOURCE
 from deployments.cluster.controller import Controller
 from deployments.cluster.fingerprint import job_fingerprint
 from deployments.cluster.handover import hand_over
@@ -28,9 +26,9 @@ from deployments.tokenizer.metrics import RequestMetrics
 from deployments.tokenizer.model_client import ModelClient
 from deployments.tokenizer.queues import TenantQueues
 from deployments.tokenizer.relay import Relay
+from deployments.tokenizer.upkeep import upkeep
 
 TENANTS = "tenants"
-SLOW_POLL_SECONDS = 1.0
 
 
 class TokenizerReplica:
@@ -38,19 +36,16 @@ class TokenizerReplica:
         board, store = StatusBoard(), RolloutStore(rollout)
         last_good = store.recall(TENANTS)
         keys = Keys(os.environ.get("BRIDLE_API_KEY"), settings.policy, last_good=last_good)
-        sources.logger.disabled, self._has_started = True, False
-        # Only at the start, so that no later reload waits for Ray's head.
-        translator = Translator(
-            settings, settings.checkpoint(), lambda name: None if self._has_started else store.recall(name)
-        )
-        self._has_started, auditor = True, Auditor(settings, translator.rules)
+        sources.logger.disabled = True
+        translator, controller = Translator(settings, settings.checkpoint(), store.recall), Controller()
+        translator.rules.read_inline, auditor = controller.user_config, Auditor(settings, translator.rules)
         fingerprint = job_fingerprint(translator.vocabulary, settings)
-        metrics, longest = RequestMetrics(), translator.context_length
+        metrics, longest = RequestMetrics(instruments), translator.context_length
 
         def fit_context(engines: int) -> None:
             translator.context_length = min(longest, engines)
 
-        upstreams = UpstreamWatch(lambda: board.read()[1], Controller().condition, fit_context)
+        upstreams = UpstreamWatch(lambda: board.read()[1], controller.condition, fit_context)
         self._following = asyncio.create_task(upstreams.run()) if settings.upstream else None
         relay = Relay(
             TenantQueues(ModelClient(model, fingerprint), settings.max_batch_size, metrics.queued),
@@ -61,14 +56,7 @@ class TokenizerReplica:
         )
         self._app = Drain(build_app(translator, relay, lambda: asyncio.to_thread(board.read), keys))
         loops = [_watch_keys(keys, store, last_good)] if settings.policy else []
-        if operator := translator.rules.operator:
-            loops += [_repeat(translator.rules.poll, POLL_SECONDS)]
-            loops += [_repeat(lambda: operator.follow_inline(store.recall(INLINE_SOURCE)), SLOW_POLL_SECONDS)]
-        if file := auditor.log.file:
-            loops += [
-                _repeat(file.flush, SLOW_POLL_SECONDS),
-                _repeat(lambda: metrics.audit(file.status), SLOW_POLL_SECONDS),
-            ]
+        loops += upkeep(translator.rules, auditor, metrics)
         self._loops = [asyncio.create_task(loop) for loop in loops]
         prepare_replica()
         await hand_over("tokenizer", fingerprint, store)
@@ -78,13 +66,6 @@ class TokenizerReplica:
 
     async def drain(self) -> None:
         await self._app.wait()
-
-
-async def _repeat(work: Callable[[], object], seconds: float) -> None:
-    while True:
-        await asyncio.sleep(seconds)
-        with suppress(Exception):  # Ray's head may be away for a while.
-            await asyncio.to_thread(work)
 
 
 async def _watch_keys(keys: Keys, store: RolloutStore, saved: Tenants | None) -> None:

@@ -133,6 +133,7 @@ def test_a_list_changes_under_load_and_a_broken_one_leaves_it_serving(deployed):
         deployed.deploy(user_config={"phrases": ["*i*"], "token_ids": [70]})
         version = version_of([ENTRY, "*a*", "*i*"], [70])
         wait_for(lambda: deployed.blocklist()["version"] == version, pause=0.2)
+        assert deployed.client.post("/check", json={"text": "a i u"}).json()["text"] == "[…] […] u"
 
         deployed.deploy(user_config={"phrases": ["*u*", "* "]})
         assert "user_config, `phrases` entry 2" in wait_for(lambda: deployed.blocklist()["error"], pause=0.2)

@@ -6,18 +6,18 @@ from importlib.resources import files
 from typing import TypeVar
 
 from starlette.applications import Starlette
-from starlette.exceptions import HTTPException
-from starlette.middleware import Middleware
-from starlette.middleware.cors import CORSMiddleware
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from deployments.cluster.status import BlocklistStatus, ReplicaStatus
 from deployments.messages import Job
 from deployments.tokenizer.errors import ApiError
+from deployments.tokenizer.guarding import Checkers
+from deployments.tokenizer.http.access import Endpoint, app_of, id_of, keyed_routes
 from deployments.tokenizer.http.body import Body, F
 from deployments.tokenizer.http.chat import ChatWriter, chat_job
+from deployments.tokenizer.http.check import check
 from deployments.tokenizer.http.completions import CompletionWriter, completion_job
 from deployments.tokenizer.http.fields import Decoding, DetokenizeFields, GenerateFields, TokenizeFields
 from deployments.tokenizer.http.generate import GenerateWriter, generate_job
@@ -27,22 +27,19 @@ from deployments.tokenizer.http.openai_responses.fields import ResponsesFields
 from deployments.tokenizer.http.openai_responses.request import responses_job
 from deployments.tokenizer.http.openai_responses.store import ItemStore
 from deployments.tokenizer.http.openai_responses.writer import ResponsesWriter
-from deployments.tokenizer.http.responses import Writer, as_api_error, error_response, respond
+from deployments.tokenizer.http.responses import Writer, respond
 from deployments.tokenizer.http.schema import openapi
 from deployments.tokenizer.http.shapes import Health
 from deployments.tokenizer.http.tokens import detokenize, tokenize
 from deployments.tokenizer.jobs import Translator
 from deployments.tokenizer.keys import Keys
-from deployments.tokenizer.relay import Observer, Relay
+from deployments.tokenizer.relay import Relay
 from deployments.tokenizer.retries import unavailable
 from deployments.tokenizer.transcript import Transcript
 
-Endpoint = Callable[[Request], Awaitable[Response]]
 Plan = tuple[Job, Callable[[Transcript], Writer]]
 ReadStatus = Callable[[], Awaitable[tuple[BlocklistStatus | None, list[ReplicaStatus]]]]
 D = TypeVar("D", bound=Decoding)
-
-LONGEST_REQUEST_ID = 200  # Ray's proxy gives each request one, unless its client has.
 
 PLAYGROUND_MODULES = ("playground", "page", "request", "schema", "hints", "server", "card", "replies", "storage")
 PLAYGROUND = {
@@ -64,8 +61,7 @@ def build_app(translator: Translator, relay: Relay, read_status: ReadStatus, key
         async def endpoint(request: Request) -> Response:
             fields = await (body := await Body.of(request)).parse(kind)
             job, writer = await body.run(lambda: plan(fields, request.state.tenant), has_schemas=fields.needs_a_grammar)
-            request_id = request.headers.get("x-request-id", "")[:LONGEST_REQUEST_ID]
-            transcript = Transcript(job, request_id)
+            transcript = Transcript(job, id_of(request))
             return await respond(writer(transcript), relay.follow(transcript))
 
         return endpoint
@@ -95,11 +91,12 @@ def build_app(translator: Translator, relay: Relay, read_status: ReadStatus, key
         translator.check_model(request.path_params["name"])
         return JSONResponse(model_card(translator))
 
-    guarded = {
+    guarded: dict[tuple[str, str], Endpoint] = {
         ("POST", "/generate"): generating(GenerateFields, partial(_plan_generate, translator)),
         ("POST", "/v1/completions"): generating(CompletionFields, partial(_plan_completion, translator)),
         ("POST", "/v1/chat/completions"): generating(ChatFields, partial(_plan_chat, translator)),
         ("POST", "/v1/responses"): generating(ResponsesFields, plan_response),
+        ("POST", "/check"): partial(check, Checkers(translator.rules, relay.auditor, relay.observer)),
         ("POST", "/tokenize"): answering(TokenizeFields, tokenize),
         ("POST", "/detokenize"): answering(DetokenizeFields, detokenize),
         ("GET", "/v1/models"): _fixed(lambda: JSONResponse({"object": "list", "data": [model_card(translator)]})),
@@ -107,17 +104,10 @@ def build_app(translator: Translator, relay: Relay, read_status: ReadStatus, key
         ("GET", "/info"): describe,
         ("GET", "/openapi.json"): _fixed(lambda: JSONResponse(schema())),
     }
-    routes = [
-        Route(path, _guard(endpoint, keys, relay.observer), methods=[method])
-        for (method, path), endpoint in guarded.items()
-    ]
+    routes = keyed_routes(guarded, keys, relay.observer)
     routes.append(Route("/health", is_healthy))
     routes += [Route(path, _fixed(partial(_playground_file, *file))) for path, file in PLAYGROUND.items()]
-    return Starlette(
-        routes=routes,
-        middleware=_cors(translator.settings.cors_origin),
-        exception_handlers={ApiError: _on_error, HTTPException: _on_error},
-    )
+    return app_of(routes, translator.settings.cors_origin, "is not a route; /openapi.json lists them")
 
 
 def _plan_generate(translator: Translator, fields: GenerateFields, tenant: str | None) -> Plan:
@@ -132,35 +122,6 @@ def _plan_chat(translator: Translator, fields: ChatFields, tenant: str | None) -
     return chat_job(translator, fields, tenant), partial(ChatWriter, translator, fields)
 
 
-def _cors(origins: tuple[str, ...]) -> list[Middleware]:
-    cors = Middleware(
-        CORSMiddleware,
-        allow_origins=origins,
-        allow_methods=["GET", "POST"],
-        allow_headers=["*"],
-        allow_private_network=True,
-        expose_headers=["Retry-After", "X-Request-Id"],
-    )
-    return [cors] if origins else []
-
-
-def _guard(endpoint: Endpoint, keys: Keys, observer: Observer) -> Endpoint:
-    async def guarded(request: Request) -> Response:
-        try:
-            request.state.tenant = keys.tenant_of(request.headers.get("authorization", ""))
-        except ApiError:
-            observer.unauthorized()
-            raise
-        try:
-            return await endpoint(request)
-        except ClientDisconnect:
-            raise ApiError(400, "the client left before its body had arrived") from None
-        except Exception as error:
-            raise as_api_error(error) from None
-
-    return guarded
-
-
 def _fixed(make: Callable[[], Response]) -> Endpoint:
     async def endpoint(_: Request) -> Response:
         return make()
@@ -171,12 +132,3 @@ def _fixed(make: Callable[[], Response]) -> Endpoint:
 def _playground_file(name: str, media_type: str) -> Response:
     content = files("deployments.tokenizer.http").joinpath("playground", name).read_bytes()
     return Response(content, headers=PLAYGROUND_HEADERS, media_type=media_type)
-
-
-async def _on_error(request: Request, error: Exception) -> Response:
-    if not isinstance(error, HTTPException):
-        return error_response(as_api_error(error))
-    problem = f"{request.method} {request.url.path:.200} is not a route; /openapi.json lists them"
-    response = error_response(ApiError(error.status_code, problem, code="unknown_route"))
-    response.headers.update(error.headers or {})
-    return response

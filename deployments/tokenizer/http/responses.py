@@ -13,6 +13,7 @@ from typing import Protocol, Self
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from decoding.matching.patterns import SlowPatternError
 from decoding.state import Delta
 from deployments.tokenizer.errors import ApiError
 from deployments.tokenizer.relay import Deltas
@@ -124,6 +125,8 @@ def error_response(error: ApiError) -> Response:
 def as_api_error(error: Exception) -> ApiError:
     if isinstance(error, ApiError):
         return error
+    if isinstance(error, SlowPatternError):
+        return ApiError(503, "a pattern of the operator's policy took too long on this text", code="failed")
     # Without the exception's own text, which could quote a prompt.
     logger.error(
         "A request failed with %s\n%s", type(error).__name__, "".join(traceback.format_tb(error.__traceback__))

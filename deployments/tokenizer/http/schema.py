@@ -8,7 +8,7 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema
 
 from deployments.tokenizer.http import shapes
-from deployments.tokenizer.http.fields import Decoding, DetokenizeFields, GenerateFields, TokenizeFields
+from deployments.tokenizer.http.fields import CheckFields, Decoding, DetokenizeFields, GenerateFields, TokenizeFields
 from deployments.tokenizer.http.info import Info
 from deployments.tokenizer.http.openai_fields import ChatFields, CompletionFields
 from deployments.tokenizer.http.openai_responses.fields import ResponsesFields
@@ -38,6 +38,7 @@ OPERATIONS = [
     Operation("/v1/chat/completions", "Answer a chat, in OpenAI's shape", shapes.ChatCompletion, ChatFields),
     Operation("/v1/responses", "Answer a chat, in the shape of OpenAI's Responses", Response, ResponsesFields),
     Operation("/v1/models", "List the served model", shapes.ModelList),
+    Operation("/check", "Apply the rules to a text", shapes.Checked, CheckFields),
     Operation("/tokenize", "Text to token ids", shapes.Tokenized, TokenizeFields),
     Operation("/detokenize", "Token ids to text", shapes.Detokenized, DetokenizeFields),
     Operation("/info", "The model, the limits and the blocklist's state", Info),

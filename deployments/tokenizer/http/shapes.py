@@ -200,6 +200,27 @@ class ModelList(TypedDict):
     data: list[ModelCard]
 
 
+class TextHit(TypedDict):
+    at: int
+    rule: str
+    action: Action
+    entry: NotRequired[str]
+    label: NotRequired[str]
+    part: NotRequired[Literal["input", "reasoning", "arguments"]]
+
+
+class TextHits(TypedDict):
+    version: str
+    hits: list[TextHit]
+
+
+class Checked(TypedDict):
+    text: str
+    stopped: bool
+    message: NotRequired[str]  # of a `stop` rule, where it cannot stand in the text
+    blocklist: TextHits
+
+
 class Tokenized(TypedDict):
     tokens: list[int]
     pieces: list[str]

@@ -77,6 +77,7 @@ def test_a_requests_fields_come_after_the_policy_and_have_no_limit_on_their_size
     result = Guard(policy, blocked_phrases=phrases, private_values={"NAME": "Ana"}).check("Ana, a@example.org, Paris")
     assert result.text == "[NAME], [redacted], [redacted]"
     assert [hit.get("entry") or hit.get("label") for hit in result.hits] == ["NAME", None, "Paris"]
+    assert Guard(blocked_phrases=["Paris"]).check("To Paris", part="input").text == "To [redacted]"
 
 
 @pytest.mark.parametrize(
