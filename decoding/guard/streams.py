@@ -19,16 +19,12 @@ class Stream:
     """Gives nothing more once a rule has stopped it."""
 
     def __init__(self, guard: Guard) -> None:
-        self._guard, self.is_stopped = guard, False
+        self._guard, self.is_stopped, self._is_paused = guard, False, False
         self._half = ""  # of a character, which JSON lets a chunk end with
         self._ahead = ""  # shown at a pause, though the guard still holds it
 
-    @property
-    def is_holding(self) -> bool:
-        return len(self._guard.unsent) + len(self._half) > len(self._ahead)
-
     def feed(self, text: str) -> Release:
-        text, self._half = self._half + text, ""
+        text, self._half, self._is_paused = self._half + text, "", False
         if not text.isascii() and _SURROGATE.search(text):
             if "\ud800" <= text[-1] < "\udc00":
                 text, self._half = text[:-1], text[-1]
@@ -46,15 +42,20 @@ class Stream:
     def whole(self, text: str, is_cut: bool = False, stops: Sequence[str] = ()) -> Release:
         return joined([self.feed(text), self.finish(is_cut, stops)])
 
-    def pause(self) -> str:
-        """The writer has turned to another text. If only the plain end of a sentence is held, it is shown now."""
-        held = self._guard.unsent
-        if not self.is_holding or held[-1:].isalpha() or not _PLAIN_WORDS.fullmatch(held):
-            return ""
-        if copy(self._guard).finish() != Release(held):
-            return ""
+    def pause(self) -> Release:
+        """The writer has turned to another text, and may come back. The plain end of a sentence is shown now.
+
+        A `stop` rule's match at the end counts now too, so that the other text is not sent.
+        """
+        held, was_paused, self._is_paused = self._guard.unsent, self._is_paused, True
+        if was_paused or not held:
+            return Release()
+        if (ending := copy(self._guard).finish()).is_stopped:
+            return self.finish()
+        if ending != Release(held) or held[-1].isalpha() or not _PLAIN_WORDS.fullmatch(held):
+            return Release()
         shown, self._ahead = held[len(self._ahead) :], held
-        return shown
+        return Release(shown)
 
     def go_on_with(self, guard: Guard) -> None:
         """For a change of rules in the middle of the text."""

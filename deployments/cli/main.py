@@ -14,6 +14,7 @@ from model.errors import ModelError
 # Each names a module here with `add_arguments(parser)` and `run(arguments) -> exit status`.
 COMMANDS = {
     "serve": "serve a model on a private one-machine Ray",
+    "proxy": "guard the text of another OpenAI-compatible API",
     "check": "show a blocklist or a policy as it is read, or try it on a text",
     "audit": "sum up audit logs by rule, tenant and day",
     "train": "train a character model on a text file",

@@ -2,11 +2,13 @@
 
 from dataclasses import fields, replace
 
+from ray.serve import metrics as instruments
 from ray.serve.metrics import Counter, Gauge
 
 from deployments.cluster.process import count
 from deployments.cluster.status import ReplicaStatus, UpstreamStatus
 from deployments.model.engine.loop import Totals
+from deployments.policy.metrics import PolicyMetrics
 
 
 class ReplicaMetrics:
@@ -24,8 +26,7 @@ class ReplicaMetrics:
         self._running = Gauge("bridle_running", "Prompts in the batch.")
         self._waiting = Gauge("bridle_waiting", "Prompts that wait in the replica for a row or for pages.")
         self._kv_use = Gauge("bridle_kv_cache_use", "The share of the KV cache's pages that requests hold.")
-        self._version = Gauge("bridle_blocklist_version", "1 for the version in force.", ("version",))
-        self._load_error = Gauge("bridle_blocklist_load_error", "1 while a source of the list cannot be loaded.")
+        self._policy = PolicyMetrics(instruments)
         self._upstream_up = Gauge("bridle_upstream_up", "1 while an upstream engine can be used.", ("url",))
         self._upstream_totals = {
             "requests": Counter("bridle_upstream_requests", "Requests for tokens sent to an engine.", ("url",)),
@@ -33,7 +34,6 @@ class ReplicaMetrics:
         }
         self._reported = Totals()
         self._reported_upstreams: dict[str, UpstreamStatus] = {}
-        self._reported_version: str | None = None
 
     def report(self, status: ReplicaStatus, totals: Totals) -> None:
         for field in fields(totals):
@@ -48,8 +48,5 @@ class ReplicaMetrics:
                 before = getattr(self._reported_upstreams.get(upstream.url), name, 0)
                 count(counter, getattr(upstream, name) - before, url=upstream.url)
             self._reported_upstreams[upstream.url] = upstream
-        self._load_error.set(int(status.blocklist.error is not None))
-        if self._reported_version not in (None, status.blocklist.version):
-            self._version.set(0, {"version": str(self._reported_version)})
-        self._version.set(1, {"version": status.blocklist.version})
-        self._reported, self._reported_version = replace(totals), status.blocklist.version
+        self._policy.report(status.blocklist.version, status.blocklist.error)
+        self._reported = replace(totals)

@@ -56,6 +56,11 @@ class GuardedRequest:
     def guard(self, part: PartName, tool: str = "", in_json: bool = False, lead: str = "") -> Guard:
         return self._shared.searches.guard(self.current_rules(), part, tool, in_json, lead=lead)
 
+    def is_clean(self, text: str) -> bool:
+        """Whether no rule would hide any of it, in any part of a reply."""
+        rules = (rule for rule in self.rules if rule.action != "report" and rule.parts != ("input",))
+        return not any(self._shared.searches[rule.blocklist].matches(text) for rule in rules)
+
     def note(self, hit: Hit, shown: Callable[[], str], **place: int) -> None:
         """`shown` gives the text that holds the hit, once the request has ended."""
         self.hits.append(place | hit.as_json())

@@ -19,7 +19,7 @@ class Screen:
 
     def __init__(self, rules: TextPolicy, tenant: str | None) -> None:
         self.tenant, self._policy, self._check = tenant, rules.policy, rules.check_input
-        self._applies = bool(self._policy.rules_for(tenant, parts=["input"]))
+        self.applies = bool(self._policy.rules_for(tenant, parts=["input"]))
         self._hits: list[InputHit] = []
         self._stopped: dict[int, str] = {}
 
@@ -31,14 +31,14 @@ class Screen:
         return Screened(tuple(self._hits), self._stopped, self._policy.digest, stops_calls, protects)
 
     def prompts(self, prompts: Sequence[str | list[int]]) -> list[str | list[int]]:
-        if not self._applies:
+        if not self.applies:
             return list(prompts)
         if len(texts := [each for each in prompts if isinstance(each, str)]) < len(prompts):
             raise bad_field("prompt", "this server's policy has rules on input, which read text; send no token ids")
-        return [self._text(text, task, None, is_new=True) for task, text in enumerate(texts)]
+        return [self.text(text, task, None, is_new=True) for task, text in enumerate(texts)]
 
     def messages(self, messages: Sequence[Message]) -> list[Message]:
-        if not self._applies:
+        if not self.applies:
             return list(messages)
         first = first_new([each.role for each in messages])
         return [each if each.is_system else self._message(each, at, at >= first) for at, each in enumerate(messages)]
@@ -46,14 +46,14 @@ class Screen:
     def _message(self, message: Message, index: int, is_new: bool) -> Message:
         texts = {"content": message.text, "name": message.name}
         texts["reasoning_content"] = message.reasoning_content or message.reasoning
-        changes = {key: text and self._text(text, 0, index, is_new) for key, text in texts.items()}
+        changes = {key: text and self.text(text, 0, index, is_new) for key, text in texts.items()}
         calls = []
         for call in message.tool_calls:
-            arguments = self._text(call.function.arguments, 0, index, is_new, call.function.name)
+            arguments = self.text(call.function.arguments, 0, index, is_new, call.function.name)
             calls.append(_with(call, function=_with(call.function, arguments=arguments)))
         return _with(message, **changes, refusal="", reasoning=None, tool_calls=calls)
 
-    def _text(self, text: str, task: int, message: int | None, is_new: bool, tool: str | None = None) -> str:
+    def text(self, text: str, task: int, message: int | None, is_new: bool, tool: str | None = None) -> str:
         try:
             shown, hits, is_stopped = self._check(self._policy, self.tenant, text, is_new, tool)
         except SlowPatternError:

@@ -1,5 +1,6 @@
 import re
 from pathlib import Path
+from pkgutil import resolve_name
 
 import pytest
 import yaml
@@ -9,6 +10,7 @@ from ray.serve.schema import DeploymentSchema, RayActorOptionsSchema, ServeAppli
 
 from deployments.cli.private_ray import FAST, FIRM
 from deployments.graph import build
+from deployments.proxy.settings import ProxySettings
 from deployments.settings import Settings
 from model.checkpoint import Checkpoint
 from model.device import choose_device
@@ -38,6 +40,15 @@ def test_ray_knows_every_key_of_the_config():
         parts.append((deployment["ray_actor_options"], RayActorOptionsSchema))
     assert not [key for given, schema in parts for key in given if key not in schema.model_fields]
     assert [deployment["name"] for deployment in APPLICATION["deployments"]] == ["tokenizer", "model", "sampler"]
+
+
+def test_the_proxys_config_builds_and_ray_knows_its_keys():
+    config = ServeDeploySchema.model_validate(given := yaml.safe_load((ROOT / "deploy/proxy.yaml").read_text()))
+    (application,), (deployment,) = config.applications, given["applications"][0]["deployments"]
+    built = resolve_name(application.import_path)(ProxySettings(**application.args))
+    assert built._bound_deployment.name == deployment["name"]
+    assert deployment.keys() <= DeploymentSchema.model_fields.keys()
+    assert deployment["autoscaling_config"].keys() <= AutoscalingConfig.model_fields.keys()
 
 
 def test_the_config_serves_as_the_command_does():

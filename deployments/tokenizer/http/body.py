@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from difflib import get_close_matches
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
@@ -58,13 +58,16 @@ class Body:
         self._data, self._tenant = data, tenant
 
     @classmethod
-    async def of(cls, request: Request) -> "Body":
+    async def of(cls, request: Request, most: int = LARGEST_BODY) -> "Body":
         data = bytearray()
-        _check_size(request.headers.get("content-length", ""))
+        _check_size(request.headers.get("content-length", ""), most)
         async for chunk in request.stream():
             data += chunk
-            _check_size(str(len(data)))
+            _check_size(str(len(data)), most)
         return cls(data, request.state.tenant)
+
+    def as_object(self) -> dict[str, Any]:
+        return _as_object(self._data)
 
     async def parse(self, kind: type[F]) -> F:
         return await self.run(lambda: validate(self._data, kind))
@@ -80,6 +83,10 @@ class Body:
 
 
 def validate(body: bytes | bytearray, kind: type[F]) -> F:
+    return validated(_as_object(body), kind)
+
+
+def _as_object(body: bytes | bytearray) -> dict[str, Any]:
     try:
         text = body.decode(json.detect_encoding(body), "surrogatepass")
         check_json_size(text)
@@ -90,7 +97,7 @@ def validate(body: bytes | bytearray, kind: type[F]) -> F:
         raise ApiError(400, f"the body is not valid JSON: {error}", code="invalid_json") from None
     if not isinstance(given, dict):
         raise ApiError(400, "the body must be a JSON object of fields", code="invalid_json")
-    return validated(given, kind)
+    return given
 
 
 def validated(given: object, kind: type[F]) -> F:
@@ -100,9 +107,9 @@ def validated(given: object, kind: type[F]) -> F:
         raise _explain(error.errors(include_url=False, include_input=False)[0], kind) from None
 
 
-def _check_size(size: str) -> None:
-    if size.isdecimal() and int(size) > LARGEST_BODY:
-        raise ApiError(413, f"the body is over {LARGEST_BODY // 2**20} MiB", code="body_too_large")
+def _check_size(size: str, most: int) -> None:
+    if size.isdecimal() and int(size) > most:
+        raise ApiError(413, f"the body is over {most // 2**20} MiB", code="body_too_large")
 
 
 def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:

@@ -61,7 +61,7 @@ class EventStream(Response):
         self._writer, self._stream = writer, stream
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with aclosing(self._stream) as stream, _Connection(send) as connection:
+        async with aclosing(self._stream) as stream, Connection(send) as connection:
             try:
                 await anext(stream)
                 await connection.write(b"")
@@ -79,14 +79,14 @@ class EventStream(Response):
         return (event for index, delta in deltas for event in self._writer.events(index, delta))
 
     async def _frames(self, make: Callable[[], Iterable[object]]) -> bytes:
-        return await _encode(self._writer, make, _frame, STREAM_JSON)
+        return await _encode(self._writer, make, frame, STREAM_JSON)
 
 
-class _Connection:
+class Connection:
     """Writes a comment whenever a stream has been silent for long, so that no proxy takes it for dead."""
 
     def __init__(self, send: Send) -> None:
-        self.has_begun = False
+        self.has_begun, self.headers = False, list(STREAM_HEADERS)
         self._send, self._lock, self._last = send, asyncio.Lock(), time.monotonic()
 
     async def __aenter__(self) -> Self:
@@ -105,7 +105,7 @@ class _Connection:
             self._last = time.monotonic()
             if not self.has_begun:
                 self.has_begun = True
-                await self._send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
+                await self._send({"type": "http.response.start", "status": 200, "headers": self.headers})
             if body:
                 await self._send({"type": "http.response.body", "body": body, "more_body": True})
 
@@ -134,7 +134,7 @@ def as_api_error(error: Exception) -> ApiError:
     return ApiError(500, "the server failed on this request; its log has the cause", code="internal_error")
 
 
-def _frame(event: object, data: str) -> str:
+def frame(event: object, data: str) -> str:
     """The Responses API names each event after its type."""
     name = event.get("type") if isinstance(event, dict) else None
     return f"event: {name}\ndata: {data}\n\n" if name else f"data: {data}\n\n"

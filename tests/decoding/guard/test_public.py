@@ -194,5 +194,5 @@ def test_a_text_that_was_cut_gives_no_match_away(text, ending, expected):
 )
 def test_a_pause_shows_only_the_plain_end_of_a_sentence(before, early, after, expected):
     each = stream()
-    pieces = [each.feed(before).text, each.pause(), each.pause(), each.feed(after).text, each.finish().text]
+    pieces = [it.text for it in (each.feed(before), each.pause(), each.pause(), each.feed(after), each.finish())]
     assert (pieces[1], "".join(pieces)) == (early, expected)

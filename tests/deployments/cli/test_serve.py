@@ -52,6 +52,21 @@ def test_a_mistake_in_serve_gets_one_line(tmp_path, monkeypatch, capsys, argumen
     assert cause in complaint(["serve", "--port", str(free_port()), *arguments], capsys)
 
 
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ([], "required: URL"),
+        (["localhost:11434"], "URL is not usable: the API's URL begins with http://"),
+        (["https://me:hunter2@127.0.0.1/v1"], "URL is not usable: the API's URL may hold no password"),
+        (["http://127.0.0.1:9/v1", "--policy", "missing.yaml"], "missing.yaml"),
+        (["http://127.0.0.1:9/v1", "--audit-context"], "--audit-context adds to"),
+        (["http://127.0.0.1:9/v1", "--precision", "int8"], "unrecognized arguments"),
+    ],
+)
+def test_a_mistake_in_proxy_gets_one_line(capsys, arguments, cause):
+    assert cause in complaint(["proxy", "--port", str(free_port()), *arguments], capsys)
+
+
 @pytest.fixture
 def starts(monkeypatch, tmp_path):
     """`ray.init` raises each of the errors in the list, and then starts. Gives the agent's port at each start."""

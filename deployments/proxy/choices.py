@@ -1,0 +1,251 @@
+"""Guards the replies of `/chat/completions` and `/completions`. A whole choice is read as a stream of one chunk."""
+
+import json
+import re
+import secrets
+import time
+from functools import lru_cache
+from typing import Any
+
+from decoding.guard.scanner import message_after
+from decoding.matching.spans import PartName
+from deployments.proxy.api import ApiFailure, cut_short
+from deployments.proxy.reply import Reply, Stop, Text
+from deployments.proxy.strings import Json, Path, Slot, object_at, objects_in, slots
+from deployments.tokenizer.errors import ApiError
+
+WHOLE_ENDINGS = ("stop", "eos", "tool_calls", "function_call")
+CALL_KEYS = ("tool_calls", "function_call")
+ORDER: dict[PartName, int] = {"reasoning": 0, "content": 1, "arguments": 2}
+_NEVER_IN_PIECES = ("annotations", "citations", "content_filter_results", "stop_reason", "matched_stop")
+_REASONING = re.compile("reasoning|thinking|thought")
+
+
+class Choices:
+    def __init__(self, reply: Reply, is_chat: bool) -> None:
+        self._reply, self._is_chat = reply, is_chat
+        self._choices: dict[int, _Choice] = {}
+
+    @property
+    def is_over(self) -> bool:
+        """Whether the API is still writing, though only for choices that a rule has stopped."""
+        choices = self._choices.values()
+        is_needless = len(choices) >= self._reply.choices and all(each.has_ended for each in choices)
+        return is_needless and any(each.is_abandoned for each in choices)
+
+    @property
+    def has_tokens(self) -> bool:
+        return any(each.tokens for each in self._choices.values())
+
+    def whole(self, body: Json) -> Json:
+        self._reply.note_head(body)
+        given = objects_in(body.get("choices"))
+        is_cut = any(each.get("finish_reason") not in WHOLE_ENDINGS for each in given)
+        choices = [self._choice(each, at, "message").take(each)[0] for at, each in enumerate(given)]
+        rest = self._reply.guard_rest(body | {"choices": None}, is_cut=is_cut)
+        return rest | {"choices": choices, "blocklist": self._reply.blocklist}
+
+    def events(self, chunk: Json) -> list[Json]:
+        self._reply.note_head(chunk)
+        given = objects_in(chunk.get("choices"))
+        head = self._reply.guard_rest(chunk | {"choices": None}, is_a_chunk=True)
+        if chunk.get("error"):
+            raise ApiFailure(head | {"choices": []})
+        sent = [each for at, choice in enumerate(given) for each in self._choice(choice, at, "delta").take(choice)]
+        usage = head.get("usage")
+        chunks: list[Json] = [head | ({"usage": None} if usage else {}) | {"choices": [each]} for each in sent[:-1]]
+        if sent or usage or not given:
+            chunks.append(head | {"choices": sent[-1:]})
+        for each in chunks:
+            if any(choice.get("finish_reason") for choice in each["choices"]) or (usage and not each["choices"]):
+                each["blocklist"] = self._reply.blocklist
+        return chunks
+
+    def end(self) -> None:
+        if not self._choices or not all(each.has_ended for each in self._choices.values()):
+            raise cut_short()
+
+    def failure(self, error: ApiError) -> list[Json]:
+        return [error.body]
+
+    def refused(self, message: str, is_a_stream: bool) -> list[Json]:
+        reply, choices = self._reply, []
+        for index in range(reply.choices):
+            choice: Json = {"index": index, "logprobs": None, "finish_reason": "content_filter"}
+            choices.append(choice)
+            fields = {"role": "assistant", "content": ""} | {_message_key(reply, self._is_chat): message}
+            choice |= {"delta" if is_a_stream else "message": fields} if self._is_chat else {"text": message}
+        kind = f"chat.completion{'.chunk' * is_a_stream}" if self._is_chat else "text_completion"
+        head = {"id": f"bridle-{secrets.token_hex(12)}", "object": kind, "created": int(time.time())}
+        usage = {"prompt_tokens": 0, "completion_tokens": 0, "total_tokens": 0}
+        reply.note_head(head)
+        return [
+            head | {"model": reply.sent.get("model"), "choices": choices, "usage": usage, "blocklist": reply.blocklist}
+        ]
+
+    def _choice(self, choice: Json, position: int, holder: str) -> "_Choice":
+        index = choice["index"] if isinstance(choice.get("index"), int) else position
+        if index not in self._choices or holder == "message":
+            self._choices[index] = _Choice(self._reply, index, holder if self._is_chat else None, holder == "message")
+        return self._choices[index]
+
+
+class _Choice:
+    def __init__(self, reply: Reply, index: int, holder: str | None, is_whole: bool) -> None:
+        """`holder` is the key of the message. A completion has none."""
+        self._reply, self._index, self._holder, self._is_whole = reply, index, holder, is_whole
+        self._answer: Path = (holder, "content") if holder else ("text",)
+        self._open: dict[Path, tuple[Text, Slot]] = {}
+        self._texts: list[Text] = []
+        self._names: dict[Path, str] = {}  # of the tools that are being called
+        self._waiting: list[Json] = []  # guarded, but a `stop` rule may yet take them back
+        self.tokens: Json = {}  # They wait for the end, since only then is it known that nothing was hidden.
+        self.has_ended = self.is_abandoned = False
+
+    def take(self, choice: Json) -> list[Json]:
+        """Edits one chunk's choice, and returns what can be sent now."""
+        found, reason = list(slots(choice)), choice.get("finish_reason")
+        if reason == "error":
+            raise cut_short()
+        if self.has_ended:
+            return []
+        for slot in (each for each in found if each.has_tokens):
+            if len(slot.path) == 1:
+                self.tokens[slot.key] = _merged(self.tokens.get(slot.key), choice[slot.key])
+            slot.holder[slot.key] = None
+        found = sorted((each for each in found if not each.has_tokens), key=lambda each: ORDER[_part(each.path)])
+        pieces = [*self._read(found, reason), choice]
+        stop = next((text.stop for text in self._texts if text.stop), None)
+        if not (stop or reason or self._is_whole):
+            return self._hold_back(pieces)
+        self.has_ended, self.is_abandoned = True, not reason
+        pieces = self._waiting + pieces
+        if stop:
+            return self._stopped(pieces, stop)
+        is_unchanged = all(text.shown == text.source for text in self._texts)
+        for slot in slots(self.tokens):
+            self._reply.guard_tokens(slot, is_unchanged)
+        choice |= self.tokens
+        self.tokens = {}
+        return pieces
+
+    def _read(self, found: list[Slot], reason: object) -> list[Json]:
+        """Returns pieces with the ends of the texts that this chunk leaves, which go before it."""
+        for slot in found:
+            if slot.key == "name" and self._names.get(slot.path[:-1]) != slot.text:
+                self._names[slot.path[:-1]] = self._names.get(slot.path[:-1], "") + slot.text
+        found = [each for each in found if not (each.key == "name" and each.text in self._reply.tools)]
+        here, is_last = {each.path: each for each in found}, bool(reason) or self._is_whole
+        latest = max((ORDER[_part(path)] for path in here or self._open if path[-1] != "stop_reason"), default=0)
+
+        def finish(text: Text) -> str:
+            is_at_the_end = is_last and ORDER[text.part] >= latest
+            return text.finish(is_at_the_end and reason not in (None, *WHOLE_ENDINGS), is_at_the_end)
+
+        ends, stopped_at = [], len(ORDER)
+        for path, (text, slot) in list(self._open.items()):
+            is_named = slot.key == "name" and (*path[:-1], "arguments") in here
+            if path in here or not (is_last or is_named or ORDER[text.part] < latest):
+                continue
+            if end := finish(self._open.pop(path)[0]) if is_last or is_named else text.pause():
+                ends.append(self._piece(slot.alone(end)))
+            stopped_at = min(stopped_at, ORDER[text.part]) if text.stop else stopped_at
+        for slot in found:
+            if ORDER[_part(slot.path)] > stopped_at:
+                slot.put("")
+                continue
+            text = self._text(slot)
+            shown = text.feed(slot.text)
+            if is_last or self._is_complete(slot, text):
+                shown += finish(self._open.pop(slot.path)[0])
+            slot.put(shown)
+            stopped_at = ORDER[text.part] if text.stop else stopped_at
+        return ends
+
+    def _text(self, slot: Slot) -> Text:
+        path, part = slot.path, _part(slot.path)
+        if path in self._open:
+            return self._open[path][0]
+        call = None
+        if part == "arguments":
+            calls = list(dict.fromkeys([*self._names, path[:-1]]))
+            call = calls.index(path[:-1])
+        tool = self._names.get(path[:-1], "") if slot.key != "name" else ""
+        text = Text(self._reply, part, tool, self._index, "answer" if part == "content" else slot.key == "name", call)
+        self._open[path] = text, slot
+        self._texts.append(text)
+        return text
+
+    def _is_complete(self, slot: Slot, text: Text) -> bool:
+        """Whether no later chunk will go on with this string."""
+        if not slot.is_a_string_field or any(step in _NEVER_IN_PIECES for step in slot.path):
+            return True
+        if slot.key == "name":
+            return bool(slot.holder.get("arguments"))
+        if slot.key != "arguments" or not slot.text.rstrip().endswith("}"):
+            return False
+        try:
+            json.loads(text.source)
+        except (ValueError, RecursionError):
+            return False
+        self._names[slot.path[:-1]] = ""  # Some APIs give every call the same index.
+        return True
+
+    def _piece(self, fields: Json) -> Json:
+        empty: Json = {self._holder: {}} if self._holder else {"text": ""}
+        return {"index": self._index, **empty, "logprobs": None, "finish_reason": None} | fields
+
+    def _hold_back(self, pieces: list[Json]) -> list[Json]:
+        if self._reply.holds_all:
+            self._waiting += pieces
+            return []
+        for piece in pieces if self._reply.holds_calls else ():
+            if calls := self._take_calls(piece):
+                self._waiting.append(self._piece({"delta": calls}))
+        return pieces
+
+    def _take_calls(self, piece: Json) -> Json:
+        message = object_at(piece, self._holder or "")
+        return {key: message.pop(key) for key in CALL_KEYS if message.get(key)}
+
+    def _stopped(self, pieces: list[Json], stop: Stop) -> list[Json]:
+        self._reply.is_stopped, self.tokens = True, {}
+        shown = "".join(text.shown for text in self._texts[::-1] if text.part == "content")
+        if stop.takes_reply:
+            shown, pieces = (
+                "",
+                [self._piece({self._holder: {"role": "assistant", "content": ""}} if self._holder else {})],
+            )
+        for piece in pieces:
+            self._take_calls(piece)
+        last, key = pieces[-1], _message_key(self._reply, bool(self._holder))
+        last["finish_reason"] = "content_filter"
+        if self._holder:
+            last[self._holder] = last = object_at(last, self._holder)
+        message = stop.message if key == "refusal" else message_after(shown, stop.message)
+        if isinstance(last.get(key), list):
+            last[key].append({"type": "text", "text": message})
+        else:
+            last[key] = f"{last.get(key) or ''}{message}"
+        return pieces
+
+
+@lru_cache(1024)
+def _part(path: Path) -> PartName:
+    if any(step in CALL_KEYS for step in path):
+        return "arguments"
+    return "reasoning" if any(_REASONING.search(str(step)) for step in path) else "content"
+
+
+def _message_key(reply: Reply, is_chat: bool) -> str:
+    """A rule's message would break a reply that must be JSON."""
+    return "refusal" if reply.is_json else "content" if is_chat else "text"
+
+
+def _merged(earlier: Any, later: Any) -> Any:
+    if isinstance(earlier, dict) and isinstance(later, dict):
+        return earlier | {key: _merged(earlier.get(key), value) for key, value in later.items()}
+    if isinstance(earlier, list) and isinstance(later, list):
+        earlier += later
+        return earlier
+    return earlier if later is None else later
