@@ -89,7 +89,7 @@ class Server:
         url, self.is_misfit = self.connection.url, False
         try:
             with self.connection.reading():
-                adapter = await self._checked_adapter(with_sample)
+                adapter = await self._checked_patiently(with_sample)
             self.adapter, self.error = adapter, None
             return
         except TimeoutError:
@@ -106,6 +106,16 @@ class Server:
             elif self.is_misfit:
                 self.error += "; give the address of llama-server or vLLM itself"
         self.adapter = None
+
+    async def _checked_patiently(self, with_sample: bool) -> Adapter:
+        """On a busy machine a sound engine can miss one check, and giving it up would fail every queued request."""
+        try:
+            return await self._checked_adapter(with_sample)
+        except (TimeoutError, EngineError) as error:
+            if not self.adapter or (isinstance(error, EngineError) and error.status is not None):
+                raise
+        self._may_have_restarted = True
+        return await self._checked_adapter(with_sample)
 
     async def _checked_adapter(self, with_sample: bool) -> Adapter:
         async with asyncio.timeout(ANSWER_SECONDS):

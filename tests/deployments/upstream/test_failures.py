@@ -85,6 +85,22 @@ def test_an_engine_that_is_swapped_between_two_polls_is_noticed(upstream):
     assert not served.double.requests
 
 
+def test_one_missed_check_fails_no_request(upstream, monkeypatch):
+    monkeypatch.setattr(server, "POLL_SECONDS", 60)
+    served, misses = upstream(), [TimeoutError()]
+    connection = served.model.pool.servers[0].connection
+    ask = connection.ask
+
+    async def miss_once(*arguments):
+        if misses:
+            raise misses.pop()
+        return await ask(*arguments)
+
+    connection.ask = miss_once
+    assert served.generate("A")["text"] == " blue moon."
+    assert not misses
+
+
 def test_a_stream_that_hangs_or_fails_is_begun_again(upstream, monkeypatch):
     monkeypatch.setattr(line, "MOST_SILENT_SECONDS", 0.05)
     served, faults = upstream(), {10: "hang", 20: "error"}
