@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 import httpx
+import yaml
 
 from benchmarks.workload import FIELDS, rare_phrases, show, show_ratio
 from decoding.rules.blocklist import Kind
@@ -20,12 +21,14 @@ from deployments.cli.bench.load import WORDS
 from tests.servers import Running, bridle, wait_for
 
 CLIENTS = 16
+EXAMPLE = Path(__file__).parents[1] / "deploy" / "policy.yaml"
 PATTERNS = [
     *(rf"{prefix}-\d{{6}}" for prefix in ("ORD", "INV", "REF", "CASE", "TKT", "ACC", "EMP", "SKU")),
     *(r"sk-[A-Za-z0-9]{20,64}", r"AKIA[0-9A-Z]{16}", r"ghp_\w{36}", r"xox[bp]-[\w-]{10,60}", r"eyJ[\w-]{20,200}"),
     *(r"\b\d{1,3}(?:\.\d{1,3}){3}\b", r"\b[A-Z]{2}\d{2}[A-Z0-9]{11,30}\b", r"\b[0-9a-f]{32}\b"),
     *(r"https?://internal\.\S{1,100}", r"(?i)password[:=] ?\S{1,64}", r"\b[A-Z]{2}\d{6}[A-D]\b", r"/home/\w{1,32}"),
 ]
+SYSTEM = "You write stories."
 HEROES = [
     "a lighthouse keeper",
     "an elf",
@@ -43,7 +46,7 @@ STORIES = [f"Write a vivid story about {hero} {place}." for hero in HEROES for p
 def write_policy(path: Path, rules: dict[str, list[dict[str, Any]]]) -> None:
     """Each tenant's key is its name."""
     tenants = {name: {"key_sha256": hashlib.sha256(name.encode()).hexdigest()} for name in rules}
-    own = [{"name": f"{name} {at}", "tenants": [name]} | rule for name in rules for at, rule in enumerate(rules[name])]
+    own = [rule | {"name": f"{name} {at}", "tenants": [name]} for name in rules for at, rule in enumerate(rules[name])]
     path.with_suffix(".new").write_text(json.dumps({"format": 1, "tenants": tenants, "rules": own}, indent=1))
     path.with_suffix(".new").replace(path)
 
@@ -122,6 +125,7 @@ def main(path: Path) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("overused", nargs="+", type=Path, help="lists of phrases that models write often")
     parser.add_argument("--rounds", type=int, default=8)
+    parser.add_argument("--only", nargs="+", metavar="TENANT", help="compares only these with no rules")
     arguments = parser.parse_args()
     path.with_name("rare.txt").write_text("\n".join(rare_phrases(20_000)))
     overused = [str(each.absolute()) for each in arguments.overused]
@@ -131,13 +135,18 @@ def main(path: Path) -> None:
         "forms": [{"files": ["rare.txt"]}],
         "overused": [{"files": overused}],
         "overused-rewind-words": [{"files": overused, "action": "rewind", "match": "words"}],
+        "every-key": yaml.safe_load(EXAMPLE.read_text())["rules"],
         "policy": [{"kinds": get_args(Kind), "patterns": PATTERNS}, {"protect": "system"}],
     }
     write_policy(path, rules)
     long_system = "You write stories. Your notes: " + " ".join(random.Random(0).choices(WORDS, k=995))
     with bridle("--precision=int8", "--policy", path) as running:
-        compare(running.url, [*rules][:-1], "You write stories.", arguments.rounds)
-        compare(running.url, ["none", "policy"], long_system, arguments.rounds)
+        tenants = arguments.only or [*rules][1:]
+        compare(running.url, ["none", *(each for each in tenants if each != "policy")], SYSTEM, arguments.rounds)
+        if "policy" in tenants:
+            compare(running.url, ["none", "policy"], long_system, arguments.rounds)
+        if arguments.only:
+            return
         show("tokens held back under the policy, at most", [tokens_held_back(running.url, long_system)])
         memory_of_ten_tenants(running, path)
 

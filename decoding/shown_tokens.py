@@ -32,13 +32,13 @@ def cut_at_a_stop(tokens: Sequence[Token], length: int) -> list[Token]:
     return [token._replace(text=token.text[: max(length - at, 0)]) for token, at in zip(tokens, starts, strict=False)]
 
 
-def cut_at_a_match(tokens: Sequence[Token], length: int) -> list[Token]:
+def cut_at_a_match(tokens: Sequence[Token], length: int, keeps_space: bool) -> list[Token]:
     """The text is cut to `length`, and the tokens after that go too, since their ids would give the match away."""
     kept, at = list[Token](), 0
     for token in tokens:
         if at + len(token.text) + token.is_partial > length:
             rest = token.text[: length - at]
-            return [*kept, hidden(token, rest)] if rest.strip() else kept
+            return [*kept, hidden(token, rest)] if rest.strip() or (rest and keeps_space) else kept
         kept.append(token)
         at += len(token.text)
     return kept

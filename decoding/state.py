@@ -65,6 +65,7 @@ class Probe(NamedTuple):
     ids: tuple[int, ...] = ()
     text: str = ""
     match: Finding | None = None  # the match that the probe's first token belongs to, if any
+    is_steered: bool = False  # `auto` would turn the model away after these tokens, so they settle their openings.
 
 
 class Outlet(NamedTuple):

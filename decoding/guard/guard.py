@@ -175,10 +175,14 @@ class Guard:
         is_stopped = checked.stops and (end.is_whole or self._check(text).stops)
         is_stopped = is_stopped or any(hit.action == "stop" for hit in self._hits(draft, end.at, text))
         text = checked.text
-        while self._check(text, has_ended=True).stops:
+        while not self.is_clean(text):
             text = text[:-1]
         self.state = self.state._replace(held="")
         return Release(text, self._hits(draft, end.at, text), is_stopped)
+
+    def is_clean(self, text: str) -> bool:
+        """Whether the reader's text may end with `text`, which has not been sent yet."""
+        return not self._check(text, has_ended=True).stops
 
     def _scan(self, scanner: Scanner, pass_: int, text: str) -> list[Finding]:
         return scanner.scan_after(self.state.sent[pass_], text) if scanner else []

@@ -16,13 +16,14 @@ _SENTENCE_END = re.compile(
     rf"(?m)(?:{_NO_ABBREVIATION}\.|[!?…]){_CLOSERS}(?= +[^ a-z.])|[。！？।؟]+(?=[^。！？」』”])|\S(?=[ \t\r]*\n)"
 )
 _JSON_STRING = re.compile(r'"((?>(?:[^"\\]++|\\.)*)\\?)("?)', re.DOTALL)
+_JSON_OUTLINE = re.compile(r'(?=[^"\[{]*["\[{])[\s\d"\[\]{},:.+Etruefalsn-]*')
 _ESCAPE = re.compile(r"\\.")
 _VISIBLE = re.compile(r"\S")
 
 
 def find_units(text: str, since: int, in_sentences: bool, is_json: bool) -> list[Span]:
     """Those that end after `since`. In JSON a unit lies within a string, so that its replacement leaves valid JSON."""
-    if not is_json:
+    if not (is_json and _JSON_OUTLINE.fullmatch(_JSON_STRING.sub('"', text))):  # A grammar may also be for prose.
         return list(_units(text, since, 0, len(text), in_sentences, is_open=True))
     lines = _ESCAPE.sub(lambda escape: " \n" if escape[0] == "\\n" else escape[0], text)
     strings = (each for each in _JSON_STRING.finditer(text) if each.end(1) > since)

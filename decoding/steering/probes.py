@@ -65,6 +65,7 @@ def append(row: Row, token: Token, options: Options, steering: Steering) -> Row:
             return _begin(row, token.id, False, options, steering)
         for following in () if is_complete else probe.ids[1:]:
             settled = extend(settled, following, steering.lexicon)
+        settled = settled._replace(is_complete=settled.is_complete or probe.is_steered)
         stops = stops and _completes_a_stop(row, settled, options, steering)
     if stops and not (ending and ending.reason == "stop"):
         ending = Ending("stop", len(grown.ids), len(grown.text))
@@ -167,7 +168,8 @@ def _conclude(row: Row, options: Options, steering: Steering) -> Row:
     # If `auto` would steer at a later word, there will be no match, and the model's own path ends before that word.
     if doubts := {key: at for key, each in matches.items() if (at := steering.doubt(row, each) or 0) > first}:
         matches = {key: each for key, each in matches.items() if key not in doubts}
-        row = row if matches else truncate(row, min(doubts.values()))
+        if not matches:
+            row, probe = truncate(row, min(doubts.values())), probe._replace(is_steered=True)
     probe = probe._replace(ids=row.ids[probe.position :], text=row.text[probe.offset :])
     row, found = truncate(row, first), [probe._replace(match=match) for match in matches.values()]
     return row._replace(probes=(*row.probes, *(found or [probe])))

@@ -4,6 +4,7 @@ import re
 from typing import NamedTuple
 
 MARK = re.compile("[\ud900-\udfff]")
+SENTENCE_END = re.compile(r"(?<!^\d)(?<!^\d\d)(?<!\b[a-z]\.[a-z])\.(?= +[^ a-z.])")
 
 
 class Rule(NamedTuple):
@@ -14,13 +15,19 @@ class Rule(NamedTuple):
     phrases: tuple = ()
     patterns: tuple = ()
     allowed: tuple = ()
+    allowed_patterns: tuple = ()
+    match_case: bool = False
+    group: str | int = 0
+    replaces: str = "match"
+    keep_last: int = 0
 
 
-def phrase_spans(entries, text):
+def phrase_spans(entries, text, match_case=False):
+    text = text.replace("é", "e") if match_case else text.replace("é", "e").lower()
     for entry in entries:
         words = " +".join(map(re.escape, entry.strip("*").split()))
         before, after = ("" if end == "*" else edge for end, edge in ((entry[0], r"(?<!\w)"), (entry[-1], r"(?!\w)")))
-        yield from (found.span(1) for found in re.finditer(f"{before}(?=({words}){after})", text.replace("é", "e")))
+        yield from (found.span(1) for found in re.finditer(f"{before}(?=({words}){after})", text))
 
 
 def matches(rules, text, prompt):
@@ -41,14 +48,40 @@ def plain_matches(rules, text, prompt):
         for lead in ("", prompt):
             whole = lead + text
             own = [
-                *phrase_spans(rule.phrases, whole),
-                *(m.span() for p in rule.patterns for m in re.finditer(p, whole)),
+                *phrase_spans(rule.phrases, whole, rule.match_case),
+                *(m.span(rule.group) for p in rule.patterns for m in re.finditer(p, whole)),
             ]
             spans += [(start - len(lead), end - len(lead)) for start, end in own]
-            allowed += [(start - len(lead), end - len(lead)) for start, end in phrase_spans(rule.allowed, whole)]
+            lifted = [
+                *phrase_spans(rule.allowed, whole),
+                *(m.span() for p in rule.allowed_patterns for m in re.finditer(p, whole)),
+            ]
+            allowed += [(start - len(lead), end - len(lead)) for start, end in lifted]
         spans = [(start, end) for start, end in spans if not any(a <= start and end <= b for a, b in allowed)]
         found += [(max(start, 0), end, rule) for start, end in spans if end > 0]
     return found
+
+
+def widened(text, end, spans):
+    """Under `replaces`, a match that begins before `end` takes in its sentences, or all of the reply."""
+    for first, last, rule in spans:
+        if rule.replaces != "match" and first < end and text[first:last].strip():
+            ends = [m.end() for m in SENTENCE_END.finditer(text) if rule.replaces == "sentence"]
+            before = max((at for at in ends if at <= first), default=0)
+            is_all = (rule.action, rule.replaces) == ("stop", "reply")
+            first = 0 if is_all else min(first, len(text) - len(text[before:].lstrip()))
+            last = min((at for at in ends if at >= last), default=len(text))
+        yield first, last, rule
+
+
+def with_last_digits(text, spans, is_whole):
+    """A number keeps its digits unless it was cut short, or another match hides them."""
+    for first, last, rule in spans:
+        is_alone = all((a, b) == (first, last) and its == rule for a, b, its in spans if a < last and first < b)
+        is_a_number = any(re.fullmatch(pattern, text[first:last]) for pattern in rule.patterns)
+        if rule.keep_last and is_a_number and is_alone and (is_whole or last < len(text)):
+            rule = rule._replace(replacement=rule.replacement + text[last - rule.keep_last : last])
+        yield first, last, rule
 
 
 def edit(text, end, spans):
@@ -71,7 +104,8 @@ def reply(text, end, operator, request, prompt, known=(), stop=None, may_stop=la
 
     A row runs on for the model's own words only. So with `is_brief`, nothing follows a replacement that ends the reply.
     """
-    text, end, is_stopped = edit(text, end, [*matches(operator, text, prompt), *known])
+    spans = list(widened(text, end, [*matches(operator, text, prompt), *known]))
+    text, end, is_stopped = edit(text, end, with_last_digits(text, spans, is_whole=not is_brief))
     if is_brief and text[:end].endswith(tuple(rule.replacement for rule in operator if rule.replacement.strip())):
         text = text[:end]
     text, end, is_stopped_by_request = edit(text, end, matches(request, text, prompt))

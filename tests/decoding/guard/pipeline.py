@@ -65,7 +65,7 @@ class Pipeline:
         def recording(row, *arguments, is_last=False):
             result = release(row, *arguments, is_last)
             if result[1].finish_reason:
-                written.append(_written(row, spec.options, is_last, sent_cuts.get(row.choice, [])))
+                written.append(_written(row, *arguments, is_last, sent_cuts.get(row.choice, [])))
             else:  # A row forgets these once their text is sent.
                 cuts = _cuts(row, row.text[: row.committed_length])
                 sent_cuts.setdefault(row.choice, []).extend(cut for cut in cuts if cut[0] < result[0].sent_length)
@@ -93,10 +93,12 @@ def _cuts(row, text):
     return [(span.start, span.end, rule) for span, rule in known_matches(row, text, row.sent_length)]
 
 
-def _written(row, options, is_last, sent_cuts):
+def _written(row, options, steering, is_last, sent_cuts):
     text = row.text if is_last else row.text[: row.committed_length]
     cuts = sent_cuts + _cuts(row, text)
+    # A blocked id is spared inside a hidden match. A beam may then leave that match, and ends before the id.
+    has_blocked_id = any(map(steering.id_hit, row.ids))
     if not is_last:
-        return Written(row.choice, text, len(text), cuts, is_cut_off=False)
+        return Written(row.choice, text, len(text), cuts, has_blocked_id and options.num_beams > 1)
     has_no_room = len(row.ids) >= options.longest or row.ending.reason == "content_filter"
     return Written(row.choice, text, row.ending.characters, cuts, has_no_room and not row.is_complete)

@@ -52,6 +52,15 @@ PATTERNS = [r"(?<![a-z])[a-z]{2,9}@[a-z]{2,9}\.c", r"(?<!\d)\d\d \d\d(?!\d)", r"
 HABITS = [" blue moon river", " sunflower", " catalog", " cat dog", " sun@blue.c", " sun dog", " 12 12", " 121", " é,"]
 PIECES = ["sun", " sun", "flower", " sunflower", "blue", " blue", " moon", " river", " cat", "alog", " catalog", " dog"]
 POOL = [*map(id_of, [*PIECES, *" @.,c12s"]), *(3 + byte for byte in "é".encode()), TEXTLESS, END]
+CAPITALS = [*map(id_of, ["SUN", " Sunflower"])]
+KEYS = [
+    {"phrases": ("sun", "sunflower"), "match_case": True},
+    {"phrases": ("cat", "*flower"), "allowed_patterns": (r"cat dog\b", r"\bsunflower[ ,]")},
+    {"patterns": (r"(?<![a-z])(?P<name>[a-z]{2,9})@[a-z]{2,9}\.c",), "group": "name"},
+    {"patterns": (r"(?<!\d)\d{3}(?!\d)",), "keep_last": 1},
+    {"phrases": ("cat", "blue moon"), "replaces": "sentence"},
+    {"phrases": ("dog", "moon river"), "replaces": "reply"},
+]
 
 
 @cache
@@ -66,15 +75,16 @@ def ids_of(text):
     return ids
 
 
-def with_habits(rng):
+def with_habits(rng, has_capitals=False):
     """A model that tends to finish a few texts once it has begun them, in tokens of any length."""
+    pool = [*(id_ for id_ in POOL if id_ != TEXTLESS), *CAPITALS] if has_capitals else POOL
     gains, salt, spread = {}, rng.randrange(10**6), rng.choice([0.5, 2, 4])
-    for data in map(str.encode, rng.sample(HABITS, rng.randint(2, 5))):
+    for data in map(str.encode, rng.sample(HABITS, rng.randint(2, 5)) + [". SUN", " Sunflower"] * has_capitals):
         for done in range(len(data)):
-            fitting = [id_ for id_ in POOL if SPELLINGS[id_] and data.startswith(SPELLINGS[id_], done)]
+            fitting = [id_ for id_ in pool if SPELLINGS[id_] and data.startswith(SPELLINGS[id_], done)]
             gains.setdefault(data[:done], []).extend(fitting)
     base = np.full(SIZE, -np.inf, np.float32)
-    base[POOL] = 0
+    base[pool] = 0
 
     def script(ids):
         said, logits = spell(ids[-16:]), base.copy()
@@ -90,10 +100,28 @@ def sometimes(rng, share, **fields):
     return fields if rng.random() < share else {}
 
 
+def has_keys(seed):
+    """These cases also use a policy's finer keys, and private values."""
+    return seed % 5 < 2
+
+
+def rule_with_keys(rng):
+    """A rule, and its offline twin."""
+    keys = rng.choice(KEYS)
+    actions = ACTIONS if keys.keys() & {"match_case", "allowed_patterns"} else ["redact", "redact", "stop"]
+    twin = offline.Rule("redact" if "keep_last" in keys else rng.choice(actions), "#", **keys)
+    terms = {"match_case": twin.match_case, "group": twin.group or None, "allowed_patterns": twin.allowed_patterns}
+    listed = Blocklist.of(twin.phrases, patterns=twin.patterns).with_terms(**terms)
+    rule = Rule("keys", listed, twin.action, "#", replaces=twin.replaces, keep_last=twin.keep_last)
+    if rng.random() < 0.1:  # The reply is all content.
+        return rule._replace(parts=("reasoning", "arguments")), offline.Rule("report", "")
+    return rule, twin
+
+
 def check_the_reply_is_an_offline_edit(pipeline, seed):
     """For any mix of rules, actions, modes and chunk sizes, the reply equals a slow edit of the model's final text."""
     rng = random.Random(seed)
-    script, rules, operator = with_habits(rng), [], []
+    script, rules, operator = with_habits(rng, has_keys(seed)), [], []
     for number in range(rng.randint(0, 3)):
         action, phrases = rng.choice(ACTIONS), tuple(rng.sample(PHRASES, rng.randint(0, 2)))
         patterns = tuple(rng.sample(PATTERNS, rng.randint(not phrases, 1))) if action not in ("auto", "mask") else ()
@@ -101,6 +129,9 @@ def check_the_reply_is_an_offline_edit(pipeline, seed):
         operator.append(offline.Rule(action, rng.choice(["#", "#", "", " moon"]), phrases, patterns, allowed))
         listed = Blocklist.of(phrases, patterns=patterns, allowed=allowed)
         rules.append(Rule(f"rule {number}", listed, action, operator[-1].replacement))
+    if has_keys(seed):
+        rule, twin = rule_with_keys(rng)
+        rules, operator = [*rules[:1], rule], [*operator[:1], twin]
     phrases, action = rng.sample(PHRASES, rng.randint(0, 2)), rng.choice(ACTIONS)
     replacement = rng.choice(["%", "%", "", "2"])
     request = offline.Rule(action, replacement * (action != "stop"), phrases)
@@ -113,6 +144,9 @@ def check_the_reply_is_an_offline_edit(pipeline, seed):
     fields |= sometimes(rng, 0.15, blocked_token_ids=rng.sample(POOL, rng.choice([1, 3, 20])))
     fields |= sometimes(rng, 0.1, stop_token_ids=[rng.choice(POOL)]) | sometimes(rng, 0.1, frequency_penalty=2)
     fields |= {"structured_outputs": {"regex": grammar}} if grammar else {}
+    if has_keys(seed) and rng.random() < 0.3:
+        fields |= {"blocked_phrases": [], "private_values": {"X": ["river"]}}
+        request = offline.Rule("redact", "[X]", patterns=(r"(?i)(?<![a-zé])rivers?(?![a-zé])",))
     run = pipeline.run(script, Policy.of(rules=rules), fields, rng.choice([1, 1, 2, 5, 32]))
 
     every = [*operator, request]
@@ -122,6 +156,8 @@ def check_the_reply_is_an_offline_edit(pipeline, seed):
         else rule
         for rule in every
     )
+    if grammar:  # A message has no place in constrained text, and goes in `refusal`.
+        operator = [rule._replace(replacement=rule.replacement * (rule.action != "stop")) for rule in operator]
     named = {rule.name: twin for rule, twin in zip(rules, operator, strict=True)} | {REQUEST: request}
     expected = []
     for written in run.written:
@@ -185,12 +221,31 @@ def telling(secret, rng):
     return script
 
 
+def hiding_with_keys(rule, texts, rng):
+    """The two secrets agree in whatever the rule leaves on show."""
+    numbers = Blocklist.of(patterns=[r"\bk(?P<number>\d{4})\b"])
+    changes, *texts = rng.choice(
+        [
+            ({"replaces": "sentence"}, *texts),
+            ({"replaces": "reply"}, *texts),
+            ({"blocklist": numbers, "keep_last": 2, "action": "redact"}, " k1277", " k9377"),
+            ({"blocklist": numbers.with_terms(group="number")}, " k1234", " k9315"),
+            ({"blocklist": numbers.with_terms(allowed_patterns=(r"k00\d\d",))}, " k1234", " k9315"),
+            ({"blocklist": Blocklist.of(["Xy zw", "Qu vj"]).with_terms(match_case=True)}, " Xy zw", " Qu vj"),
+        ]
+    )
+    return [rule._replace(**changes)], texts
+
+
 def check_the_secret_changes_nothing(pipeline, seed):
     """Swap one hidden secret for another of the same length, and no field of the reply changes."""
     rng = random.Random(seed)
     entries, *texts = rng.choice(SECRETS)
     secrets = [ids_of(text) for text in texts]
     rules = [Rule("secrets", Blocklist.of(**entries), rng.choice(["redact", "redact", "stop"]), "#")]
+    if has_keys(seed):
+        rules, texts = hiding_with_keys(rules[0], texts, rng)
+        secrets = [ids_of(text) for text in texts]
     rules += [Rule("style", Blocklist.of(rng.sample(["dog", "blue moon", "river"], 2)), rng.choice(ACTIONS))] * (
         seed % 2
     )

@@ -235,7 +235,7 @@ def test_a_replacement_cannot_complete_a_kind(stage, text, entry, replacement, s
 def test_the_operators_message_may_hold_what_a_kind_matches(stage):
     stops = Rule("stops", Blocklist.of(["cat"]), "stop", "Ask help@example.com.")
     served = stage(prefers("No cat"), operator=policy(stops, Rule("mail", Blocklist.of(kinds=["email"]), "redact")))
-    assert served.generate()["text"] == "No Ask help@example.com."
+    assert served.generate()["text"] == "No \n\nAsk help@example.com."
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from deployments.tokenizer.errors import ApiError
 from tests.decoding.guard.pipeline import Pipeline
 from tests.decoding.guard.properties import check_the_reply_is_an_offline_edit, check_the_secret_changes_nothing
 
-ONCE_FAILED = [100677, 106117, 108444]
+ONCE_FAILED = [1900, 2035, 100677, 106117, 108444]
 
 
 @pytest.fixture(scope="module")
@@ -27,7 +27,7 @@ def actions_in(check, pipeline, seeds):
 
 
 def test_the_reply_is_an_offline_edit_of_the_models_final_text(pipeline):
-    actions = actions_in(check_the_reply_is_an_offline_edit, pipeline, [*range(600), *ONCE_FAILED])
+    actions = actions_in(check_the_reply_is_an_offline_edit, pipeline, [*range(1000), *ONCE_FAILED])
     assert all(actions.count(action) > 30 for action in ("rewind", "mask", "redact", "stop", "report"))
 
 

@@ -119,3 +119,10 @@ def test_a_json_reply_has_the_message_as_its_refusal(stage, tmp_path):
 def test_one_stop_is_one_intervention(stage, tmp_path, keys, seed):
     use = assistant(stage, tmp_path, [STOP + keys]).says("So. Buy gold now", seed=seed).post().json()["blocklist"]
     assert (use["interventions"], len(use["hits"])) == (1, 1)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_grammar_for_prose_does_not_narrow_what_a_rule_takes_out(stage, tmp_path, seed):
+    model = assistant(stage, tmp_path, ["name: a, phrases: [gold], replaces: sentence"])
+    model.says('Hi. He said "buy gold" twice. Bye.', seed=seed)
+    assert ask(model, structured_outputs={"regex": ".{1,60}"})[1] == "Hi. [redacted] Bye."

@@ -35,6 +35,8 @@ rules:
   - {{name: <i>rivals</i>, phrases: [Acme], action: redact, replacement: a rival, tenants: [support]}}
   - {{name: on trial, phrases: [river], action: report}}
   - {{name: secrets, phrases: [hunter], action: stop, message: Sorry.}}
+  - {{name: cards, kinds: [card], parts: [input]}}
+  - {{name: threats, phrases: [or else], parts: [input], action: stop, message: No threats.}}
 """
 
 
@@ -77,12 +79,33 @@ def test_each_tenant_sees_its_own_rules_by_name_and_never_their_entries(page, se
     expect_problem_at(page, "key")
     run(page, key=KEY)
     expect(problem(page)).to_be_hidden()
-    assert replies(page) == ["{<i>rivals</i> · redact}a rival, {on trial · report}river, {secrets · stop}Sorry."]
+    assert replies(page) == ["{<i>rivals</i> · redact}a rival, {on trial · report}river, {secrets · stop}\n\nSorry."]
     assert server.requests[-1]["max_tokens"] == 40
     assert not any(hidden in server.sent.decode() for hidden in ("Acme", "hunter", '"entry"'))
     run(page, key=OTHER_KEY)
-    assert replies(page) == ["Acme, {on trial · report}river, {secrets · stop}Sorry."]
-    assert curl(copy_command(page), OTHER_KEY)["text"] == "Acme, river, Sorry."
+    assert replies(page) == ["Acme, {on trial · report}river, {secrets · stop}\n\nSorry."]
+    assert curl(copy_command(page), OTHER_KEY)["text"] == "Acme, river, \n\nSorry."
+
+
+def test_hits_in_the_input_and_a_refusal_are_shown_below_the_reply(chat, server):
+    notes = chat.locator("#chat-runs .notes")
+    run(chat, messages="Refund 4111 1111 1111 1111 or else")
+    assert replies(chat) == ["No threats."]
+    expect(notes).to_have_text("In the input, message 1: cards · redact In the input, message 1: threats · stop")
+    chat.get_by_role("button", name="New chat").click()
+    server.script = says('"a hunter"')
+    run(chat, messages="One", response_format='{"type": "string"}')
+    expect(notes).to_have_text("Refusal: Sorry.")
+
+
+def test_private_values_are_redacted_as_their_labels(page, server):
+    server.script = says("Ana Silva, 12:30")
+    run(page, private_values="NAME: Ana Silva\n\nAna")
+    expect(problem(page)).to_contain_text("Private values, line 3: write a label")
+    run(page, private_values="NAME: Ana Silva\nTIME : 12:30")
+    marked = "{private value · redact}[NAME], {private value · redact}[TIME]"
+    assert replies(page) == [marked, "Ana Silva, 12:30"]
+    assert "redact, in the content" in page.locator(".token:has(.hit)").first.get_attribute("title")
 
 
 @pytest.mark.parametrize("how", ["reload", "back", "back to a page that the browser kept"])

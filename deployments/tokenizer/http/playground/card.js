@@ -26,13 +26,20 @@ function pieceOf(token) {
   return { text: token.text, surprise, intervened: token.intervened, detail: describeToken(token) };
 }
 
-function markOf({ at, rule, action, entry }, request) {
+function markOf({ at, rule, action, entry, label: privateLabel, part = "content" }, request) {
   // The entry of a kind's hit is the kind's name, such as "phone", which may be a blocked phrase as well.
   const kind = request.blocked_kinds?.includes(entry) && byId(`kind-${entry}`).dataset.name;
   const isPhrase = !kind || request.blocked_phrases?.some((phrase) => phrase.trim() === entry);
-  const names = [isPhrase && (RULE_NAMES.get(rule) ?? rule), kind].filter(Boolean);
+  const names = privateLabel ? ["private value"] : [isPhrase && (RULE_NAMES.get(rule) ?? rule), kind].filter(Boolean);
   const label = `${names.join(" or ")} · ${action}`;
-  return { at, label, detail: entry && isPhrase ? `${label}, for ${JSON.stringify(entry)}` : label };
+  const detail = entry && isPhrase ? `${label}, for ${JSON.stringify(entry)}` : label;
+  return { at, label, detail: `${detail}, in the ${part}` };
+}
+
+/** A hit in the input has no place in the reply's text, so it gets a line below it. */
+function noteOf(hit, request) {
+  const place = hit.message === undefined ? "the prompt" : `message ${hit.message + 1}`;
+  return `In the input, ${place}: ${markOf(hit, request).label}`;
 }
 
 /** Fills a span with its text, and with the label of each mark in its place. The text begins at `start`. */
@@ -58,7 +65,7 @@ export class Card {
   #tail = element("span", "token"); // holds the labels that come after all the text, as a stop rule's does
   #selected = null;
 
-  constructor({ title, prompt = "", seed, pieces = [], marks = [], beams = [], summary = "Writing…" }) {
+  constructor({ title, prompt = "", seed, pieces = [], marks = [], beams = [], notes = [], summary = "Writing…" }) {
     this.record = { title, prompt, seed, pieces: [], marks: [], beams: [] };
     this.node = byId("run-template").content.firstElementChild.cloneNode(true);
     this.output = this.node.querySelector(".output");
@@ -70,6 +77,7 @@ export class Card {
     this.output.addEventListener("blur", () => this.#select(null));
     this.#extend(pieces, marks);
     this.#list(beams);
+    this.#note(notes);
     this.say(summary);
   }
 
@@ -90,12 +98,15 @@ export class Card {
   }
 
   finish({ choices, blocklist, usage, seed }, request) {
-    const marksOf = (index) => blocklist.hits.filter((hit) => hit.choice === index).map((hit) => markOf(hit, request));
+    const [inputHits, hits] = [true, false].map((is) => blocklist.hits.filter((hit) => (hit.part === "input") === is));
+    const marksOf = (index) => hits.filter((hit) => hit.choice === index).map((hit) => markOf(hit, request));
+    const { refusal } = choices[0];
     const length = choices.length > 1 ? count(choices.length, "beam") : count(usage.completion_tokens, "token");
     const ending = ENDINGS[choices[0].finish_reason] ?? choices[0].finish_reason;
     const beams = choices.map(({ text, score }, index) => ({ text, score, marks: marksOf(index) }));
     keepingEndInView(() => {
-      this.say([length, ending, count(marksOf(0).length, "hit"), `seed\u00a0${seed}`].join(" · "));
+      this.say([length, ending, count(marksOf(0).length + inputHits.length, "hit"), `seed\u00a0${seed}`].join(" · "));
+      this.#note([...inputHits.map((hit) => noteOf(hit, request)), ...(refusal ? [`Refusal: ${refusal}`] : [])]);
       this.#list(beams.filter((beam) => beam.score !== undefined));
     });
   }
@@ -121,6 +132,11 @@ export class Card {
     }
     const last = marks.filter(({ at }) => at >= length);
     if (last.length) this.output.append(write(this.#tail, { text: "" }, last, length));
+  }
+
+  #note(notes) {
+    this.record.notes = notes;
+    this.node.querySelector(".notes").textContent = notes.join("\n");
   }
 
   #list(beams) {

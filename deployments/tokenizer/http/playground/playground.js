@@ -63,7 +63,8 @@ async function run() {
   byId("stop").disabled = false;
 
   const { prompt, seed } = request;
-  const compares = byId("compare").checked && Boolean(request.blocked_phrases || request.blocked_kinds);
+  const hasBlocks = Boolean(request.blocked_phrases || request.blocked_kinds || request.private_values);
+  const compares = byId("compare").checked && hasBlocks;
   const card = new Card({ title: compares ? "With your blocks" : "Reply", prompt, seed });
   const comparison = compares ? new Card({ title: "Without them", prompt, seed }) : null;
   if (message) chat.send(message);

@@ -23,6 +23,17 @@ function readMessages(turns) {
   return [...(system.trim() ? [{ role: "system", content: system }] : []), ...turns];
 }
 
+function readPrivateValues(box) {
+  const values = new Map();
+  for (const { text, number } of linesOf(box)) {
+    const [, label, value] = text.trim().match(/^([^:：]+?)\s*[:：]\s*(.+)$/) ?? [];
+    const message = `Private values, line ${number}: write a label, a colon and the value, as in NAME: Ana Silva.`;
+    if (!value) throw Object.assign(new Problem(message, box), { line: number });
+    values.set(label, [...(values.get(label) ?? []), value]);
+  }
+  return Object.fromEntries(values);
+}
+
 function readNumber(input) {
   if (input.validity.valid) return Number(input.value);
   const [least, most] = [input.min, input.max].map((limit) => Number(limit).toLocaleString("en"));
@@ -45,6 +56,7 @@ export function readRequest(seed, turns) {
   for (const [name, list] of Object.entries(lists)) {
     if (list.length) request[name] = list;
   }
+  if (byId("private_values").value.trim()) request.private_values = readPrivateValues(byId("private_values"));
   request.on_block = byId("on_block").value;
   if (redacts()) request.replacement = byId("replacement").value;
   if (byId("response_format").value.trim()) {
@@ -53,6 +65,6 @@ export function readRequest(seed, turns) {
   return request;
 }
 
-export function withoutBlocks({ blocked_phrases, allowed_phrases, blocked_kinds, replacement, ...rest }) {
+export function withoutBlocks({ blocked_phrases, allowed_phrases, blocked_kinds, private_values, replacement, ...rest }) {
   return rest;
 }
