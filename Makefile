@@ -2,7 +2,7 @@ PYTHON ?= python3
 # cpu, or a CUDA build such as cu130. Left empty, pip picks its default, which on most machines brings CUDA.
 TORCH ?=
 BIN := .venv/bin
-CONDA ?= $(firstword $(shell command -v micromamba; command -v mamba; command -v conda))
+CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda || true)
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 STAGE := $(BIN)/pip download --quiet --disable-pip-version-check
 # torch is pinned and large, so the install tests reuse the copy in .venv.
