@@ -1,5 +1,6 @@
 """A one-machine Ray that joins no cluster, contacts nothing outside, and leaves no process behind."""
 
+import asyncio
 import logging
 import os
 import secrets
@@ -111,22 +112,20 @@ def wait_while_ray_lives() -> NoReturn:
     try:
         _watch_vital_processes()
     except KeyboardInterrupt:
-        _drain()
+        with suppress(Exception):  # The signal may have ended Ray's processes too, or closed the terminal.
+            asyncio.run(_drain())
         raise
 
 
-def _drain() -> None:
+async def _drain() -> None:
     """Each request ends by its own timeout at the latest. A second signal ends the wait."""
     from ray import serve
 
-    with suppress(Exception):  # The signal may have ended Ray's processes too, or closed the terminal.
-        tokenizer = serve.get_deployment_handle("tokenizer", "bridle", _check_exists=False)
-        print("stopping once the running requests have finished; press Ctrl-C to stop now", flush=True)
-        drained = tokenizer.drain.remote()
-        while True:
-            with suppress(TimeoutError):
-                drained.result(timeout_s=1)
-                return
+    tokenizer = serve.get_deployment_handle("tokenizer", "bridle", _check_exists=False)
+    print("stopping once the running requests have finished; press Ctrl-C to stop now", flush=True)
+    drained = asyncio.ensure_future(tokenizer.drain.remote())
+    while not drained.done() and set(VITAL_PROCESSES) <= set(map(_name_of, psutil.Process().children(recursive=True))):
+        await asyncio.wait([drained], timeout=1)
 
 
 def _watch_vital_processes() -> NoReturn:

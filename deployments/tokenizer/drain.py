@@ -7,6 +7,9 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from deployments.tokenizer.http.responses import error_response
 from deployments.tokenizer.retries import unavailable
 
+RELAY_SECONDS = 0.5
+"""Ray's proxy is still passing a reply's last bytes on when the replica has finished it."""
+
 
 class Drain:
     """Middleware. Once `wait` has been called, every new request gets a 503, and so does `/health`."""
@@ -29,3 +32,4 @@ class Drain:
         self._is_closed = True
         while self._running:
             await asyncio.sleep(0.1)
+        await asyncio.sleep(RELAY_SECONDS)
