@@ -52,7 +52,8 @@ def edit(source: str, findings: Sequence[Finding]) -> Edited:
     if not findings:
         return Edited(source, len(source))
     settled = min((each.span.start for each in findings if not each.is_certain), default=len(source))
-    matches = [each for each in findings if each.span.start < settled]
+    if not (matches := [each for each in findings if each.span.start < settled]):
+        return Edited(source[:settled], settled)
     matches.sort(key=lambda each: (each.span.start, -each.span.end))
     stop = next((each for each in matches if each.rule.action == "stop" and each.span.source != "context"), None)
     if stop:

@@ -43,7 +43,7 @@ class Finding(NamedTuple):
     def counted_from(self, origin: int) -> "Finding":
         """The part of the finding that lies after `origin`, with its places counted from there."""
         span = self.span
-        return Finding(span._replace(start=max(span.start - origin, 0), end=span.end - origin), self.rule)
+        return Finding(Span(max(span.start - origin, 0), span.end - origin, *span[2:]), self.rule)
 
 
 def settled(findings: Iterable[Finding]) -> list[Finding]:

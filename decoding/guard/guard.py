@@ -108,6 +108,7 @@ class Guard:
         """With `only_finds`, no one reads the edited text, so the third pass is left out."""
         self._operator, self._request, self.state = operator, request or Scanner(), state or GuardState()
         self._unjudged = ""
+        self._clean = ""  # A start of the unsent text, as the reader will get it, with no match if the text ends there.
         checked = () if only_finds else (operator, self._request)
         self._checked = [each.only(lambda rule: rule.action != "report") for each in checked]
 
@@ -148,16 +149,20 @@ class Guard:
         The reader's text must be clean at every break, so ` cat` is never sent without `alog`. Returns None if the
         text must be closed.
         """
-        checked = self._check(draft.text[:length])
-        if checked.stops:
+        findings = self._findings_in(longest := draft.text[:length])
+        if (checked := edit(longest, findings)).stops:
             return None
+        clean, self._clean = self._clean, "" if any(each.span.is_match for each in findings) else longest
         self.state = state = self.state._replace(held=draft.source)
         for at in breaks:
             if at > draft.settled or (shown := draft.place(at)) > checked.settled:
                 continue
             text = draft.text[:shown]
-            if draft.splits_a_match(at) or checked.splits_a_match(shown) or self._check(text, has_ended=True).stops:
+            if draft.splits_a_match(at) or checked.splits_a_match(shown):
                 continue
+            if text not in (clean, self._clean) and self._check(text, has_ended=True).stops:
+                continue
+            self._clean = self._clean[shown:]
             release = Release(text, self._hits(draft, at, text))
             read = draft.source[:at], draft.operator.text[: draft.operator.place(at)], text
             first, second, third = (
@@ -208,12 +213,18 @@ class Guard:
 
     def _check(self, text: str, has_ended: bool = False) -> Edited:
         """The third pass. A match ends the text with no message."""
-        findings = []
-        for scanner in self._checked:
-            for finding in self._scan(scanner, 2, text):
-                action: Action = "report" if self._is_exempt(finding, text) else "stop"
-                findings.append(Finding(finding.span, finding.rule._replace(action=action, replacement="")))
+        findings = self._findings_in(text)
         return edit(text, settled(findings) if has_ended else findings)
+
+    def _findings_in(self, text: str) -> list[Finding]:
+        findings = []
+        for scanner in self._checked if text else ():
+            for finding in self._scan(scanner, 2, text):
+                if not finding.is_opening:
+                    action: Action = "report" if self._is_exempt(finding, text) else "stop"
+                    finding = Finding(finding.span, finding.rule._replace(action=action, replacement=""))
+                findings.append(finding)
+        return findings
 
     def _is_exempt(self, finding: Finding, text: str) -> bool:
         """The operator's own message may hold what a pattern matches, as `Ask help@example.org` does."""

@@ -1,6 +1,6 @@
 """Guards text that no sampler wrote, such as a user's message or a file. It takes the same guard as a reply does."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from threading import Lock
 
 from cachetools import LRUCache
@@ -55,7 +55,16 @@ def fed(guard: Guard, text: str) -> Release:
     """As `guard.feed`, for a text of any length."""
     if len(text) <= PIECE:
         return guard.feed(text)
-    return joined(guard.feed(text[start : start + PIECE]) for start in range(0, len(text), PIECE))
+    return joined(map(guard.feed, _pieces(text)))
+
+
+def _pieces(text: str) -> Iterator[str]:
+    """A piece is searched again if its end is held back, which is rare after a comma or a line."""
+    start = 0
+    while start < len(text):
+        end = max(text.rfind(each, start + PIECE // 2, start + PIECE) for each in ",\n") + 1 or start + PIECE
+        yield text[start:end]
+        start = end
 
 
 def guarded(guard: Guard, text: str) -> Release:

@@ -12,6 +12,8 @@ _PERSIAN_LETTERS = str.maketrans("كيى", "کیی")  # Arabic keyboards type th
 _PLAIN_PUNCTUATION = str.maketrans("‘’ʼ“”-\u2010\u2011_", "'''\"\"    ")
 _BLANK_LETTERS = "\u115f\u1160\u17b4\u17b5\u3164\uffa0"
 _SPACES = re.compile("  +")
+# All but ASCII's letters, digits and marks, and a lone space or hyphen between two of those.
+_MAY_CHANGE_LENGTH = re.compile(r"[^!-,.-^`-~](?:[^!-,.-^`-~]+|(?<![ \n_-]))")
 _MOST_CACHED_CHARACTERS = 65_536
 
 # Two neighbours are in one word when their traits share a bit.
@@ -54,13 +56,16 @@ def fold(text: str, match_accents: bool = False) -> str:
 
 def origins(text: str, match_accents: bool = False) -> list[int]:
     """For each character of the text's fold, the place in the text that it came from."""
-    table, places, after_space = _TABLES[match_accents], [], False
-    for at, character in enumerate(text):
-        for folded in table[ord(character)]:
-            if folded != " " or not after_space:
-                places.append(at)
-            after_space = folded == " "
-    return places
+    table, places, done = _TABLES[match_accents], list[int](), 0
+    for run in _MAY_CHANGE_LENGTH.finditer(text):
+        places += range(done, run.start())
+        after_space, done = False, run.end()
+        for at, character in enumerate(run[0], run.start()):
+            for folded in table[ord(character)]:
+                if folded != " " or not after_space:
+                    places.append(at)
+                after_space = folded == " "
+    return [*places, *range(done, len(text))]
 
 
 def join_folded(before: str, after: str) -> str:

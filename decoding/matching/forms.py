@@ -1,13 +1,14 @@
 """What `match: forms` adds to `words`: plurals, and joined, split and spaced spellings. See tests/forms_rule.py."""
 
 import re
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
 from decoding.matching.budget import check_budget
-from decoding.matching.letters import HYPHEN, MARKUP, Letters, bare, letters_of
+from decoding.matching.letters import HYPHEN, MARKUP, Letters, Outline, bare, letters_of
 from decoding.matching.phrases import PhraseSet
 from decoding.matching.readings import Finder, Reading
 from decoding.matching.spans import Span, Status
@@ -36,11 +37,16 @@ class Forms:
     def __init__(self, entries: Iterable[str], match_accents: bool) -> None:
         self._match_accents = match_accents
         self._entries: dict[str, tuple[str, ...]] = defaultdict(tuple)
+        self.marked: list[str] = []
+        """Entries with punctuation or symbols. All that `words` would find of the others is found here."""
         phrases = []
         for entry in entries:
-            if letters := bare(entry, match_accents):
+            phrase, open_start, open_end = parse_entry(entry, match_accents)
+            if not (letters := bare(entry, match_accents)) or letters != phrase.replace(" ", ""):
+                self.marked.append(entry)
+            if letters:
                 self._entries[letters] += (entry,)
-                phrases.append(Phrase(letters, "*" in entry and parse_entry(entry, match_accents).open_start, True))
+                phrases.append(Phrase(letters, open_start, open_end))
         self._phrases = PhraseSet(phrases)
         marked = (entry for each in self._entries.values() for entry in each if not entry[0].isalnum())
         self._first_marks = {"", *(_parse(entry, match_accents).before for entry in marked)}
@@ -48,39 +54,56 @@ class Forms:
         reach = self._phrases.longest + len("es")
         self.finder = Finder(self._find, lambda text: len(bare(text, match_accents)), reach, undisguises=True)
 
-    def _starts(self, letters: Letters, old: int) -> Iterator[int]:
-        """Where a match that ends after `old` could begin."""
-        stem_end = old - len("es")
-        for start in range(max(stem_end - self._phrases.longest, 0), len(letters.text)):
-            at_edge = letters.edges[start]
-            if (at_edge or self._begins_anywhere) and (
-                start >= stem_end or self._phrases.has_longer(letters.text[start:stem_end], at_edge)
-            ):
-                yield start
-
     def _find(self, reading: Reading) -> Iterator[Span]:
-        letters = letters_of(reading.text, self._match_accents)
-        text, old = letters.text, len(bare(reading.text[: reading.since], self._match_accents))
-        for start in self._starts(letters, old):
-            at_edge = letters.edges[start]
-            is_open = self._phrases.has_longer(text[start:], at_edge)
-            for end in self._phrases.ends(text, start, old - len("es"), at_edge):
-                for written in self._entries[text[start:end]]:
-                    check_budget()
-                    entry = _parse(written, self._match_accents)
-                    gaps, spelt = letters.gaps[start:end], [reading.text[at] for at in letters.places[start:end]]
-                    fits = _has_fitting_gaps(entry.letters, gaps) and not _spans_sentences(entry.letters, gaps, spelt)
-                    if fits and _is_another_word(entry, written, gaps, spelt):
-                        following = letters.gaps[end] if end < len(text) else None
-                        is_open |= following is None and letters.gaps[end] in ("", ".")
-                        fits = following == "." or gaps[0].endswith(("#", "@", "/", "."))  # as in `att.com`
-                    if fits and _begins_well(entry, letters, start):
-                        yield from _endings(entry, written, letters, start, end)
-                        is_open |= _awaits_its_ending(entry, letters, end)
+        outline, reach = Outline(reading.text, self._match_accents), self._phrases.longest + len("es")
+        stem_end = len(bare(reading.text[: reading.since], self._match_accents)) - len("es")
+        letters, first = None, 0
+        for start, (ends, is_open) in self._candidates(outline, stem_end):
+            if not letters or first + len(letters.text) < min(start + reach + 1, len(outline.text)):
+                letters, first = outline.around(start, start + 2 * reach)
+            for end in ends:
+                for written in self._entries[outline.text[start:end]]:
+                    spans, may_grow = self._judge(written, reading.text, letters, start - first, end - first)
+                    yield from spans
+                    is_open |= may_grow
             if is_open:
-                gap = letters.gaps[start]
+                gap = letters.gaps[start - first]
                 marks = max(size for size in range(len(gap) + 1) if gap[len(gap) - size :] in self._first_marks)
-                yield Span(max(letters.places[start] - marks, 0), len(reading.text), Status.OPENING)
+                yield Span(max(letters.places[start - first] - marks, 0), len(reading.text), Status.OPENING)
+
+    def _candidates(self, outline: Outline, stem_end: int) -> list[tuple[int, tuple[list[int], bool]]]:
+        """By letters alone: each start, the ends of its entries after `stem_end`, and whether more could follow."""
+        text, phrases = outline.text, self._phrases
+        starts = range(len(text)) if self._begins_anywhere else outline.edges[:-1]
+        last = phrases.may_open(text, starts[bisect_left(starts, len(text) - phrases.longest) :])
+        found = {at: (list[int](), True) for at in last if phrases.has_longer(text[at:], outline.is_edge(at))}
+        for start, first_end in phrases.spelled(text, starts[bisect_left(starts, stem_end - phrases.longest) :]):
+            at_edge = outline.is_edge(start)
+            ends = [
+                end
+                for end in phrases.ends(text, start, max(stem_end, first_end - 1), at_edge)
+                if outline.is_edge(end)
+                or phrases.open_ends[at_edge][text[start:end]]
+                or end - start >= LEAST_GLUED_IN_A_TAG
+                or (end - start >= LEAST_FOR_A_PLURAL and text[end] in "es")
+            ]
+            if ends:
+                found[start] = ends, start in found
+        return sorted(found.items())
+
+    def _judge(self, written: str, source: str, letters: Letters, start: int, end: int) -> tuple[list[Span], bool]:
+        """The matches of an entry whose letters stand here, and whether more text could make one."""
+        check_budget()
+        entry, is_open = _parse(written, self._match_accents), False
+        gaps, spelt = letters.gaps[start:end], [source[at] for at in letters.places[start:end]]
+        fits = _has_fitting_gaps(entry.letters, gaps) and not _spans_sentences(entry.letters, gaps, spelt)
+        if fits and _is_another_word(entry, written, gaps, spelt):
+            following = letters.gaps[end] if end < len(letters.text) else None
+            is_open = following is None and letters.gaps[end] in ("", ".")
+            fits = following == "." or gaps[0].endswith(("#", "@", "/", "."))  # as in `att.com`
+        if not (fits and _begins_well(entry, letters, start)):
+            return [], is_open
+        return list(_endings(entry, written, letters, start, end)), is_open or _awaits_its_ending(entry, letters, end)
 
 
 @lru_cache(2**12)

@@ -50,4 +50,5 @@ def end_of(text: str, length: int) -> str:
     if len(text) < 2 * length:
         return text
     start = len(text[:-length].rstrip("\\"))  # Never inside an escape.
-    return '"' * bool(_OPEN_STRING.search(text, 0, start)) + text[start:]
+    line = text.rfind("\n", 0, start) + 1  # No string spans lines, so with no quote on this one, none is open.
+    return '"' * bool('"' in text[line:start] and _OPEN_STRING.search(text, 0, start)) + text[start:]

@@ -10,7 +10,7 @@ from decoding.matching.budget import check_budget
 from decoding.matching.folding import is_word_edge
 from decoding.rules.blocklist import Phrase
 
-_HEAD = 4  # A set of each phrase's first characters rules out most places in a text with one look-up.
+_HEAD = 5  # A set of each phrase's first characters rules out most places in a text with one look-up.
 _LONG = 8  # Few searches get this far into a phrase, so only those need to look at the clock.
 _ANY_START = re.compile("[^ ]")
 _POSSIBLE_WORD_START = re.compile("[^a-z ]|(?<![a-z])[a-z]")
@@ -51,6 +51,8 @@ class PhraseSet:
                 self.open_ends[at_edge][phrase] = open_end or self.open_ends[at_edge].get(phrase, False)
         self._ordered = {at_edge: sorted(phrases) for at_edge, phrases in self.open_ends.items()}
         self._heads = {phrase[:_HEAD] for phrase in self._ordered[True]}
+        self._least = min(map(len, self._heads), default=_HEAD)
+        self._short_heads = {head[: self._least] for head in self._heads if len(head) < _HEAD}
         self._shortest = _without_extensions(self._ordered[True])
         self._starts = _ANY_START if self._ordered[False] else _POSSIBLE_WORD_START
         self.longest = max(map(len, self._ordered[True]), default=0)
@@ -60,14 +62,22 @@ class PhraseSet:
 
     def openings(self, text: str) -> list[Opening]:
         """Longest first."""
-        found = []
-        for start in map(re.Match.start, self._starts.finditer(text, max(0, len(text) - self.longest + 1))):
-            if len(text) - start >= _HEAD and text[start : start + _HEAD] not in self._heads:
-                continue
-            at_edge = is_word_edge(text, start)
-            if self.has_longer(text[start:], at_edge):
-                found.append(Opening(text[start:], at_edge))
-        return found
+        starts = map(re.Match.start, self._starts.finditer(text, max(0, len(text) - self.longest + 1)))
+        found = (Opening(text[start:], is_word_edge(text, start)) for start in self.may_open(text, starts))
+        return [each for each in found if self.has_longer(*each)]
+
+    def may_open(self, text: str, starts: Iterable[int]) -> list[int]:
+        """Rules out most of the places from which the rest of the text is not the beginning of a phrase."""
+        heads, last = self._heads, len(text) - _HEAD
+        return [start for start in starts if start > last or text[start : start + _HEAD] in heads]
+
+    def spelled(self, text: str, starts: Iterable[int]) -> Iterator[tuple[int, int]]:
+        """Those of the places at which a phrase begins, word edges aside, each with the end of the shortest."""
+        heads, short, least, shortest = self._heads, self._short_heads, self._least, self._shortest
+        for at in [at for at in starts if text[at : at + _HEAD] in heads or (short and text[at : at + least] in short)]:
+            after = bisect_right(shortest, text[at : at + self.longest])
+            if after and text.startswith(shortest[after - 1], at):
+                yield at, at + len(shortest[after - 1])
 
     def endings(self, opening: Opening, tokens: Sequence[str], lead: str = "") -> Iterator[tuple[str, bool]]:
         """What would finish a phrase that begins so, and whether a word may go on after it.
@@ -101,18 +111,11 @@ class PhraseSet:
     def matches(self, text: str, old: int, openings: Iterable[Opening]) -> Iterator[tuple[int, int]]:
         """The start and the end of each phrase that ends after `old`. `openings` are those of `text[:old]`."""
         begun = [old - len(opening.text) for opening in openings]
-        for start in (*begun, *map(re.Match.start, self._starts.finditer(text, old))):
-            if not self._is_spelled_at(text, start):
-                continue
+        for start, first_end in self.spelled(text, (*begun, *map(re.Match.start, self._starts.finditer(text, old)))):
             at_edge = is_word_edge(text, start)
-            for end in self.ends(text, start, old, at_edge):
+            for end in self.ends(text, start, max(old, first_end - 1), at_edge):
                 if self.open_ends[at_edge][text[start:end]] or is_word_edge(text, end):
                     yield start, end
-
-    def _is_spelled_at(self, text: str, start: int) -> bool:
-        """Whether any phrase begins here, word edges aside. One search rules out nearly every word of a text."""
-        after = bisect_right(self._shortest, text[start : start + self.longest])
-        return after > 0 and text.startswith(self._shortest[after - 1], start)
 
     def has_longer(self, prefix: str, at_edge: bool) -> bool:
         ordered = self._ordered[at_edge]

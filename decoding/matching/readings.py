@@ -77,13 +77,17 @@ class Finder(NamedTuple):
     def _window_start(self, text: str, since: int) -> int:
         """Far enough back to hold any match that ends after `since`, however much padding it has."""
         wanted = self.reach + _MARGIN
-        size = wanted + wanted // 3
-        while size < since and self.measure(_ESCAPES_AND_TAGS.sub("", text[since - size : since])) < wanted:
+        size = wanted + wanted // 2
+        while size < since and self.measure(_without_markup(text[since - size : since])) < wanted:
             size *= 2
         start = max(since - size, 0)
         while start and text[start - 1] == "\\":
             start -= 1
         return start
+
+
+def _without_markup(text: str) -> str:
+    return _ESCAPES_AND_TAGS.sub("", text) if "\\" in text or "<" in text else text
 
 
 def _rewritten(reading: Reading, markup: re.Pattern[str]) -> Iterator[Reading]:

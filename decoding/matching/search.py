@@ -21,9 +21,9 @@ from decoding.rules.blocklist import Blocklist
 class ListSearch:
     def __init__(self, blocklist: Blocklist, match_accents: bool) -> None:
         takes_forms = blocklist.match == "forms"
-        self.words = Words(blocklist.phrases, match_accents, takes_forms)
         self.forms = Forms(blocklist.phrases, match_accents) if takes_forms and blocklist.phrases else None
-        self._finders: list[Finder | KindSearch] = [self.words.finder] if blocklist.phrases else []
+        self.words = Words(self.forms.marked if self.forms else blocklist.phrases, match_accents, takes_forms)
+        self._finders: list[Finder | KindSearch] = [self.words.finder] if self.words.phrases else []
         if self.forms:
             self._finders.append(self.forms.finder)
         if blocklist.match_case:

@@ -11,6 +11,7 @@ from decoding.matching.budget import check_budget
 from decoding.matching.folding import SYLLABLE, WORD, fold, join_folded, traits_before
 from decoding.matching.phrases import Opening
 from decoding.matching.search import ListSearch
+from decoding.matching.words import Words
 from decoding.rules.blocklist import Blocklist
 from decoding.steering.lexicon import Lexicon
 
@@ -25,6 +26,8 @@ class CompiledList(ListSearch):
         super().__init__(blocklist, lexicon.match_accents)
         self._lexicon = lexicon
         self.token_ids: Ids = np.array(blocklist.token_ids, np.int32)
+        if self.forms:  # A search needs only some entries as words, and a mask needs them all.
+            self.words = Words(blocklist.phrases, lexicon.match_accents, undisguises=True)
         self.phrases = self.words.phrases
         self._within_token = self._find_within_tokens()
 

@@ -92,7 +92,7 @@ def headers_of(answer: aiohttp.ClientResponse) -> dict[str, str]:
 
 def as_object(data: bytes) -> Json:
     try:
-        if isinstance(value := json.loads(data), dict):
+        if isinstance(value := json.loads(data.decode(errors="replace").removeprefix("\ufeff")), dict):
             return value
     except (ValueError, RecursionError):
         pass

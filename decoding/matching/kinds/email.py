@@ -60,7 +60,7 @@ def _extent(text: str, start: int) -> int:
 
 
 def _judge(before: str, text: str) -> Verdict | None:
-    if not (found := _ADDRESS.match(text)):
+    if not (_SIGN.search(text) and (found := _ADDRESS.match(text))):
         return None
     mailbox, after = found["mailbox"], text[found.end() : found.end() + 66]
     is_a_login = (

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from decoding.matching.folding import fold, origins
+from decoding.matching.letters import Outline, bare, letters_of
 from decoding.matching.search import ListSearch
 from decoding.matching.spans import Status
 from decoding.rules.blocklist import Blocklist
@@ -139,3 +141,28 @@ def test_an_ellipsis_at_an_end_of_an_entry_stands_for_the_rest_of_a_sentence(ent
 )
 def test_forms_leave_ordinary_text_alone_and_reach_into_hashtags(entry, text, is_blocked):
     assert bool(found(text, [entry])) == forms_rule.is_blocked(text, [entry]) == is_blocked
+
+
+def test_the_quick_readings_equal_the_slow_ones():
+    rng, pieces = random.Random(2), [*PIECES, *"\n\t_\x01\u200bßﬁ…", "PayPal", "x" * 30]
+    for _ in range(1000):
+        text = "".join(rng.choices(pieces, k=rng.randint(1, 12)))
+        grown = [len(fold(text[: at + 1])) - len(fold(text[:at])) for at in range(len(text))]
+        assert origins(text) == [at for at, count in enumerate(grown) for _ in range(count)], text
+        letters, outline = letters_of(text, False), Outline(text, False)
+        assert outline.text == letters.text == bare(text, False)
+        assert outline.edges == [at for at, is_edge in enumerate(letters.edges) if is_edge], text
+        if letters.text:
+            start = rng.randrange(len(letters.text))
+            part, first = outline.around(start, start + 1)
+            assert part.places == letters.places[first : first + len(part.places)], text
+            assert part.gaps[start - first : start - first + 2] == letters.gaps[start : start + 2], text
+
+
+def test_forms_finds_each_match_of_words_in_a_long_text():
+    rng = random.Random(3)
+    for _ in range(100):
+        entries, text = random_case(rng)
+        text = "".join(rng.choices([text, " and so on", "\n", *PIECES], k=80))
+        words, forms = ({span[:2] for span in search(entries, each).matches(text)} for each in ("words", "forms"))
+        assert words <= forms, (entries, text)
