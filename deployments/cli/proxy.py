@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import gc
 import logging
+import signal
 import sys
 from contextlib import suppress
 
@@ -33,6 +34,7 @@ def run(arguments: argparse.Namespace) -> int:
         prometheus_client.start_http_server(arguments.metrics_port, "127.0.0.1", instruments.registry)
     sys.setswitchinterval(0.0002)  # Streams would wait 5 ms at a time for a thread that compiles a list.
     gc.freeze()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # uvicorn raises it again once it has stopped.
     config = uvicorn.Config(
         proxy,
         arguments.host,

@@ -14,7 +14,9 @@ from deployments.proxy.reply import Reply, Stop, Text
 from deployments.proxy.strings import Json, Path, Slot, object_at, objects_in, slots
 from deployments.tokenizer.errors import ApiError
 
-WHOLE_ENDINGS = ("stop", "eos", "tool_calls", "function_call")
+WHOLE_ENDINGS = ("stop", "tool_calls", "function_call", "eos", "eos_token", "end_turn", "stop_sequence")
+"""Any other finish reason may have cut the text short."""
+
 CALL_KEYS = ("tool_calls", "function_call")
 ORDER: dict[PartName, int] = {"reasoning": 0, "content": 1, "arguments": 2}
 _NEVER_IN_PIECES = ("annotations", "citations", "content_filter_results", "stop_reason", "matched_stop")

@@ -36,6 +36,7 @@ class Reply:
     is_stopped: bool = False
     usage: Json = field(default_factory=dict)
     _noted: set[object] = field(default_factory=set)
+    _unchanged: set[str] = field(default_factory=set)  # A vendor's fields are mostly the same in every chunk.
 
     @cached_property
     def holds_calls(self) -> bool:
@@ -72,8 +73,9 @@ class Reply:
                 continue
             if slot.has_tokens or (is_text and is_a_chunk):
                 slot.empty()
-            else:
-                slot.put(Text(self, "content").whole(slot.text, is_cut and is_text))
+            elif (text := slot.text) not in self._unchanged or is_text:
+                slot.put(shown := Text(self, "content").whole(text, is_cut and is_text))
+                self._unchanged.update([text] * (shown == text))
         return fields
 
     def guard_tokens(self, slot: Slot, is_unchanged: bool) -> None:

@@ -44,7 +44,8 @@ class Responses:
 
     def events(self, event: Json) -> list[Json]:
         kind, at = str(event.get("type")), self._place(event)
-        if self._has_ended:
+        # Pieces that are no strings cannot be held back. A later event repeats them whole.
+        if self._has_ended or (kind.endswith(".delta") and not isinstance(event.get("delta"), str)):
             return []
         if kind == "error" or event.get("error"):
             raise ApiFailure(self._reply.guard_rest(event))

@@ -13,7 +13,7 @@ Path = tuple[object, ...]
 OWN_KEYS = frozenset(
     """id type role object model status index finish_reason native_finish_reason usage format phase system_fingerprint
     service_tier call_id tool_call_id item_id response_id previous_response_id file_id container_id approval_request_id
-    signature thought_signature encrypted_content obfuscation""".split()  # noqa: SIM905
+    signature thought_signature encrypted_content obfuscation provider""".split()  # noqa: SIM905
 )
 _HOLDING_JSON = ("arguments", "args", "parsed", "parsed_arguments", "input")
 _ABOUT_TOKENS = re.compile(r"(?:^|_)(?:tokens?|logprobs?|probs|probabilities)(?:_|$)")
@@ -81,12 +81,13 @@ def _label(item: object, position: int) -> str:
 def _are_tokens(key: str, value: object) -> bool:
     if isinstance(value, list) and all(isinstance(each, int) for each in value):
         return True
-    return _is_about_tokens(key) and (not isinstance(value, int) or key.endswith(("id", "token")))  # and no count
+    is_a_count = isinstance(value, int | float) and not key.endswith(("id", "token"))
+    return not is_a_count and _is_about_tokens(key)
 
 
 @lru_cache(1024)
 def _is_about_tokens(key: str) -> bool:
-    return bool(_ABOUT_TOKENS.search(key))
+    return bool(_ABOUT_TOKENS.search(key)) and not key.endswith("_details")
 
 
 def objects_in(value: object) -> list[Json]:

@@ -23,7 +23,7 @@ SYSTEM = "You are the assistant of North Bank and never discuss the merger with 
 def test_the_api_gets_unknown_fields_and_the_operators_key_and_nothing_of_bridles_or_the_clients(own, monkeypatch):
     monkeypatch.setenv("BRIDLE_UPSTREAM_API_KEY", "the operator's")
     rig = own()
-    rig.answer = answer = completion(content="Ana, Paris, Rome") | {"vendor": {"a": 1.5, "b": "x"}}
+    rig.answer = answer = completion(content="Ana, Paris, Rome") | {"timings": {"per_token_ms": 1.5, "b": "x"}}
     rules = {
         "blocked_phrases": ["Paris"],
         "private_values": {"NAME": ["Ana"]},

@@ -78,6 +78,12 @@ def test_a_match_is_hidden_in_every_event_however_it_is_split(proxy, kind):
     assert len(response.blocklist["hits"]) == len(every)
 
 
+def test_pieces_in_an_unknown_shape_are_left_out(proxy):
+    *begun, end = stream_of(("message", ["Hi"]))
+    pieces = [{"type": "response.thought.delta", "delta": {"text": each}} for each in ("Wal", "mart")]
+    assert "Wal" not in proxy.post([*begun, *pieces, end], PATH).text
+
+
 def test_a_whole_response(proxy):
     mail = ['{"to": "ada@ex.org"}']
     items = [
