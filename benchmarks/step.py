@@ -23,7 +23,7 @@ from model.scheduling.batch import Batch, Chunk, pages_for
 PROMPT = 128
 PAST = 192  # tokens already cached when decoding: halfway through a request with 128 tokens in and 128 out
 ROWS = 16
-WEIGHT_BYTES = {"auto": 2, "float16": 2, "bfloat16": 2, "float32": 4, "int8": 34 / 32}
+WEIGHT_BYTES = {"auto": 2, "float16": 2, "bfloat16": 2, "float32": 4, "int8": 34 / 32, "int4": 18 / 32}
 
 
 def seconds(work: Callable[[], object], repeats: int) -> list[float]:

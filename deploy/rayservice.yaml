@@ -74,7 +74,7 @@ spec:
           blocklist: [] # absolute paths of list files, present on every node
           # upstream: [http://engine:8000] # vLLM or llama-server runs the model; see docs/upstream.md
           device: auto # stays on the CPU unless the model's ray_actor_options below have num_gpus: 1
-          precision: auto # int8 is the fastest on a CPU
+          precision: auto # int8 is faster on a CPU, and int4 is smaller still
           sampler: deployment # on a GPU use inline, which sends no logits, and delete the sampler's entry below
           # On a GPU use 128 or more, and raise the model's target_ongoing_requests below in proportion.
           max_batch_size: 32

@@ -27,7 +27,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_CHAT_TOKENS = 2048
 
 Device = Literal["auto", "cpu", "cuda"]
-Precision = Literal["auto", "float32", "float16", "bfloat16", "int8"]
+Precision = Literal["auto", "float32", "float16", "bfloat16", "int8", "int4"]
 SamplerPlace = Literal["deployment", "inline"]
 ONE_OR_MORE = BeforeValidator(lambda given: [given] if isinstance(given, str) else given)
 Paths = Annotated[tuple[Path, ...], ONE_OR_MORE]
@@ -103,7 +103,7 @@ class Settings(PolicySettings):
     upstream: Addresses = Field((), description="a llama-server or vLLM that runs the model; may be repeated")
     upstream_model: str | None = Field(None, min_length=1, description="the engine's name for it, if it has several")
     device: Device = Field("auto", description="where the model runs")
-    precision: Precision = Field("auto", description="of the weights; int8 is the fastest on a CPU")
+    precision: Precision = Field("auto", description="of the weights; int8 and int4 are the fastest on a CPU")
     sampler: SamplerPlace = Field("deployment", description="its own deployment, or inside the model replica")
     run_ahead: PositiveInt = Field(32, description="the most tokens of a request in one sampler call; 1 is no guessing")
     drafts: Literal["auto", "off"] = Field("auto", description="draft tokens for the model to verify, while that pays")

@@ -1,5 +1,6 @@
 """Finds a model's files, in a folder or on the Hugging Face hub."""
 
+import hashlib
 import json
 from functools import cached_property
 from pathlib import Path
@@ -100,6 +101,15 @@ class Checkpoint:
         if not shards:
             raise ModelError(f"{self.name} has no {WEIGHTS}; Bridle reads weights only as safetensors")
         return [self.file(name) for name in shards]
+
+    @cached_property
+    def weights_hash(self) -> str:
+        """Tells two models apart even if one was copied over the other's folder. It reads every byte."""
+        whole = hashlib.sha256()
+        for path in (self.file("config.json"), *self.weight_files()):
+            with path.open("rb") as file:
+                whole.update(hashlib.file_digest(file, "sha256").digest())
+        return whole.hexdigest()[:16]
 
     def _has(self, names: list[str]) -> bool:
         return bool(names) and all((self.folder / name).is_file() for name in names)

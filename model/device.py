@@ -8,12 +8,14 @@ from model.errors import ModelError
 
 logger = logging.getLogger(__name__)
 
+CPU_PRECISIONS = ("int8", "int4")
+
 
 def choose_device(wanted: str, precision: str, has_gpu: bool) -> str:
     """`wanted` is auto, cpu or cuda. `has_gpu` says whether this process was given a GPU, not whether it sees one."""
     if wanted == "cuda":
-        if precision == "int8":
-            raise ModelError("precision int8 runs only on the CPU; on cuda, use auto")
+        if precision in CPU_PRECISIONS:
+            raise ModelError(f"precision {precision} runs only on the CPU; on cuda, use auto")
         if not has_gpu:
             raise ModelError("device is cuda, and Ray gave this replica no GPU; set num_gpus in its ray_actor_options")
         if problem := _cuda_problem():
@@ -21,7 +23,7 @@ def choose_device(wanted: str, precision: str, has_gpu: bool) -> str:
         return "cuda"
     if wanted == "cpu" or not has_gpu:
         return "cpu"
-    if problem := "precision int8 cannot use it" if precision == "int8" else _cuda_problem():
+    if problem := f"precision {precision} cannot use it" if precision in CPU_PRECISIONS else _cuda_problem():
         logger.warning("The model runs on the CPU. There is a GPU, but %s", problem)
         return "cpu"
     return "cuda"

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from model.checkpoint import Checkpoint
 from model.cores import usable_cores
+from model.device import CPU_PRECISIONS
 from model.errors import ModelError, suggesting_upstream
 from model.kernels.machine import find_library
 from model.kernels.stepper import NativeStepper
@@ -21,7 +22,7 @@ from model.output import Output, to_host
 from model.scheduling.batch import Batch, pages_for
 from model.torch_backend.stepper import TorchStepper
 
-PRECISIONS = ("auto", "float32", "float16", "bfloat16", "int8")
+PRECISIONS = ("auto", "float32", "float16", "bfloat16", "int8", "int4")
 MIB = 2**20
 LEAST_DEFAULT_CPU_CACHE, MOST_DEFAULT_CPU_CACHE = 512 * MIB, 4096 * MIB
 SCORED_ROWS_AT_ONCE = 64
@@ -125,14 +126,17 @@ def _choose_stepper(
 ) -> tuple[str, Stepper]:
     if precision not in PRECISIONS:
         raise ModelError(f"precision is {precision!r}, and must be one of {', '.join(PRECISIONS)}")
-    if precision == "int8" and device.type != "cpu":
-        raise ModelError(f"precision int8 runs only on the CPU; on {device.type}, use auto")
+    if precision in CPU_PRECISIONS and device.type != "cpu":
+        raise ModelError(f"precision {precision} runs only on the CPU; on {device.type}, use auto")
     if threads < 1:
         raise ModelError(f"threads is {threads}, and must be at least 1")
     library = find_library() if device.type == "cpu" and precision != "bfloat16" else None
     is_own = isinstance(checkpoint.architecture, OwnArchitecture) and os.environ.get(FORCE_TRANSFORMERS) != "1"
     if is_own and library:
         return "native", NativeStepper(library, checkpoint, precision, threads)
+    if precision == "int4":
+        lack = "the CPU kernels, which are unavailable" if is_own else "one of Bridle's own networks"
+        raise ModelError(f"precision int4 needs {lack}; for {checkpoint.name}, use int8 or auto")
     torch.set_num_threads(threads)
     if device.type == "cuda":
         # cuDNN's attention builds a plan for each new shape, and almost every prompt has one.

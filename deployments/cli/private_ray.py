@@ -89,7 +89,7 @@ def serve_graph(settings: Settings, host: str, port: int, model_replicas: int) -
     gpus = int(ray.cluster_resources().get("GPU", 0))
     if settings.device == "cuda" and not gpus:
         raise CommandError("--device is cuda, and Ray finds no GPU on this machine")
-    if gpus and not settings.upstream and settings.device != "cpu" and settings.precision != "int8":
+    if gpus and not settings.upstream and settings.device != "cpu" and not settings.precision.startswith("int"):
         options["ray_actor_options"] = {"num_cpus": 0.5, "num_gpus": 1}
         model_replicas = min(model_replicas, gpus)
     if model_replicas > 1:

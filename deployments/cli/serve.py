@@ -30,8 +30,10 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.max_replicas < 1:
         raise CommandError("--max-replicas must be at least 1")
     settings = read_settings(arguments, Settings)
-    if (settings.device, settings.precision) == ("cuda", "int8"):
-        raise CommandError("--precision int8 runs only on the CPU; leave it out, or leave out --device cuda")
+    if settings.device == "cuda" and settings.precision.startswith("int"):
+        raise CommandError(
+            f"--precision {settings.precision} runs only on the CPU; leave it out, or leave out --device cuda"
+        )
     check_address(arguments)
     has_token = os.environ.get("RAY_AUTH_TOKEN") or os.environ.get("RAY_AUTH_TOKEN_PATH")
     if arguments.metrics_port is not None and not has_token:

@@ -9,7 +9,6 @@ import numpy as np
 
 from deployments.messages import Call, Item, Job, Outcome
 from deployments.settings import Settings
-from model.checkpoint import Checkpoint
 from model.vocabulary import Vocabulary
 
 PROTOCOL = 2
@@ -35,15 +34,6 @@ def job_fingerprint(vocabulary: Vocabulary, settings: Settings) -> str:
     """For the hop from the tokenizer, which fits a job to one model's template and context, and names that model."""
     facts = (fingerprint_of(vocabulary, settings.match_accents), settings.model, settings.revision)
     return hashlib.sha256(repr((*facts, settings.max_model_len)).encode()).hexdigest()[:16]
-
-
-def weights_hash(checkpoint: Checkpoint) -> str:
-    """Tells two models apart even if one was copied over the other's folder. It reads every byte."""
-    whole = hashlib.sha256()
-    for path in (checkpoint.file("config.json"), *checkpoint.weight_files()):
-        with path.open("rb") as file:
-            whole.update(hashlib.file_digest(file, "sha256").digest())
-    return whole.hexdigest()[:16]
 
 
 def seal(message: Job | Call, fingerprint: str) -> Envelope:

@@ -18,7 +18,6 @@ from deployments.cluster.fingerprint import (
     fingerprint_of,
     job_fingerprint,
     unseal,
-    weights_hash,
 )
 from deployments.cluster.handover import hand_over
 from deployments.cluster.process import Handle, prepare_replica
@@ -60,7 +59,7 @@ class ModelReplica:
         self._fingerprint = job_fingerprint(vocabulary, settings)
         sample = None if sampler is None else SamplerHandle(sampler, fingerprint_of(vocabulary, settings.match_accents))
         self._model = load_model(settings, checkpoint, vocabulary, self._operator.policy, has_gpu, sample)
-        self._model.weights = "" if settings.upstream else weights_hash(checkpoint)
+        self._model.weights = "" if settings.upstream else checkpoint.weights_hash
         await self._model.start()
         prepare_replica()
         # Started here, since a task started in a request would be cancelled with it.

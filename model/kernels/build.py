@@ -41,7 +41,7 @@ def cache_folder() -> Path:
 def build_library(target: Sequence[str] = THIS_CPU) -> Path:
     """The shared library's path. `target` holds the compiler's flags for the instruction set."""
     sources = [path.read_bytes() for path in sorted([*SOURCES.glob("*.h"), *SOURCES.glob("*.cpp")])]
-    stem = f"kernels-{_digest(sources, FLAGS, target, _cpu_identity())}"
+    stem = f"kernels-{digest(sources, FLAGS, target, _cpu_identity())}"
     compiler = _find_compiler()
     if compiler is None:
         # An image may be built with a compiler and shipped without one.
@@ -49,7 +49,7 @@ def build_library(target: Sequence[str] = THIS_CPU) -> Path:
             return built
         tried = os.environ.get("CXX") or ", ".join(COMPILERS)
         raise BuildError(f"no C++ compiler was found (tried {tried}); install g++, or name one in CXX")
-    library = cache_folder() / f"{stem}-{_digest(_run([*compiler, '--version']))}.so"
+    library = cache_folder() / f"{stem}-{digest(_run([*compiler, '--version']))}.so"
     try:
         if not library.is_file():
             library.parent.mkdir(parents=True, exist_ok=True)
@@ -91,5 +91,5 @@ def _cpu_identity() -> list[str]:
     return [platform.machine(), *sorted({line for line in lines if line.partition(":")[0].strip() in CPU_FIELDS})]
 
 
-def _digest(*parts: object) -> str:
+def digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]

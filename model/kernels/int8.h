@@ -42,7 +42,7 @@ inline void round_row(const Matrix& matrix, const float* row, InputBlock* blocks
     const int width = matrix.inputs;
     const float* gains = matrix.gains;
     Floats shifts{};
-    for (int i = 0; gains && i < width; i += LANES)
+    for (int i = 0; matrix.centres && i < width; i += LANES)
         shifts = multiply_add(load(row + i, width - i), load(matrix.centres + i, width - i), shifts);
     blocks->shift = total(shifts);
 
@@ -77,7 +77,8 @@ constexpr int INTEGER_PANELS = WIDE / LANES;
 #ifdef HAS_AVX512
 
 template <int ROWS, class Block>
-APART void integer_tile(const InputBlock* inputs, const Block* weights, long blocks, float* outputs, Prefetcher& shared) {
+APART void integer_tile(const InputBlock* inputs, const Block* weights, long blocks, float* outputs,
+                        Prefetcher& shared) {
     Prefetcher ahead = shared;
     Wide totals[ROWS][2];
     UNROLLED for (int row = 0; row < ROWS; row++) totals[row][0] = totals[row][1] = spread(inputs[row * blocks].shift);
@@ -102,14 +103,16 @@ APART void integer_tile(const InputBlock* inputs, const Block* weights, long blo
             }
     }
     UNROLLED for (int row = 0; row < ROWS; row++)
-        UNROLLED for (int panel = 0; panel < 2; panel++) store(outputs + row * STRIP + panel * PANEL, totals[row][panel]);
+        UNROLLED for (int panel = 0; panel < 2; panel++)
+            store(outputs + row * STRIP + panel * PANEL, totals[row][panel]);
     shared = ahead;
 }
 
 #else
 
 template <int ROWS, class Block>
-APART void integer_tile(const InputBlock* inputs, const Block* weights, long blocks, float* outputs, Prefetcher& shared) {
+APART void integer_tile(const InputBlock* inputs, const Block* weights, long blocks, float* outputs,
+                        Prefetcher& shared) {
     Prefetcher ahead = shared;
     UNROLLED for (int row = 0; row < ROWS; row++)
         UNROLLED for (int i = 0; i < PANEL; i += LANES)

@@ -5,15 +5,16 @@
 constexpr int PAGE_SIZE = 16;
 constexpr int PANEL = 16;          // outputs whose weights are interleaved
 constexpr int STRIP = 2 * PANEL;   // outputs in one pool task; in a gated matrix, a panel of gates and one of values
-constexpr int BLOCK = 32;          // inputs that share an int8 scale
+constexpr int BLOCK = 32;          // inputs that share a scale
 
-enum Format : int32_t { FLOAT32, FLOAT16, BFLOAT16, INT8 };
+enum Format : int32_t { FLOAT32, FLOAT16, BFLOAT16, INT8, INT4 };
 enum Activation : int32_t { IDENTITY, SILU, GELU, GELU_TANH, RELU };
 
 struct Matrix {
     const char* panels;
     const float* bias;  // in the panels' order, if any
-    const float *centres, *gains;  // set only for an int8 matrix with a Balance; see rounding.py
+    const float *centres, *gains;  // of a quantised matrix, if any; see Balance in rounding.py
+    float* squares;                // while calibrating, the sum of each input's squares
     Format format;
     int32_t inputs, outputs, is_gated;
 };

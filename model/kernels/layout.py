@@ -7,7 +7,7 @@ import torch
 PANEL = 16
 STRIP = 2 * PANEL
 
-FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.int8: 3}
+FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.int8: 3, torch.int4: 4}
 ACTIVATIONS = {"silu": 1, "swish": 1, "gelu": 2, "gelu_new": 3, "gelu_pytorch_tanh": 3, "relu": 4}
 
 
@@ -16,7 +16,10 @@ def _fields(kind: type, names: str) -> list[tuple[str, type]]:
 
 
 class Matrix(Structure):
-    _fields_ = (*_fields(c_void_p, "panels bias centres gains"), *_fields(c_int32, "format inputs outputs is_gated"))
+    _fields_ = (
+        *_fields(c_void_p, "panels bias centres gains squares"),
+        *_fields(c_int32, "format inputs outputs is_gated"),
+    )
 
 
 class Norm(Structure):

@@ -23,7 +23,7 @@ def open_library(path: Path) -> ctypes.CDLL:
     library.bridle_close.argtypes, library.bridle_close.restype = [c_void_p], None
     library.bridle_step.argtypes = [c_void_p, POINTER(layout.Network), POINTER(layout.Step)]
     library.bridle_multiply.argtypes = [c_void_p, POINTER(layout.Matrix), c_void_p, c_void_p, c_int]
-    library.bridle_pack.argtypes = [c_void_p, POINTER(layout.Matrix), POINTER(layout.Table)]
+    library.bridle_pack.argtypes = [c_void_p, POINTER(layout.Matrix), POINTER(layout.Table), c_bool]
     library.bridle_pack.restype = None
     library.bridle_step.restype = library.bridle_multiply.restype = c_bool
     return library
@@ -53,10 +53,10 @@ class Machine:
             if not self._library.bridle_step(self._handle, network, step):
                 raise MemoryError(f"no memory for a step of {step.token_count} tokens")
 
-    def pack(self, matrix: layout.Matrix, weight: layout.Table) -> None:
+    def pack(self, matrix: layout.Matrix, weight: layout.Table, is_rough: bool) -> None:
         """Quantises `weight` into the matrix's panels."""
         with self._lock:
-            self._library.bridle_pack(self._handle, matrix, weight)
+            self._library.bridle_pack(self._handle, matrix, weight, is_rough)
 
     def multiply(self, matrix: layout.Matrix, inputs: int, outputs: int, rows: int) -> None:
         """`inputs` and `outputs` are the addresses of contiguous float32 rows."""

@@ -10,40 +10,63 @@ from model.kernels.machine import Machine
 from model.kernels.memory import Arena
 from model.kernels.rounding import BLOCK, find_balance
 
-BLOCK_BYTES = BLOCK + 2  # of one output, with its scale
+BLOCK_BYTES = {torch.int8: BLOCK + 2, torch.int4: BLOCK // 2 + 2}  # of one output, with its scale
 
 
 class PackedMatrix(nn.Module):
     """`weight` is [outputs, inputs]. A gated matrix stacks the gate rows on the value rows, and multiplies the two."""
 
     def __init__(
-        self, machine: Machine, arena: Arena, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, is_gated: bool
+        self,
+        machine: Machine,
+        arena: Arena,
+        weight: Tensor,
+        bias: Tensor | None,
+        dtype: torch.dtype,
+        is_gated: bool,
+        is_blank: bool = False,
     ) -> None:
+        """With `is_blank`, the caller fills the matrix, by `quantise` or from a saved copy of its `contents`."""
         super().__init__()
         self.dtype, self._machine = dtype, machine
         outputs, inputs = len(weight) // (2 if is_gated else 1), weight.shape[1]
-        balance = find_balance(weight) if dtype == torch.int8 else None
-        if dtype == torch.int8:
+        if dtype in BLOCK_BYTES:
             rows = -(-outputs // (PANEL if is_gated else STRIP)) * STRIP
-            panels = arena.take(rows * -(-inputs // BLOCK) * BLOCK_BYTES)
+            panels = arena.take(rows * -(-inputs // BLOCK) * BLOCK_BYTES[dtype])
         else:
             panels = _pack_floats(_in_strips(weight, is_gated).unflatten(0, (-1, PANEL)), dtype, arena)
-        # The layout holds raw pointers, so this list keeps their tensors alive.
-        self._tensors = [
-            panels,
-            None if bias is None else _in_strips(bias[:, None].float(), is_gated).contiguous(),
-            *(balance or (None, None)),
-        ]
-        addresses = [None if tensor is None else tensor.data_ptr() for tensor in self._tensors]
-        self.layout = layout.Matrix(*addresses, layout.FORMATS[dtype], inputs, outputs, is_gated)
-        if dtype == torch.int8:
-            source = (weight if weight.dtype in layout.FORMATS else weight.float()).contiguous()
-            machine.pack(self.layout, layout.Table(source.data_ptr(), layout.FORMATS[source.dtype]))
+        # The layout holds raw pointers, so these attributes keep their tensors alive.
+        self._bias = None if bias is None else _in_strips(bias[:, None].float(), is_gated).contiguous()
+        self._centres, self._gains = torch.zeros(inputs), torch.ones(inputs)
+        self.contents = panels, self._centres, self._gains
+        self._layout = layout.Matrix(
+            panels=panels.data_ptr(),
+            bias=None if self._bias is None else self._bias.data_ptr(),
+            format=layout.FORMATS[dtype],
+            inputs=inputs,
+            outputs=outputs,
+            is_gated=is_gated,
+        )
+        if dtype in BLOCK_BYTES and not is_blank:
+            self.quantise(weight)
+
+    def describe(self) -> layout.Matrix:
+        """Call it again after `contents` have changed."""
+        self._layout.centres = self._centres.data_ptr() if self._centres.any() else None
+        self._layout.gains = self._gains.data_ptr() if (self._gains != 1).any() else None
+        return self._layout
+
+    def quantise(self, weight: Tensor, gains: Tensor | None = None, is_rough: bool = False) -> None:
+        """`is_rough` skips int4's search for each block's best scale, which takes most of the time."""
+        balance = find_balance(weight) if self.dtype == torch.int8 else None
+        self._centres[:], self._gains[:] = balance or (0, 1 if gains is None else gains)
+        source = (weight if weight.dtype in layout.FORMATS else weight.float()).contiguous()
+        self._machine.pack(self.describe(), layout.Table(source.data_ptr(), layout.FORMATS[source.dtype]), is_rough)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        rows = inputs.float().reshape(inputs.shape[:-1].numel(), self.layout.inputs).contiguous()
-        outputs = rows.new_empty((*inputs.shape[:-1], self.layout.outputs))
-        self._machine.multiply(self.layout, rows.data_ptr(), outputs.data_ptr(), len(rows))
+        rows = inputs.float().reshape(inputs.shape[:-1].numel(), self._layout.inputs).contiguous()
+        outputs = rows.new_empty((*inputs.shape[:-1], self._layout.outputs))
+        self._machine.multiply(self._layout, rows.data_ptr(), outputs.data_ptr(), len(rows))
         return outputs
 
 

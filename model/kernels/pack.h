@@ -1,5 +1,6 @@
 // Quantises weights as they are loaded. Unlike torch's operators, this rounds alike on every CPU.
 #pragma once
+#include "int4.h"
 #include "int8.h"
 #include "pointwise.h"
 #include "pool.h"
@@ -10,7 +11,7 @@ INLINE void interleave(uint8_t (*to)[PANEL][4], int output, const int8_t* bytes,
 }
 
 // The twin of `round_weights` in rounding.py.
-INLINE void quantise(const Floats x[4], Int8Block& block, int output) {
+INLINE void quantise(const Floats x[4], Int8Block& block, int output, bool) {
     Floats squares{}, peaks{};
     UNROLLED for (int i = 0; i < 4; i++) squares += x[i] * x[i], peaks = larger(peaks, magnitude(x[i]));
     squares = by_sum(squares);
@@ -26,7 +27,55 @@ INLINE void quantise(const Floats x[4], Int8Block& block, int output) {
     interleave(block.values, output, bytes, BLOCK / 4);
 }
 
-template <class Block, class T> void pack_panels(Pool& pool, const Matrix& matrix, const T* source) {
+// For each lane, value(i) of the nearest level i.
+template <class Value> INLINE Wide at_nearest_level(Wide x, const Value& value) {
+    Wide found = spread(value(0));
+    UNROLLED for (int i = 1; i < 16; i++)
+        found = choose(x > (LEVELS[i - 1] + LEVELS[i]) / 2.0f, spread(value(i)), found);
+    return found;
+}
+
+// Each lane tries one value for the block's largest weight, rounds the block, and fits a scale to the result.
+inline float best_scale(const float* weights, float peak) {
+    constexpr float TRIALS[] = {35, 37, 39, 41, 43, 45, 47, 49, -35, -37, -39, -41, -43, -45, -47, -49};
+    float best_fit = 0, scale = 0, inverse = 1 / peak;
+    for (int first = 0; first < 16; first += WIDE) {
+        Wide trials = load_wide(TRIALS + first), products{}, squares{};
+        for (int i = 0; i < BLOCK; i++) {
+            float weight = weights[i] * inverse;
+            Wide levels = at_nearest_level(trials * weight, [](int level) { return float(LEVELS[level]); });
+            products += levels * weight, squares += levels * levels;
+        }
+        Wide scales = products / squares, fits = products * scales;
+        for (int lane = 0; lane < WIDE; lane++)
+            if (fits[lane] > best_fit) best_fit = fits[lane], scale = scales[lane];
+    }
+    return scale * peak;
+}
+
+INLINE void quantise(const Floats x[4], Int4Block& block, int output, bool is_rough) {
+    float weights[BLOCK];
+    memcpy(weights, x, sizeof weights);
+    // A NaN reaches every value of a transformed block, and so the peak and the scale.
+    float peak = largest(larger(larger(magnitude(x[0]), magnitude(x[1])), larger(magnitude(x[2]), magnitude(x[3]))));
+    float scale = is_rough || !(peak > LEAST_SCALE) ? peak / 41 : best_scale(weights, peak);
+    uint32_t bits = (read<uint32_t>(&scale) + 0x8000) & 0xffff0000;
+    block.scales[output].bits = bits >> 16;
+    Ints places[4];
+    for (int i = 0; i < BLOCK; i += WIDE) {
+        Wide scaled = load_wide(weights + i) / read<float>(&bits);
+        store((float*)places + i, nearest(at_nearest_level(scaled, [](int level) { return float(level); })));
+    }
+    int8_t bytes[BLOCK], pairs[BLOCK / 2];
+    store_bytes(bytes, places);
+    UNROLLED for (int at = 0; at < BLOCK; at += 8) {
+        uint32_t both = read<uint32_t>(bytes + at) | read<uint32_t>(bytes + at + 4) << 4;
+        memcpy(pairs + at / 2, &both, 4);
+    }
+    interleave(block.values, output, pairs, BLOCK / 8);
+}
+
+template <class Block, class T> void pack_panels(Pool& pool, const Matrix& matrix, const T* source, bool is_rough) {
     const long width = matrix.inputs, blocks = parts(width, BLOCK), outputs = matrix.outputs;
     pool.run(2 * parts(outputs, matrix.is_gated ? PANEL : STRIP), [&](int panel, int) {
         // A gated matrix takes its panels from its two halves in turn.
@@ -44,15 +93,15 @@ template <class Block, class T> void pack_panels(Pool& pool, const Matrix& matri
                     x[i] *= 1.0f / BLOCK;
                 }
                 hadamard(x);
-                quantise(x, ((Block*)matrix.panels)[panel * blocks + block], output);
+                quantise(x, ((Block*)matrix.panels)[panel * blocks + block], output, is_rough);
             }
         }
     });
 }
 
 // `source` is [outputs, inputs]. A gated matrix has twice the rows.
-template <class Block> void pack(Pool& pool, const Matrix& matrix, const Table& source) {
-    if (source.format == FLOAT32) pack_panels<Block>(pool, matrix, (const float*)source.rows);
-    if (source.format == FLOAT16) pack_panels<Block>(pool, matrix, (const Half*)source.rows);
-    if (source.format == BFLOAT16) pack_panels<Block>(pool, matrix, (const Brain*)source.rows);
+template <class Block> void pack(Pool& pool, const Matrix& matrix, const Table& source, bool is_rough) {
+    if (source.format == FLOAT32) pack_panels<Block>(pool, matrix, (const float*)source.rows, is_rough);
+    if (source.format == FLOAT16) pack_panels<Block>(pool, matrix, (const Half*)source.rows, is_rough);
+    if (source.format == BFLOAT16) pack_panels<Block>(pool, matrix, (const Brain*)source.rows, is_rough);
 }

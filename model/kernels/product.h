@@ -1,5 +1,6 @@
 // A matrix product, with the norm that comes before it and the bias, activation or residual that follows.
 #pragma once
+#include "int4.h"
 #include "int8.h"
 #include "pointwise.h"
 #include "pool.h"
@@ -51,11 +52,13 @@ template <class T> void float_strip(const float* inputs, int rows, const T* stri
     }
 }
 
-template <class Block> void integer_strip(const InputBlock* inputs, int rows, const Block* strip, long blocks, float* sums) {
+template <class Block>
+void integer_strip(const InputBlock* inputs, int rows, const Block* strip, long blocks, float* sums) {
     int tiles = parts(rows, TILE_ROWS), lines = parts(INTEGER_PANELS * sizeof(Block), CACHE_LINE);
     for (int column = 0; column < STRIP; column += INTEGER_PANELS * PANEL, strip += INTEGER_PANELS * blocks) {
         bool reads_in_order = tiles == 1 && INTEGER_PANELS == 1;  // Otherwise it fetches the next panels.
-        Prefetcher ahead{(const char*)strip + (reads_in_order ? PREFETCH_BYTES : INTEGER_PANELS * blocks * sizeof(Block)), 0};
+        long distance = reads_in_order ? PREFETCH_BYTES : INTEGER_PANELS * blocks * sizeof(Block);
+        Prefetcher ahead{(const char*)strip + distance, 0};
         for (int tile = 0; tile < tiles; tile++) {
             int first = rows * tile / tiles, end = rows * (tile + 1) / tiles;
             ahead.lines = (lines + tiles - 1 - tile) / tiles;
@@ -79,11 +82,14 @@ struct Product {
     void run(Pool& pool, float* normed, InputBlock* rounded) const {
         long width = matrix.inputs, blocks = parts(width, BLOCK);
         const float* floats = norm ? normed : inputs;
-        if (norm || matrix.format == INT8)
+        bool is_quantised = matrix.format == INT8 || matrix.format == INT4;
+        if (norm || is_quantised)
             for_each_row(pool, rows, [&](int row) {
                 if (norm) normalise(*norm, inputs + row * width, width, normed + row * width);
-                if (matrix.format == INT8) round_row(matrix, floats + row * width, rounded + row * blocks);
+                if (is_quantised) round_row(matrix, floats + row * width, rounded + row * blocks);
             });
+        for (int row = 0; matrix.squares && row < rows; row++)
+            for (int i = 0; i < width; i++) matrix.squares[i] += floats[row * width + i] * floats[row * width + i];
 
         int strips = parts(matrix.outputs, matrix.is_gated ? PANEL : STRIP), bands = parts(rows, BAND_ROWS);
         pool.run(bands * strips, [&](int task, int) {
@@ -93,6 +99,8 @@ struct Product {
             const float* band_inputs = floats + first * width;
             if (matrix.format == INT8)
                 integer_strip(rounded + first * blocks, count, panels<Int8Block>() + strip * 2 * blocks, blocks, sums);
+            else if (matrix.format == INT4)
+                integer_strip(rounded + first * blocks, count, panels<Int4Block>() + strip * 2 * blocks, blocks, sums);
             else if (matrix.format == FLOAT16)
                 float_strip(band_inputs, count, panels<Half>() + strip * STRIP * width, width, sums);
             else

@@ -83,6 +83,11 @@ INLINE bool any(Bits x) {
     return words[0] | words[1] | words[2] | words[3];
 }
 
+APART inline Floats slow_multiply_add(Floats a, Floats b, Floats c) {
+    for (int i = 0; i < LANES; i++) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
+    return c;
+}
+
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 #if defined(__FP_FAST_FMAF) || defined(__ARM_FEATURE_FMA)
     for (int i = 0; i < LANES; i++) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
@@ -97,9 +102,7 @@ INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
     Floats rounded = __builtin_convertvector(sum, Floats);
     Bits halfway = (__builtin_convertvector((Longs)sum, Bits) & 0x1fffffff) ^ 0x10000000;
     Bits size = (Bits)rounded & 0x7fffffff, doubts = ((halfway - 1) | ((size - 0x800001) & ~(size - 1))) >> 31;
-    if (__builtin_expect(any(doubts), 0))
-        for (int i = 0; i < LANES; i++) rounded[i] = __builtin_fmaf(a[i], b[i], c[i]);
-    return rounded;
+    return __builtin_expect(any(doubts), 0) ? slow_multiply_add(a, b, c) : rounded;
 #endif
 }
 
@@ -147,9 +150,25 @@ INLINE void add_quad_products(WideInts& sums, WideInts a, WideInts b) {
     asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
 }
 
+INLINE WideInts look_up(const uint8_t table[16], WideBits places) {
+    return (WideInts)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(read<__m128i>(table)), (__m512i)places);
+}
+
 #else
 
 template <class T> INLINE Wide load_wide(const T* from) { return load(from); }
+
+// Each byte of `places` is below 16, and is replaced by that byte of the table.
+INLINE WideInts look_up(const uint8_t table[16], WideBits places) {
+#ifdef HAS_AVX2
+    return (WideInts)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(read<__m128i>(table)), (__m256i)places);
+#else
+    uint8_t bytes[sizeof places];
+    memcpy(bytes, &places, sizeof places);
+    for (uint8_t& byte : bytes) byte = table[byte];
+    return read<WideInts>(bytes);
+#endif
+}
 
 #endif
 

@@ -183,9 +183,9 @@ EXPORT void* bridle_open(int threads) { return new Machine(threads); }
 
 EXPORT void bridle_close(void* machine) { delete (Machine*)machine; }
 
-EXPORT void bridle_pack(void* handle, const Matrix* matrix, const Table* source) {
+EXPORT void bridle_pack(void* handle, const Matrix* matrix, const Table* source, bool is_rough) {
     Pool& pool = ((Machine*)handle)->pool;
-    pack<Int8Block>(pool, *matrix, *source);
+    (matrix->format == INT4 ? pack<Int4Block> : pack<Int8Block>)(pool, *matrix, *source, is_rough);
     pool.rest();
 }
 

@@ -11,12 +11,13 @@ from torch import Tensor, nn
 from model.checkpoint import Checkpoint
 from model.cores import one_torch_thread
 from model.errors import ModelError
-from model.kernels import layout
+from model.kernels import calibration, layout
 from model.kernels.machine import Machine
 from model.kernels.matrix import PackedMatrix
 from model.kernels.memory import Arena, reserve
+from model.kernels.saved import SavedWeights
 from model.networks.linear import weight_dtype
-from model.networks.weights import read_network
+from model.networks.weights import find_tensors, read_network
 from model.scheduling.batch import PAGE_SIZE, Batch, pages_for
 
 NO_WINDOW = 2**31 - 1
@@ -26,22 +27,50 @@ CACHE_SLACK = 256  # spare bytes after the last page, because attention reads wh
 class NativeStepper:
     def __init__(self, library: ctypes.CDLL, checkpoint: Checkpoint, precision: str, threads: int) -> None:
         self._machine, arena = Machine(library, threads), Arena()
+        matrices: dict[str, tuple[PackedMatrix, torch.Size]] = {}
 
         def pack(name: str, weight: Tensor, bias: Tensor | None) -> nn.Module:
-            dtype = weight_dtype(weight, precision)
-            return PackedMatrix(self._machine, arena, weight, bias, dtype, is_gated=name.endswith("gate_up"))
+            # The head's errors reach the logits with nothing to soften them, so int4 leaves it 8 bits.
+            dtype = weight_dtype(weight, "int8" if (name, precision) == ("head", "int4") else precision)
+            is_gated, is_blank = name.endswith("gate_up"), precision == "int4"
+            matrices[name] = PackedMatrix(self._machine, arena, weight, bias, dtype, is_gated, is_blank), weight.shape
+            return matrices[name][0]
 
         # The layout holds raw pointers, so these modules keep their tensors alive.
         with one_torch_thread():
             self._network = read_network(checkpoint, torch.float32, torch.device("cpu"), pack)
         self._shape = shape = self._network.architecture
-        self._layout = self._describe()
         # A model whose weights outgrow float16 is likely to have keys and values that do too.
-        dtypes = {module.dtype for module in self._network.modules() if isinstance(module, PackedMatrix)}
-        cache_dtype = torch.float32 if torch.float32 in dtypes else torch.float16
-        self._layout.cache_format = layout.FORMATS[cache_dtype]
+        is_wide = any(matrix.dtype == torch.float32 for matrix, _ in matrices.values())
+        self._cache_dtype = cache_dtype = torch.float32 if is_wide else torch.float16
         self.page_bytes = shape.layers * 2 * PAGE_SIZE * shape.kv_heads * shape.head_size * cache_dtype.itemsize
-        self._pages = 0
+        if precision == "int4":
+            saved, contents = (
+                SavedWeights(checkpoint),
+                [part for each, _ in matrices.values() for part in each.contents],
+            )
+            if not saved.read_into(contents):
+                with one_torch_thread():
+                    self._quantise_to_int4(checkpoint, matrices)
+                saved.write(contents)
+        self._layout, self._pages = self._describe(), 0
+
+    def _quantise_to_int4(self, checkpoint: Checkpoint, matrices: dict[str, tuple[PackedMatrix, torch.Size]]) -> None:
+        """A rough copy of the network shows the sizes of the inputs, and is then overwritten with a careful one."""
+        tensors, stored = find_tensors(checkpoint, self._shape)
+        squares = {name: np.zeros(size[1], np.float32) for name, (_, size) in matrices.items()}
+        for name, (matrix, size) in matrices.items():
+            matrix.quantise(tensors.read(stored[name], "weight", size), is_rough=True)
+            matrix.describe().squares = squares[name].ctypes.data
+        self._layout = self._describe()
+        self.allocate(calibration.PAGES)
+        calibration.write_sample(self.next_logits, self._shape)
+        del self._cache
+        for name, (matrix, size) in matrices.items():
+            matrix.describe().squares = None
+            if matrix.dtype == torch.int4:
+                gains = torch.from_numpy(calibration.gains_for(squares[name]))
+                matrix.quantise(tensors.read(stored[name], "weight", size), gains)
 
     def allocate(self, pages: int) -> None:
         self._cache, self._pages = reserve(pages * self.page_bytes + CACHE_SLACK), pages
@@ -93,13 +122,14 @@ class NativeStepper:
             embedding=_table(network.embedding),
             layers=(layout.Layer * shape.layers)(*layers),
             norm=self._norm(network.norm),
-            head=network.head.layout,
+            head=network.head.describe(),
             activation=layout.ACTIVATIONS[shape.activation],
             layer_count=shape.layers,
             width=shape.width,
             heads=shape.heads,
             kv_heads=shape.kv_heads,
             head_size=shape.head_size,
+            cache_format=layout.FORMATS[self._cache_dtype],
         )
         if rotary := network.rotary:
             described.frequencies, described.rotary_gain = rotary.frequencies.data_ptr(), rotary.gain
@@ -115,7 +145,7 @@ class NativeStepper:
             # ctypes would accept a field that the structure lacks, and the kernels would then skip that part.
             if not hasattr(layout.Layer, field) or not isinstance(part, PackedMatrix | nn.RMSNorm | nn.LayerNorm):
                 raise ModelError(f"the native kernels do not implement the layer {name} ({type(part).__name__})")
-            parts[field] = part.layout if isinstance(part, PackedMatrix) else self._norm(part)
+            parts[field] = part.describe() if isinstance(part, PackedMatrix) else self._norm(part)
         return layout.Layer(**parts, window=min(self._shape.attention_windows[index] or NO_WINDOW, NO_WINDOW))
 
     def _norm(self, norm: nn.Module) -> layout.Norm:

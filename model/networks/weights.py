@@ -130,14 +130,7 @@ def read_network(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.devic
     with torch.device("meta"), SkipInitialisers():
         network = Network(shape)
     _check_heads(shape)
-    tensors = StoredTensors(checkpoint.weight_files(), PREFIXES[shape.family])
-    modules = stored_modules(shape)
-    if shape.tied_embeddings:  # Either name may hold the shared matrix.
-        if "lm_head.weight" not in tensors:
-            modules["head"] = modules["embedding"]
-        elif f"{modules['embedding'].names[0]}.weight" not in tensors:
-            modules["embedding"] = modules["head"]
-
+    tensors, modules = find_tensors(checkpoint, shape)
     for name, stored in modules.items():
         module = network.get_submodule(name)
         # Matrices keep their stored type to save memory. An embedding is only indexed, and `build` converts the rest.
@@ -152,6 +145,17 @@ def read_network(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.devic
     if tensors.unread:
         raise ModelError(f"the checkpoint holds the tensor {min(tensors.unread)}, which Bridle does not implement")
     return network.requires_grad_(False).eval()
+
+
+def find_tensors(checkpoint: Checkpoint, shape: OwnArchitecture) -> tuple[StoredTensors, dict[str, Stored]]:
+    tensors = StoredTensors(checkpoint.weight_files(), PREFIXES[shape.family])
+    modules = stored_modules(shape)
+    if shape.tied_embeddings:  # Either name may hold the shared matrix.
+        if "lm_head.weight" not in tensors:
+            modules["head"] = modules["embedding"]
+        elif f"{modules['embedding'].names[0]}.weight" not in tensors:
+            modules["embedding"] = modules["head"]
+    return tensors, modules
 
 
 def _check_heads(shape: OwnArchitecture) -> None:

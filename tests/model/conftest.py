@@ -7,3 +7,9 @@ from model.cores import one_torch_thread
 def single_threaded_torch():
     with one_torch_thread():
         yield
+
+
+@pytest.fixture
+def unsaved_weights(monkeypatch):
+    """Each load then quantises for itself, and leaves nothing in the user's cache."""
+    monkeypatch.setattr("model.kernels.saved.SavedWeights.write", lambda self, tensors: None)

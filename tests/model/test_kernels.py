@@ -24,7 +24,7 @@ from model.scheduling.batch import Batch, Chunk
 from model.torch_backend.stepper import TorchStepper
 from tests.checkpoints import write_checkpoint
 
-pytestmark = pytest.mark.usefixtures("single_threaded_torch")
+pytestmark = pytest.mark.usefixtures("single_threaded_torch", "unsaved_weights")
 
 TARGETS = {"this CPU": THIS_CPU, "any CPU": ("-march=x86-64",) if platform.machine() == "x86_64" else ()}
 if torch.backends.cpu.get_cpu_capability() == "AVX512":
@@ -79,6 +79,34 @@ def test_int8_products_equal_their_twin(library, outputs, inputs):
     assert errors.max() < round_inputs(torch.cat(batches))[1].max() * torch.mul(*round_weights(weight)).abs().max()
 
 
+@pytest.mark.parametrize(("outputs", "inputs"), SHAPES[2:])
+def test_int4_is_as_accurate_as_its_levels_allow_and_multiplies_as_int8_does(library, outputs, inputs):
+    torch.manual_seed(0)
+    weight = torch.randn(outputs, inputs)
+    matrix = pack(library, weight, torch.int4)
+    rounded = matrix(torch.eye(inputs)).T
+    assert (rounded - weight).norm() < 0.077 * weight.norm()  # Plain rounding gives 0.086 at best.
+    for rows in map(torch.randn, [(count, inputs) for count in ROW_COUNTS[1:]]):
+        assert (matrix(rows) - rows @ rounded.T).norm() < 0.015 * (rows @ weight.T).norm()
+
+
+@pytest.mark.parametrize("gain", [1e-12, 1, 1e9])
+def test_int4_does_not_overflow_when_inputs_align_with_weights(library, gain):
+    blocks = hardest_blocks()
+    norms = blocks.norm(dim=1)
+    errors = pack(library, blocks * gain, torch.int4)(blocks * gain) / gain**2 - blocks @ blocks.T
+    assert (errors / norms / norms[:, None]).abs().max() < 0.15
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int4])
+def test_a_weight_of_zero_stays_zero_and_a_nan_is_not_hidden(library, dtype):
+    weight = torch.zeros(3, 40)
+    weight[1, 7] = torch.nan
+    outputs = pack(library, weight, dtype)(torch.randn(2, 40))
+    assert outputs[:, 1].isnan().all()
+    assert not outputs[:, [0, 2]].any()
+
+
 def test_int8_stays_accurate_when_huge_inputs_meet_flat_columns(library):
     torch.manual_seed(0)
     weight, rows = torch.randn(200, 70), torch.randn(9, 70)
@@ -124,7 +152,7 @@ def test_int8_does_not_overflow_when_inputs_align_with_weights(library, gain):
     assert (errors / norms / norms[:, None]).abs().max() < 0.025
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.int8])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.int8, torch.int4])
 def test_zeros_stay_zero_and_a_nan_stays_in_its_row(library, dtype):
     rows = torch.zeros(3, 40)
     rows[1, 35] = torch.nan
@@ -168,7 +196,7 @@ def test_a_step_equals_its_twin(library, checkpoint, precision, tolerance):
     assert np.linalg.norm(native - twin) < tolerance * np.linalg.norm(twin)
 
 
-@pytest.mark.parametrize("precision", ["float32", "auto", "int8"])
+@pytest.mark.parametrize("precision", ["float32", "auto", "int8", "int4"])
 def test_every_instruction_set_gives_the_same_bits(checkpoint, precision):
     libraries = [open_library(build_library(target)) for target in TARGETS.values()]
     steppers = [NativeStepper(library, checkpoint, precision, threads=2) for library in libraries]
@@ -242,7 +270,8 @@ def test_a_bad_batch_never_reaches_native_code(gpt2, batch, named):
 @pytest.mark.parametrize(
     ("settings", "named"),
     [
-        ({"precision": "int4"}, "precision is 'int4'"),
+        ({"precision": "int2"}, "precision is 'int2'"),
+        ({"precision": "int4", "device": "cuda"}, "int4 runs only on the CPU"),
         ({"precision": "int8", "device": "cuda"}, "int8 runs only on the CPU"),
         ({"threads": 0}, "threads is 0"),
         ({"cache_bytes": 100}, "one page of this model takes"),

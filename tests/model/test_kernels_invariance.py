@@ -14,7 +14,7 @@ from model.scheduling.pages import PagePool
 from model.scheduling.scheduler import Scheduler
 from tests.checkpoints import SMOL, write_checkpoint
 
-pytestmark = pytest.mark.usefixtures("single_threaded_torch")
+pytestmark = pytest.mark.usefixtures("single_threaded_torch", "unsaved_weights")
 
 CHARACTERS = {"vocab_size": 65, "hidden_size": 128, "intermediate_size": 341, "head_dim": 32}
 NETWORKS = {
@@ -71,7 +71,7 @@ def under_load(runner, rng, steps, pages, longest):
                 scheduler.remove(group)
 
 
-@pytest.mark.parametrize("precision", ["auto", "int8", "float32"])
+@pytest.mark.parametrize("precision", ["auto", "int8", "int4", "float32"])
 def test_logits_do_not_depend_on_batch_chunks_cache_or_threads(checkpoint, precision):
     reference = load(checkpoint, precision, threads=1)
     for threads, pages in ((2, 24), (5, 200)):

@@ -6,7 +6,7 @@ import pytest
 from decoding.spec import Options, TaskSpec
 from decoding.state import State, Token
 from deployments.cluster import fingerprint
-from deployments.cluster.fingerprint import MismatchError, fingerprint_of, job_fingerprint, seal, unseal, weights_hash
+from deployments.cluster.fingerprint import MismatchError, fingerprint_of, job_fingerprint, seal, unseal
 from deployments.messages import Call, Step, TaskSteps
 from deployments.model.loading import with_fallback
 from deployments.settings import Settings
@@ -64,5 +64,5 @@ def test_one_changed_byte_gives_other_weights(tmp_path):
     hashes = []
     for middle in (b"a", b"b", b"a"):
         (tmp_path / "model.safetensors").write_bytes(bytes(2**20) + middle + bytes(2**20))
-        hashes.append(weights_hash(Checkpoint(str(tmp_path))))
+        hashes.append(Checkpoint(str(tmp_path)).weights_hash)
     assert hashes[0] == hashes[2] != hashes[1]
