@@ -1,6 +1,6 @@
 """A step's logits. They stay on the model's device until a caller asks for some of them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from model.survey import Question, Survey
-from model.torch_backend.survey import survey_on_device
+
+Surveyor = Callable[[Tensor, Sequence[Question]], list[Survey | None]]
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,7 @@ class Output:
 
     on_device: Tensor  # [rows, vocab]
     all_logits: list[Iterator[NDArray[np.float32]]]  # for each chunk with `wants_all`: lazily, one row per token
+    surveyor: Surveyor | None = None  # none on a CPU without the native kernels
 
     @cached_property
     def next_logits(self) -> NDArray[np.float32]:
@@ -25,8 +27,8 @@ class Output:
         return to_host(self.on_device)
 
     def surveys(self, questions: Sequence[Question]) -> list[Survey | None]:
-        """None for a row that holds NaN or has no finite peak."""
-        return survey_on_device(self.on_device, questions) if questions else []
+        """None for a row that the caller must read whole, such as one with NaN."""
+        return self.surveyor(self.on_device, questions) if self.surveyor and questions else [None] * len(questions)
 
     def rows(self, start: int, stop: int) -> NDArray[np.float32]:
         """These rows, whole: [stop - start, vocab]."""

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from functools import partial
 from itertools import accumulate
 from typing import NamedTuple, Protocol
 
@@ -14,13 +15,15 @@ from model.checkpoint import Checkpoint
 from model.cores import usable_cores
 from model.device import CPU_PRECISIONS
 from model.errors import ModelError, suggesting_upstream
-from model.kernels.machine import find_library
+from model.kernels.machine import Machine, find_library
 from model.kernels.stepper import NativeStepper
+from model.kernels.survey import survey_natively
 from model.networks.architecture import OwnArchitecture
 from model.networks.linear import automatic_precision
-from model.output import Output, to_host
+from model.output import Output, Surveyor, to_host
 from model.scheduling.batch import Batch, pages_for
 from model.torch_backend.stepper import TorchStepper
+from model.torch_backend.survey import survey_on_device
 
 PRECISIONS = ("auto", "float32", "float16", "bfloat16", "int8", "int4")
 MIB = 2**20
@@ -75,6 +78,12 @@ class Runner:
         precision = automatic_precision(self._device) if precision == "auto" else precision
         self.description = Description(self._device.type, precision, kernels)
 
+        self._surveyor: Surveyor | None = survey_on_device if self._device.type == "cuda" else None
+        if isinstance(self._stepper, NativeStepper):
+            self._surveyor = partial(survey_natively, self._stepper.machine)
+        elif kernels == "transformers" and not self._surveyor and (library := find_library()):
+            self._surveyor = partial(survey_natively, Machine(library, 1))
+
         self.page_bytes = page_bytes = self._stepper.page_bytes
         if cache_bytes is None:
             cache_bytes = self._default_cache_bytes(pages_for(context_length) * page_bytes)
@@ -105,9 +114,10 @@ class Runner:
         last_tokens = [token for chunk, end in ends for token in range(end - chunk.wants_next, end)]
         scored = [slice(end - len(chunk.tokens), end) for chunk, end in ends if chunk.wants_all]
         if not scored:
-            return Output(self._stepper.next_logits(batch, last_tokens), [])
+            return Output(self._stepper.next_logits(batch, last_tokens), [], self._surveyor)
         hidden = self._stepper.hidden_states(batch, list(range(ends[-1][1])))
-        return Output(self._stepper.logits(hidden[last_tokens]), [self._each_logits(hidden[rows]) for rows in scored])
+        all_logits = [self._each_logits(hidden[rows]) for rows in scored]
+        return Output(self._stepper.logits(hidden[last_tokens]), all_logits, self._surveyor)
 
     def _each_logits(self, hidden: Tensor) -> Iterator[NDArray[np.float32]]:
         for rows in hidden.split(SCORED_ROWS_AT_ONCE):

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+MOST_LIKELIEST = 384
 LEADERS, RANKED_LEADERS = 8, 4
 RANK_GAP = 1e-4  # Tokens whose logits are this close may rank on either side of each other.
 

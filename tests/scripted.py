@@ -141,6 +141,7 @@ class ScriptedRunner:
             for at, token in zip(chunk.positions, chunk.tokens, strict=True):
                 self.cache[chunk.pages[at // PAGE_SIZE]][at % PAGE_SIZE] = token
         return SimpleNamespace(
+            surveys=lambda questions: [None] * len(questions),
             next_logits=np.array(
                 [self._logits(c, end + 1) for c in batch.chunks for end in range(c.end - c.wants_next, c.end)],
                 np.float32,

@@ -66,3 +66,19 @@ struct Step {
     float* logits;               // [kept, vocab], if wanted
     int32_t token_count, copy_count, kept_count;
 };
+
+constexpr int MOST_LISTED = 1024, LEADERS = 8, RANKED_LEADERS = 4;
+
+struct Bounds { double least, most; };
+
+// A Question of model/survey.py, and then its answer.
+struct Survey {
+    int32_t row, likeliest;
+    float temperature;
+    uint64_t key;
+    int32_t ranks_leaders, count, ranked;
+    float peak, floor, most_speed;
+    double weight;
+    Bounds heavier[RANKED_LEADERS];
+    int32_t leaders[RANKED_LEADERS], ids[MOST_LISTED];
+};

@@ -1,11 +1,14 @@
 """What Python hands to the kernels. layout.h declares the same structures, field for field."""
 
-from ctypes import POINTER, Structure, c_float, c_int32, c_void_p
+from ctypes import POINTER, Structure, c_double, c_float, c_int32, c_uint64, c_void_p
 
 import torch
 
+from model.survey import RANKED_LEADERS
+
 PANEL = 16
 STRIP = 2 * PANEL
+MOST_LISTED = 1024
 
 FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.int8: 3, torch.int4: 4}
 ACTIVATIONS = {"silu": 1, "swish": 1, "gelu": 2, "gelu_new": 3, "gelu_pytorch_tanh": 3, "relu": 4}
@@ -56,4 +59,18 @@ class Step(Structure):
     _fields_ = (
         *_fields(c_void_p, "tokens pages page_copies kept hidden logits"),
         *_fields(c_int32, "token_count copy_count kept_count"),
+    )
+
+
+class Survey(Structure):
+    _fields_ = (
+        *_fields(c_int32, "row likeliest"),
+        ("temperature", c_float),
+        ("key", c_uint64),
+        *_fields(c_int32, "ranks_leaders count ranked"),
+        *_fields(c_float, "peak floor most_speed"),
+        ("weight", c_double),
+        ("heavier", c_double * (2 * RANKED_LEADERS)),
+        ("leaders", c_int32 * RANKED_LEADERS),
+        ("ids", c_int32 * MOST_LISTED),
     )

@@ -25,7 +25,8 @@ def open_library(path: Path) -> ctypes.CDLL:
     library.bridle_multiply.argtypes = [c_void_p, POINTER(layout.Matrix), c_void_p, c_void_p, c_int]
     library.bridle_pack.argtypes = [c_void_p, POINTER(layout.Matrix), POINTER(layout.Table), c_bool]
     library.bridle_pack.restype = None
-    library.bridle_step.restype = library.bridle_multiply.restype = c_bool
+    library.bridle_survey.argtypes = [c_void_p, c_void_p, c_int, POINTER(layout.Survey), c_int]
+    library.bridle_step.restype = library.bridle_multiply.restype = library.bridle_survey.restype = c_bool
     return library
 
 
@@ -63,3 +64,9 @@ class Machine:
         with self._lock:
             if not self._library.bridle_multiply(self._handle, matrix, inputs, outputs, rows):
                 raise MemoryError(f"no memory for a product of {rows} rows")
+
+    def survey(self, logits: int, size: int, surveys: "ctypes.Array[layout.Survey]") -> None:
+        """`logits` is the address of contiguous float32 rows of `size`."""
+        with self._lock:
+            if not self._library.bridle_survey(self._handle, logits, size, surveys, len(surveys)):
+                raise MemoryError(f"no memory to survey rows of {size} logits")

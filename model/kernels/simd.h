@@ -150,6 +150,8 @@ INLINE void add_quad_products(WideInts& sums, WideInts a, WideInts b) {
     asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
 }
 
+INLINE uint32_t lanes_above(Wide a, Wide b) { return _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ); }
+
 INLINE WideInts look_up(const uint8_t table[16], WideBits places) {
     return (WideInts)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(read<__m128i>(table)), (__m512i)places);
 }
@@ -157,6 +159,17 @@ INLINE WideInts look_up(const uint8_t table[16], WideBits places) {
 #else
 
 template <class T> INLINE Wide load_wide(const T* from) { return load(from); }
+
+// A bit for each lane in which a > b.
+INLINE uint32_t lanes_above(Wide a, Wide b) {
+#ifdef HAS_AVX2
+    return _mm256_movemask_ps((Wide)(a > b));
+#else
+    uint32_t lanes = 0;
+    UNROLLED for (int i = 0; i < WIDE; i++) lanes |= (a[i] > b[i]) << i;
+    return lanes;
+#endif
+}
 
 // Each byte of `places` is below 16, and is replaced by that byte of the table.
 INLINE WideInts look_up(const uint8_t table[16], WideBits places) {

@@ -4,6 +4,7 @@
 #include "attention.h"
 #include "pack.h"
 #include "product.h"
+#include "survey.h"
 
 namespace {
 
@@ -189,7 +190,7 @@ EXPORT void bridle_pack(void* handle, const Matrix* matrix, const Table* source,
     pool.rest();
 }
 
-// bridle_step and bridle_multiply return false when memory runs out.
+// The rest return false when memory runs out.
 EXPORT bool bridle_step(void* handle, const Network* network, const Step* step) {
     Machine& machine = *(Machine*)handle;
     Pass pass(machine, *network, *step);
@@ -203,6 +204,18 @@ EXPORT bool bridle_multiply(void* handle, const Matrix* matrix, const float* inp
     InputBlock* rounded;
     if (!machine.lay_out([&] { machine.take(rounded, long(rows) * parts(matrix->inputs, BLOCK)); })) return false;
     Product{*matrix, inputs, outputs, rows}.run(machine.pool, nullptr, rounded);
+    machine.pool.rest();
+    return true;
+}
+
+EXPORT bool bridle_survey(void* handle, const float* logits, int size, Survey* surveys, int count) {
+    Machine& machine = *(Machine*)handle;
+    float* weights;
+    long room = parts(size, PANEL) * PANEL;
+    if (!machine.lay_out([&] { machine.take(weights, machine.pool.threads() * room); })) return false;
+    machine.pool.run(count, [&](int index, int thread) {
+        Surveyor(logits + long(surveys[index].row) * size, size, weights + thread * room, surveys[index]).run();
+    });
     machine.pool.rest();
     return true;
 }

@@ -26,14 +26,14 @@ CACHE_SLACK = 256  # spare bytes after the last page, because attention reads wh
 
 class NativeStepper:
     def __init__(self, library: ctypes.CDLL, checkpoint: Checkpoint, precision: str, threads: int) -> None:
-        self._machine, arena = Machine(library, threads), Arena()
+        self.machine, arena = Machine(library, threads), Arena()
         matrices: dict[str, tuple[PackedMatrix, torch.Size]] = {}
 
         def pack(name: str, weight: Tensor, bias: Tensor | None) -> nn.Module:
             # The head's errors reach the logits with nothing to soften them, so int4 leaves it 8 bits.
             dtype = weight_dtype(weight, "int8" if (name, precision) == ("head", "int4") else precision)
             is_gated, is_blank = name.endswith("gate_up"), precision == "int4"
-            matrices[name] = PackedMatrix(self._machine, arena, weight, bias, dtype, is_gated, is_blank), weight.shape
+            matrices[name] = PackedMatrix(self.machine, arena, weight, bias, dtype, is_gated, is_blank), weight.shape
             return matrices[name][0]
 
         # The layout holds raw pointers, so these modules keep their tensors alive.
@@ -99,7 +99,7 @@ class NativeStepper:
         hidden = np.empty((len(kept), self._shape.width), np.float32)
         addresses = [numbers.buffer_info()[0] for numbers in (tokens, pages, copies, kept_rows)]
         counts = len(tokens) // 3, len(batch.page_copies), len(kept)
-        self._machine.step(self._layout, layout.Step(*addresses, hidden.ctypes.data, logits, *counts))
+        self.machine.step(self._layout, layout.Step(*addresses, hidden.ctypes.data, logits, *counts))
         return hidden
 
     def _check(self, batch: Batch) -> None:

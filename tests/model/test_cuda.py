@@ -10,6 +10,7 @@ from model.errors import ModelError
 from model.output import Output
 from model.runner import Runner
 from model.scheduling.batch import Batch, Chunk, pages_for
+from model.torch_backend.survey import survey_on_device
 from tests.checkpoints import OWN_FAMILIES, TRANSFORMERS_FAMILIES, write_checkpoint
 from tests.model.comparing import LIMITS, attention_error, check_surveys, largest_error, load
 
@@ -44,7 +45,7 @@ def test_paged_attention_equals_whole_attention(limits, window, is_unusual, dtyp
 
 
 def test_surveys_are_true_of_their_rows():
-    check_surveys(lambda logits: Output(logits.cuda(), []))
+    check_surveys(lambda logits: Output(logits.cuda(), [], survey_on_device))
 
 
 def test_a_long_prompt_takes_little_memory(tmp_path):

@@ -2,6 +2,7 @@
 
 import platform
 import random
+from functools import partial
 
 import numpy as np
 import pytest
@@ -17,12 +18,15 @@ from model.kernels.matrix import PackedMatrix
 from model.kernels.memory import Arena
 from model.kernels.rounding import BLOCK, round_inputs, round_weights
 from model.kernels.stepper import NativeStepper
+from model.kernels.survey import survey_natively
 from model.networks.linear import RoundedLinear
 from model.networks.network import Block
+from model.output import Output
 from model.runner import Runner
 from model.scheduling.batch import Batch, Chunk
 from model.torch_backend.stepper import TorchStepper
 from tests.checkpoints import write_checkpoint
+from tests.model.comparing import check_surveys
 
 pytestmark = pytest.mark.usefixtures("single_threaded_torch", "unsaved_weights")
 
@@ -159,6 +163,10 @@ def test_zeros_stay_zero_and_a_nan_stays_in_its_row(library, dtype):
     outputs = pack(library, torch.randn(20, 40), dtype)(rows)
     assert outputs[1].isnan().all()
     assert not outputs[[0, 2]].any()
+
+
+def test_surveys_are_true_of_their_rows(library):
+    check_surveys(lambda logits: Output(logits, [], partial(survey_natively, Machine(library, 2))))
 
 
 def logits_of_three_steps(stepper):

@@ -6,6 +6,7 @@ import torch
 
 from model.output import Output
 from model.scheduling.batch import Batch, Chunk
+from model.torch_backend.survey import survey_on_device
 from model.torch_backend.tiles import GPU_LIMITS
 from tests.checkpoints import TRANSFORMERS_FAMILIES, write_checkpoint
 from tests.model.comparing import check_surveys, largest_error, load
@@ -70,4 +71,4 @@ def test_single_rows_agree_with_the_whole_rows():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_surveys_are_true_of_their_rows(dtype):
-    check_surveys(lambda logits: Output(logits.to(dtype), []))
+    check_surveys(lambda logits: Output(logits.to(dtype), [], survey_on_device))

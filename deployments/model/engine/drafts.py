@@ -57,15 +57,20 @@ class Drafter:
         length = self._best_length(self._guesses, rows, len(others))
         return {running: Wanted.of(running, min(length, running.room - 1)) for running in others if length}
 
-    def ask_model(self, wanted: dict[RunningTask, Wanted]) -> None:
+    def ask_model(self, wanted: dict[RunningTask, Wanted]) -> dict[RunningTask, list[int]]:
         """It runs the draft model, so call it on the step's thread."""
         assert self.model
         began, drafts = time.monotonic(), self.model.draft(wanted)
         if all(len(drafts[running]) == each.length for running, each in wanted.items()):
             seconds = (time.monotonic() - began) / max(each.length for each in wanted.values())
             self._guesses.seconds_per_token = _updated(self._guesses.seconds_per_token, seconds)
+        return drafts
+
+    def adopt(self, wanted: dict[RunningTask, Wanted], drafts: dict[RunningTask, list[int]]) -> None:
+        """Leaves out a task that a decision has sent back meanwhile."""
         for running, draft in drafts.items():
-            self._set(running, draft, self._guesses)
+            if running.is_fed and running.scheduled.rows[0].tokens == wanted[running].tokens:
+                self._set(running, draft, self._guesses)
 
     def record_step(self, tokens: int, seconds: float) -> None:
         self._step_seconds[tokens] = _updated(self._step_seconds.get(tokens, 0), seconds)
@@ -75,7 +80,7 @@ class Drafter:
             self._sources[running].record(drafted, accepted)
 
     def _set(self, running: RunningTask, draft: list[int], source: Source) -> None:
-        if draft:
+        if draft and running.room > 1:
             running.scheduled.draft, self._sources[running] = draft[: running.room - 1], source
 
     def _best_length(self, source: Source, rows: int, drafting: int) -> int:

@@ -1,4 +1,4 @@
-"""The step loop: draft, schedule a batch, compute its logits, and have the sampler decide when it is time."""
+"""The step loop: draft, schedule a batch, compute its logits, and go on while the sampler decides."""
 
 import asyncio
 import logging
@@ -14,12 +14,11 @@ from decoding.arrays import Scores
 from decoding.matching.budget import TooCostlyError, budget, check_budget
 from decoding.matching.patterns import SlowPatternError
 from decoding.sampling.nucleus import LogitsError
-from decoding.sampling.shortlist import weighs_whole_row
 from deployments.messages import Failed, Step
 from deployments.model.engine.drafts import Drafter
 from deployments.model.engine.grammar_masks import GrammarMasks
 from deployments.model.engine.reading import Logits
-from deployments.model.engine.run_ahead import RunAhead
+from deployments.model.engine.run_ahead import Reading, is_worth_waiting_for, take_due
 from deployments.model.engine.tasks import RunningTask, RunningTasks, Undecided, log_fault
 from deployments.model.sampler_client import SamplerClient
 from model.scheduling.batch import Batch, Chunk
@@ -35,7 +34,6 @@ T = TypeVar("T")
 
 STEP_TIMEOUT_SECONDS = 60.0
 TRIAL_PAUSE_SECONDS = 1.0
-LEAST_ROWS_FOR_TWO_THREADS = 4
 USUAL_SCORING_SECONDS, MOST_SCORING_SECONDS = 0.25, 3.0
 """Of processor time, to score one chunk of a prompt under the request's own lists."""
 STEP_FAILED = "the model failed in a step; the server's log has the cause"
@@ -66,22 +64,28 @@ class Engine:
     ) -> None:
         self.totals = Totals()
         self._runner, self._tasks, self._sampler, self._drafter = runner, tasks, sampler, drafter
-        self._grammars, self._ahead = grammars, RunAhead(tasks, grammars.end_token_ids)
-        self._thread, self._reader = ThreadPoolExecutor(1, "steps"), ThreadPoolExecutor(1, "shortlists")
+        self._grammars, self._thread = grammars, ThreadPoolExecutor(1, "steps")
         self._step_began: float | None = None
         self._is_broken = False
 
     async def run(self) -> None:
-        while True:
-            await self._draft()
-            plan = self._tasks.scheduler.next_plan()
-            seconds = await self._compute(plan) if plan.batch.chunks else 0
-            if due := self._ahead.take_due(not plan.batch.chunks, seconds):
-                await self._sampler.decide(due)
-                self.totals.sampler_seconds = self._sampler.seconds_waited
-                self.totals.guessed, self.totals.guessed_right = self._tasks.guessed, self._tasks.guessed_right
-            elif not plan.batch.chunks:
-                await self._tasks.wait_for_a_change()
+        async with asyncio.TaskGroup() as calls:
+            while True:
+                await self._draft()
+                plan = self._tasks.scheduler.next_plan()
+                seconds = await self._compute(plan) if plan.batch.chunks else 0
+                due = take_due(self._tasks, not plan.batch.chunks, seconds)
+                if is_worth_waiting_for(list(due), self._tasks):
+                    await self._decide(due)
+                elif due:
+                    calls.create_task(self._decide(due))
+                elif not plan.batch.chunks:
+                    await self._tasks.wait_for_a_change()
+
+    async def _decide(self, due: dict[RunningTask, Undecided]) -> None:
+        await self._sampler.decide(due)
+        self.totals.sampler_seconds = self._sampler.seconds_waited
+        self.totals.guessed, self.totals.guessed_right = self._tasks.guessed, self._tasks.guessed_right
 
     @property
     def is_stuck(self) -> bool:
@@ -95,23 +99,23 @@ class Engine:
         if wanted := self._drafter.copy([self._tasks.by_scheduled[task] for task in going], rows):
             self._step_began = time.monotonic()
             try:
-                await self._on_thread(self._drafter.ask_model, wanted)
+                self._drafter.adopt(wanted, await self._on_thread(self._drafter.ask_model, wanted))
             except Exception as error:  # The step goes on without drafts.
                 log_fault("The draft model", error)
             self._step_began = None
 
     async def _compute(self, plan: Plan) -> float:
         """Gives each task that got logits its new steps, and returns the seconds that this took."""
-        ready = [self._tasks.by_scheduled[scheduled] for scheduled in plan.ready]
         scoring = [(self._tasks.by_scheduled[scheduled], chunk) for scheduled, chunk in plan.scoring]
         starts = [0, *accumulate(len(scheduled.rows) + len(scheduled.draft) for scheduled in plan.ready)]
+        ready = [
+            Reading.of(self._tasks.by_scheduled[each], start) for each, start in zip(plan.ready, starts, strict=False)
+        ]
 
         def run() -> tuple["Output", Logits, list[list[Step]]]:
-            output = self._runner.run(plan.batch)
-            placed = list(zip(ready, starts, strict=False))
-            draws = (draw for running, start in placed for draw in self._ahead.draws(running, start))
+            output, draws = self._runner.run(plan.batch), (draw for each in ready for draw in each.draws())
             logits = Logits(output, self._grammars, self._runner.description.device == "cuda", draws)
-            return output, logits, self._read(placed, logits)
+            return output, logits, [each.steps(logits, self._grammars.end_token_ids) for each in ready]
 
         self._step_began = began = time.monotonic()
         try:
@@ -126,34 +130,21 @@ class Engine:
         finally:
             self._step_began = None
         seconds = time.monotonic() - began
-        self._record(plan, dict(zip(ready, steps, strict=True)), seconds)
-        for running, new_steps, start in zip(ready, steps, starts, strict=False):
-            self._tasks.run_on(running, new_steps, logits, start, began)
+        self._record(plan, seconds)
+        for reading, new_steps in zip(ready, steps, strict=True):
+            self._drafter.record_draft(reading.running, len(reading.draft), len(new_steps) - 1)
+            self.totals.drafted += len(reading.draft)
+            self.totals.drafted_right += len(new_steps) - 1
+            if reading.is_current:
+                self._tasks.run_on(reading.running, new_steps, logits, reading.start, began)
         return seconds
 
-    def _read(self, ready: list[tuple[RunningTask, int]], logits: Logits) -> list[list[Step]]:
-        """While NumPy weighs a whole row, a second thread can run. Other shortlists are quicker on one."""
-
-        def read(part: list[tuple[RunningTask, int]]) -> list[list[Step]]:
-            return [self._ahead.read(running, logits, start) for running, start in part]
-
-        slow_rows = sum(weighs_whole_row(running.task.spec.options) for running, _ in ready)
-        has_second_core = self._runner.threads > 1 and self._runner.description.device == "cpu"
-        if slow_rows < LEAST_ROWS_FOR_TWO_THREADS or not has_second_core:
-            return read(ready)
-        later = self._reader.submit(read, ready[len(ready) // 2 :])
-        return read(ready[: len(ready) // 2]) + later.result()
-
-    def _record(self, plan: Plan, steps: dict[RunningTask, list[Step]], seconds: float) -> None:
+    def _record(self, plan: Plan, seconds: float) -> None:
         self.totals.steps += 1
         self.totals.rows += len(plan.batch.chunks)
         self.totals.model_seconds += seconds
         if all(len(chunk.tokens) <= chunk.wants_next + 1 for chunk in plan.batch.chunks):
             self._drafter.record_step(sum(len(chunk.tokens) for chunk in plan.batch.chunks), seconds)
-        for running, new_steps in steps.items():
-            self._drafter.record_draft(running, len(running.scheduled.draft), len(new_steps) - 1)
-            self.totals.drafted += len(running.scheduled.draft)
-            self.totals.drafted_right += len(new_steps) - 1
 
     async def _score_prompt(self, running: RunningTask, chunk: Chunk, logits: Iterator[Scores]) -> None:
         """The whole batch waits for this, so the time that a request's own lists take shortens its later chunks."""

@@ -12,14 +12,14 @@ from decoding.sampling.candidates import TooShortError
 from decoding.sampling.logprobs import Distribution
 from decoding.sampling.nucleus import HOTTEST, LogitsError, key_of
 from decoding.sampling.penalties import untimely_end_tokens
-from decoding.sampling.shortlist import Omitted, Shortlist, shorten, weighs_whole_row, worth_listing
+from decoding.sampling.shortlist import Omitted, Shortlist, log_total_of, shorten, weighs_whole_row, worth_listing
 from decoding.spec import Options, TaskSpec
 from decoding.state import Row
 from decoding.steering.choose import guess
 from decoding.steering.grammar import GrammarError
 from deployments.messages import Step
 from deployments.model.engine.grammar_masks import GrammarMasks
-from model.survey import Question, Survey
+from model.survey import MOST_LIKELIEST, Question, Survey
 
 if TYPE_CHECKING:
     from model.output import Output
@@ -46,7 +46,9 @@ class Logits:
         self._grammars = grammars
         self._rows: Output | Scores = output if is_on_gpu else output.next_logits
         self._size = size = (output.on_device if is_on_gpu else output.next_logits).shape[-1]
-        questions = [question for draw in draws if is_on_gpu and (question := question_for(draw, size))]
+        # A survey knows no grammar. On a CPU, masking the whole row first costs less than a shortlist that falls short.
+        wanted = (draw for draw in draws if is_on_gpu or not draw.options.grammar)
+        questions = [question for draw in wanted if (question := question_for(draw, size))]
         surveys = zip(questions, output.surveys(questions), strict=True) if questions else ()
         self._surveys = {(question.row, question.key): survey for question, survey in surveys}
 
@@ -91,13 +93,16 @@ class Logits:
 
     def _shortened(self, at: int, options: Options, key: int, forbidden: Flags | None) -> Scores | Shortlist:
         if survey := self._surveys.get((at, key)):
-            return shortlist_of(survey, self._size, key, survey.log_total)
+            log_total = survey.log_total
+            if log_total is None and options.needs_logprobs:
+                log_total = log_total_of(self.whole(at, 1)[0])  # as the sampler would, bit for bit
+            return shortlist_of(survey, self._size, key, log_total)
         return shorten(self.whole(at, 1)[0], options, key, forbidden)
 
 
 def question_for(draw: Draw, size: int) -> Question | None:
     options = draw.options
-    if (count := worth_listing(options, size)) is None:
+    if (count := worth_listing(options, size)) is None or count > MOST_LIKELIEST:
         return None
     temperature = min(options.temperature, HOTTEST) if weighs_whole_row(options) else 0.0
     return Question(draw.at, count, temperature, draw.key, options.top_p < 1)

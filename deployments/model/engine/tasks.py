@@ -26,7 +26,7 @@ FIRST_SCORING_COST = 16
 
 
 class Undecided(NamedTuple):
-    """The steps that a task has taken since its last decision."""
+    """The steps that a task has taken since it was last sent to the sampler."""
 
     steps: list[Step]
     whole_rows: Callable[[], Scores]  # of the first step, in case its shortlists are too short
@@ -42,19 +42,29 @@ class RunningTask:
     outbox: Outbox
     scorer: PromptScorer | None
     reach: int  # the most steps that it may take between decisions; wrong guesses lower it
-    undecided: Undecided | None = None
+    sent: Sequence[Step] = ()  # the steps that the sampler is deciding
+    undecided: Undecided | None = None  # those that followed
+    is_fed: bool = True  # the scheduler has its latest token, whether decided or guessed
     recent: dict[int, Logits] = field(default_factory=dict)  # by position; the logits that a rewind could need again
 
     @property
+    def runs_ahead(self) -> bool:
+        """Rows that depend on each other are decided step by step."""
+        return self.reach > 1 and self.task.spec.options.rows == 1
+
+    @property
     def may_guess(self) -> bool:
-        """The first token never waits, and rows that depend on each other are decided step by step."""
-        return self.reach > 1 and self.scheduled.has_begun and self.task.spec.options.rows == 1
+        """The first token goes to the sampler at once."""
+        return self.scheduled.has_begun and self.runs_ahead
+
+    @property
+    def ahead(self) -> list[Step]:
+        return [*self.sent, *(self.undecided.steps if self.undecided else ())]
 
     @property
     def output(self) -> list[int]:
         """Of a task with one row, with its guesses."""
-        guesses = (step.guess for step in self.undecided.steps if step.guess is not None) if self.undecided else ()
-        return [*self.task.state.rows[0].ids, *guesses]
+        return [*self.task.state.rows[0].ids, *(step.guess for step in self.ahead if step.guess is not None)]
 
     @property
     def room(self) -> int:
@@ -62,7 +72,7 @@ class RunningTask:
         if not self.may_guess:
             return 0
         left = self.task.spec.options.max_tokens - len(self.task.state.rows[0].ids)
-        return min(self.reach, left) - (len(self.undecided.steps) if self.undecided else 0)
+        return min(self.reach, left) - len(self.ahead)
 
 
 class RunningTasks:
@@ -122,7 +132,8 @@ class RunningTasks:
     def apply(self, running: RunningTask, decision: Decision) -> None:
         if running not in self:
             return
-        running.task = running.task._replace(state=decision.state)
+        guessed = [*running.task.state.rows[0].ids, *(step.guess for step in running.sent)] if running.may_guess else []
+        running.task, running.sent = running.task._replace(state=decision.state), ()
         scores, running.scorer = running.scorer.scores if running.scorer else None, None
         update = Update(running.index, decision.deltas, decision.state, running.scheduled.cached_tokens or 0, scores)
         running.outbox.put(update, len(self.scheduler.running), is_paced=running.may_guess)
@@ -130,11 +141,17 @@ class RunningTasks:
             self.remove(running)
             return
         (_, kept, token), row = decision.moves[0], decision.state.rows[0]
-        running.recent = {at: logits for at, logits in running.recent.items() if row.committed <= at <= kept}
-        if token is None and (logits := running.recent.get(kept)):
+        goes_on = bool(running.undecided or running.is_fed) and token is not None and list(row.ids) == guessed
+        recent = running.recent.items()
+        running.recent = {at: logits for at, logits in recent if row.committed <= at and (goes_on or at <= kept)}
+        if goes_on:
+            self._feed(running)
+        elif token is None and (logits := running.recent.get(kept)):
+            running.undecided, running.scheduled.awaits_decision = None, True
             steps = [logits.guessed_step(0, running.task.spec, row.ids, row)]
             self.run_on(running, steps, logits, 0, time.monotonic())
         else:
+            running.undecided, running.is_fed = None, True
             self.scheduler.advance(running.scheduled, decision.moves)
         self._changed.set()
 
@@ -148,10 +165,17 @@ class RunningTasks:
         if running.undecided is None:
             running.undecided = Undecided([], partial(logits.whole, start, len(running.scheduled.rows)), began)
         running.undecided.steps.extend(steps)
-        guess, options = steps[-1].guess, running.task.spec.options
+        running.is_fed = False
+        self._feed(running)
+
+    def _feed(self, running: RunningTask) -> None:
+        if running.is_fed or running.undecided is None:
+            return
+        guess, options = running.undecided.steps[-1].guess, running.task.spec.options
         ends = guess in self._end_token_ids or guess in options.stop_token_ids
         if guess is not None and not ends and running.room > 0:
             self.scheduler.advance(running.scheduled, [Move(0, len(running.output) - 1, guess)])
+            running.is_fed = True
 
     def rate_guesses(self, running: RunningTask, steps: list[Step], decision: Decision) -> None:
         """Call it before `apply`. Each step after a wrong guess was wasted, so such a task then runs less far ahead."""

@@ -1,6 +1,7 @@
 """Whatever a shortlist answers is the whole row's answer."""
 
 import random
+from functools import partial
 
 import numpy as np
 import pytest
@@ -13,6 +14,8 @@ from decoding.sampling.nucleus import highest_speeds, speeds
 from decoding.sampling.shortlist import Shortlist, shorten
 from decoding.spec import Options, TaskSpec
 from deployments.model.engine.reading import Draw, question_for, shortlist_of
+from model.kernels.machine import Machine, find_library
+from model.kernels.survey import survey_natively
 from model.torch_backend.survey import survey_on_device
 
 SIZE = 8192
@@ -31,12 +34,16 @@ SETTINGS = {
 }
 
 
-def on_a_gpu(logits, options, key, forbidden):
-    (survey,) = survey_on_device(torch.from_numpy(logits)[None], [question_for(Draw(0, options, key), SIZE)])
+def on_a_gpu(logits, options, key, forbidden, surveyor=survey_on_device):
+    (survey,) = surveyor(torch.from_numpy(logits)[None], [question_for(Draw(0, options, key), SIZE)])
     return shortlist_of(survey, SIZE, key, survey.log_total)
 
 
-@pytest.mark.parametrize("make", [shorten, on_a_gpu])
+def natively(*given):
+    return on_a_gpu(*given, partial(survey_natively, Machine(find_library(), 1)))
+
+
+@pytest.mark.parametrize("make", [shorten, on_a_gpu, natively])
 @pytest.mark.parametrize("name", SETTINGS)
 def test_a_draw_from_a_shortlist_is_the_whole_rows_and_is_seldom_refused(monkeypatch, name, make):
     monkeypatch.setattr(shortlist, "SPARE", 24)
@@ -63,7 +70,7 @@ def test_a_draw_from_a_shortlist_is_the_whole_rows_and_is_seldom_refused(monkeyp
             assert cut.best(5) == whole.best(5)
         except TooShortError:
             pass
-    assert answered > 170 or (make is on_a_gpu and spec.options.grammar)
+    assert answered > 170 or (make is not shorten and spec.options.grammar)
 
 
 def test_the_bound_on_speeds_holds():

@@ -1,5 +1,6 @@
 """Running ahead and drafting change the speed, and never the reply."""
 
+import asyncio
 import random
 from contextlib import aclosing
 from types import SimpleNamespace
@@ -12,10 +13,11 @@ from decoding.rules.policy import Policy
 from decoding.rules.rule import Rule
 from decoding.sampling.shortlist import Shortlist
 from deployments.messages import Failed
-from deployments.model.engine import drafts
+from deployments.model.engine import drafts, run_ahead
 from deployments.model.engine.drafts import Drafter, Source
 from model.errors import ModelError
 from model.output import Output
+from model.torch_backend.survey import survey_on_device
 from tests.checkpoints import sentencepiece_tokenizer, write_checkpoint
 from tests.scripted import END, SIZE, WORDS, deltas_of, id_of, only, prefers, rambles
 
@@ -69,16 +71,20 @@ def eager(monkeypatch):
     monkeypatch.setattr(Drafter, "_best_length", lambda self, source, rows, drafting: 3)
 
 
-@pytest.mark.parametrize("seed", range(16))
-def test_the_reply_is_the_same_for_any_run_ahead_and_with_any_drafts(either_stage, eager, seed):
-    rng, script = random.Random(seed), repetitive(1)
-    requests = [
+def mixed_requests(rng):
+    return [
         {"prompt": rng.choices(AMONG[:-1], k=rng.randint(1, 20)), "max_tokens": rng.randint(12, 50), "seed": number}
         | rng.choice(SAMPLING)
         | rng.choice(EXTRAS)
         | rng.choice(EXTRAS)
         for number in range(5)
     ]
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_the_reply_is_the_same_for_any_run_ahead_and_with_any_drafts(either_stage, eager, seed):
+    rng, script = random.Random(seed), repetitive(1)
+    requests = mixed_requests(rng)
     common = {"operator": POLICY if seed % 2 else Policy.of()}
     plain = either_stage(script, **common).together(requests)
     for settings in (
@@ -94,6 +100,47 @@ def test_the_reply_is_the_same_for_any_run_ahead_and_with_any_drafts(either_stag
         assert events[-1] == plain[0]
         assert "".join(deltas_of(events)) == plain[0]["text"]
     assert served.model.engine.totals.drafted > served.model.engine.totals.drafted_right > 0
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_reply_is_the_same_whenever_decisions_arrive_and_steps_fail(either_stage, eager, monkeypatch, seed):
+    rng, script = random.Random(seed), repetitive(1)
+    requests = [*mixed_requests(rng), {"prompt": ">", "max_tokens": 9, "num_beams": 2}]
+    common = {"operator": POLICY if seed % 2 else Policy.of()}
+    plain = either_stage(script, **common).together(requests)
+    monkeypatch.setattr(run_ahead, "MOST_WAIT_SECONDS", -1)
+    served = either_stage(script, pages=rng.choice([12, 256]), run_ahead=9, draft_script=repetitive(0), **common)
+    sample, run = served.sample, served.runner.run
+
+    async def late(call):
+        for _ in range(rng.randrange(9)):
+            await asyncio.sleep(0)
+        return await sample(call)
+
+    def flaky(batch):
+        if seed % 3 == 0 and len(batch.chunks) > 3 and rng.random() < 0.2:
+            raise MemoryError
+        return run(batch)
+
+    served.sample, served.runner.run = late, flaky
+    assert served.together(requests) == plain
+
+
+def test_the_model_goes_on_while_the_sampler_decides(stage, monkeypatch):
+    monkeypatch.setattr(run_ahead, "MOST_WAIT_SECONDS", -1)
+    served, passes = stage(prefers(" dog cat" * 10), run_ahead=32, drafts="off"), []
+
+    async def slow(call):
+        before = served.model.engine.totals.steps
+        for _ in range(5):
+            await asyncio.sleep(0)
+        passes.append(served.model.engine.totals.steps - before)
+        return await served.sampler(call)
+
+    served.sample = slow
+    assert served.generate()["text"] == " dog cat" * 10
+    assert min(passes[1:-2]) > 2
+    assert served.model.engine.totals.steps == 21  # None was wasted.
 
 
 def test_the_first_token_never_waits_and_then_one_call_decides_many(stage):
@@ -130,7 +177,9 @@ def test_on_a_gpu_shortlists_prove_the_draws_and_whole_rows_stay_there(stage, ea
     ]
     served, copied = stage(repetitive(1), run_ahead=8, draft_script=repetitive(0)), []
     run, rows = served.runner.run, Output.rows
-    served.runner.run = lambda batch: Output(torch.from_numpy(run(batch).next_logits).view(-1, SIZE), [])
+    served.runner.run = lambda batch: Output(
+        torch.from_numpy(run(batch).next_logits).view(-1, SIZE), [], survey_on_device
+    )
     served.runner.description = SimpleNamespace(device="cuda")
     monkeypatch.setattr(Output, "rows", lambda self, start, stop: copied.append(start) or rows(self, start, stop))
     monkeypatch.delattr(Output, "next_logits")
