@@ -21,14 +21,16 @@ struct Int8Block {
     INLINE WideInts weights(int quad, int output) const { return read<WideInts>(values[quad][output]); }
 };
 
-template <int BIT> INLINE Floats butterfly(Floats x) {
-    Bits signs = (Bits)((Ints{0, 1, 2, 3, 4, 5, 6, 7} & BIT) != 0) << 31;
-    return partner<BIT>(x) + (Floats)((Bits)x ^ signs);
+// These treat each eight lanes as a block of their own.
+template <int BIT, class V> INLINE V butterfly(V x) {
+    decltype(x < x) signs;
+    UNROLLED for (int i = 0; i < int(sizeof x / 4); i++) signs[i] = i & BIT ? INT32_MIN : 0;
+    return partner<BIT>(x) + (V)((decltype(signs))x ^ signs);
 }
 
-INLINE void hadamard(Floats x[4]) {
+template <class V> INLINE void hadamard(V x[4]) {
     UNROLLED for (int i = 0; i < 4; i++) x[i] = butterfly<4>(butterfly<2>(butterfly<1>(x[i])));
-    Floats a = x[0] + x[1], b = x[0] - x[1], c = x[2] + x[3], d = x[2] - x[3];
+    V a = x[0] + x[1], b = x[0] - x[1], c = x[2] + x[3], d = x[2] - x[3];
     x[0] = a + c, x[1] = b + d, x[2] = a - c, x[3] = b - d;
 }
 
@@ -36,6 +38,39 @@ INLINE void hadamard(Floats x[4]) {
 template <class V> INLINE V by_sum(V x) {
     x += partner<4>(x);
     return x + partner<1>(x);
+}
+
+// Rounds `count` blocks. `read_eight(i)` gives the eight inputs from i on.
+template <class Read> INLINE void round_blocks(const Read& read_eight, int count, InputBlock* blocks) {
+    Wide x[4], squares{}, peaks{};
+    UNROLLED for (int i = 0; i < 4; i++) {
+        Floats eights[WIDE / LANES];
+        UNROLLED for (int at = 0; at < WIDE / LANES; at++) eights[at] = read_eight(at * BLOCK + i * LANES);
+        x[i] = join(eights);
+    }
+    hadamard(x);
+    UNROLLED for (int i = 0; i < 4; i++) {
+        squares = multiply_add(x[i], x[i], squares);
+        peaks = larger(peaks, larger(magnitude(x[i]), magnitude(x[i] + partner<1>(x[i]))));
+    }
+    squares = by_sum(squares);
+    peaks = larger(peaks, partner<4>(peaks)), peaks = larger(peaks, partner<2>(peaks));
+    peaks = larger(peaks, partner<1>(peaks));
+    // The order of these arguments lets a NaN reach the scale, and so the outputs, instead of being hidden.
+    Wide scales = larger(peaks * (1 / LIMIT), root(larger(squares, partner<2>(squares))) * (1 / NORM));
+    Wide inverses = 1 / larger(scales, spread(LEAST_SCALE));
+    WideInts whole[4];
+    UNROLLED for (int i = 0; i < 4; i++) whole[i] = nearest(x[i] * inverses);
+    WideBits offsets{};
+    UNROLLED for (int i = 0; i < 4; i++) offsets -= (WideBits)whole[i];
+    offsets = by_sum(offsets) << 7;
+    offsets = WIDE == PANEL ? offsets + partner<2>(offsets) : (offsets & 0xffff) | partner<2>(offsets) << 16;
+    UNROLLED for (int at = 0; at < WIDE / LANES; at++) {
+        if (at == count) break;
+        Ints own[] = {eight(whole[0], at), eight(whole[1], at), eight(whole[2], at), eight(whole[3], at)};
+        store_bytes(blocks[at].values, own);
+        blocks[at].offsets = offsets[at * LANES], blocks[at].scale = scales[at * LANES];
+    }
 }
 
 inline void round_row(const Matrix& matrix, const float* row, InputBlock* blocks) {
@@ -46,29 +81,14 @@ inline void round_row(const Matrix& matrix, const float* row, InputBlock* blocks
         shifts = multiply_add(load(row + i, width - i), load(matrix.centres + i, width - i), shifts);
     blocks->shift = total(shifts);
 
-    for (int first = 0; first < width; first += BLOCK, blocks++) {
-        Floats x[4], squares{}, peaks{};
-        UNROLLED for (int i = 0; i < 4; i++) {
-            int at = first + i * LANES;
-            x[i] = load(row + at, width - at);
-            if (gains) x[i] *= load(gains + at, width - at);
-        }
-        hadamard(x);
-        UNROLLED for (int i = 0; i < 4; i++) {
-            squares = multiply_add(x[i], x[i], squares);
-            peaks = larger(peaks, larger(magnitude(x[i]), magnitude(x[i] + partner<1>(x[i]))));
-        }
-        squares = by_sum(squares);
-        // The order of these arguments lets a NaN reach the scale, and so the outputs, instead of being hidden.
-        float scale = most(largest(peaks) * (1 / LIMIT), sqrtf(most(squares[0], squares[2])) * (1 / NORM));
-        float inverse = 1 / most(scale, LEAST_SCALE);
-        Ints whole[4];
-        UNROLLED for (int i = 0; i < 4; i++) whole[i] = nearest(x[i] * inverse);
-        Bits offsets = 0 - (by_sum((Bits)whole[0] + (Bits)whole[1] + (Bits)whole[2] + (Bits)whole[3]) << 7);
-        store_bytes(blocks->values, whole);
-        blocks->offsets = WIDE == PANEL ? offsets[0] + offsets[2] : (offsets[0] & 0xffff) | offsets[2] << 16;
-        blocks->scale = scale;
-    }
+    int first = 0;
+    auto gained = [&](int at) { return gains ? load(row + at) * load(gains + at) : load(row + at); };
+    for (; first + 4 * WIDE <= width; first += 4 * WIDE)
+        round_blocks([&](int i) { return gained(first + i); }, WIDE / LANES, blocks + first / BLOCK);
+    if (first == width) return;
+    float end[4 * WIDE] = {};
+    for (int i = first; i < width; i++) end[i - first] = gains ? row[i] * gains[i] : row[i];
+    round_blocks([&](int i) { return load(end + i); }, parts(width - first, BLOCK), blocks + first / BLOCK);
 }
 
 // Both tiles multiply inputs [ROWS, blocks] by INTEGER_PANELS panels, into outputs [ROWS, STRIP].

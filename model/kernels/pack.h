@@ -11,7 +11,7 @@ INLINE void interleave(uint8_t (*to)[PANEL][4], int output, const int8_t* bytes,
 }
 
 // The twin of `round_weights` in rounding.py.
-INLINE void quantise(const Floats x[4], Int8Block& block, int output, bool) {
+APART inline void quantise(const Floats x[4], Int8Block& block, int output, bool) {
     Floats squares{}, peaks{};
     UNROLLED for (int i = 0; i < 4; i++) squares += x[i] * x[i], peaks = larger(peaks, magnitude(x[i]));
     squares = by_sum(squares);
@@ -53,7 +53,7 @@ inline float best_scale(const float* weights, float peak) {
     return scale * peak;
 }
 
-INLINE void quantise(const Floats x[4], Int4Block& block, int output, bool is_rough) {
+APART inline void quantise(const Floats x[4], Int4Block& block, int output, bool is_rough) {
     float weights[BLOCK];
     memcpy(weights, x, sizeof weights);
     // A NaN reaches every value of a transformed block, and so the peak and the scale.

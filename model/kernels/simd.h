@@ -4,6 +4,8 @@
 #include <stdint.h>
 #include <string.h>
 
+#include <utility>
+
 #if defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
 #define HAS_AVX2 1
 #include <immintrin.h>
@@ -48,7 +50,7 @@ INLINE Floats splat(float x) { return Floats{x, x, x, x, x, x, x, x}; }
 INLINE Ints splat(int32_t x) { return Ints{x, x, x, x, x, x, x, x}; }
 template <class V = Wide, class T> INLINE V spread(T x) { return x - V{}; }
 INLINE Floats choose(Ints mask, Floats yes, Floats no) { return (Floats)((mask & (Ints)yes) | (~mask & (Ints)no)); }
-INLINE Floats magnitude(Floats x) { return (Floats)((Ints)x & 0x7fffffff); }
+template <class V> INLINE V magnitude(V x) { return (V)((decltype(x < x))x & 0x7fffffff); }
 INLINE Floats load(const float* from) { return read<Floats>(from); }
 INLINE Floats load(const Brain* from) { return (Floats)(__builtin_convertvector(read<HalfBits>(from), Bits) << 16); }
 template <class V> INLINE void store(float* to, V x) { memcpy(to, &x, sizeof x); }
@@ -83,16 +85,15 @@ INLINE bool any(Bits x) {
     return words[0] | words[1] | words[2] | words[3];
 }
 
-APART inline Floats slow_multiply_add(Floats a, Floats b, Floats c) {
+INLINE Floats each_multiply_add(Floats a, Floats b, Floats c) {
     for (int i = 0; i < LANES; i++) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
     return c;
 }
 
-INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 #if defined(__FP_FAST_FMAF) || defined(__ARM_FEATURE_FMA)
-    for (int i = 0; i < LANES; i++) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
-    return c;
+INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return each_multiply_add(a, b, c); }
 #else
+APART inline Floats multiply_add(Floats a, Floats b, Floats c) {
     // The product is exact in double. Rounding the sum twice equals rounding it once, unless the first rounding lands
     // halfway between two floats or among the subnormal ones. Only then is the C library's slow function needed.
     typedef double Doubles __attribute__((vector_size(64)));
@@ -102,9 +103,9 @@ INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
     Floats rounded = __builtin_convertvector(sum, Floats);
     Bits halfway = (__builtin_convertvector((Longs)sum, Bits) & 0x1fffffff) ^ 0x10000000;
     Bits size = (Bits)rounded & 0x7fffffff, doubts = ((halfway - 1) | ((size - 0x800001) & ~(size - 1))) >> 31;
-    return __builtin_expect(any(doubts), 0) ? slow_multiply_add(a, b, c) : rounded;
-#endif
+    return __builtin_expect(any(doubts), 0) ? each_multiply_add(a, b, c) : rounded;
 }
+#endif
 
 INLINE Floats larger(Floats a, Floats b) { return choose(a > b, a, b); }
 
@@ -150,6 +151,12 @@ INLINE void add_quad_products(WideInts& sums, WideInts a, WideInts b) {
     asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
 }
 
+INLINE Wide root(Wide x) { return _mm512_sqrt_ps(x); }
+INLINE Wide join(const Floats* eights) { return _mm512_insertf32x8(_mm512_castps256_ps512(eights[0]), eights[1], 1); }
+INLINE Ints eight(WideInts x, int at) {
+    return (Ints)(at ? _mm512_extracti32x8_epi32((__m512i)x, 1) : _mm512_castsi512_si256((__m512i)x));
+}
+
 INLINE uint32_t lanes_above(Wide a, Wide b) { return _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ); }
 
 INLINE WideInts look_up(const uint8_t table[16], WideBits places) {
@@ -159,6 +166,17 @@ INLINE WideInts look_up(const uint8_t table[16], WideBits places) {
 #else
 
 template <class T> INLINE Wide load_wide(const T* from) { return load(from); }
+INLINE Wide join(const Floats* eights) { return *eights; }
+INLINE Ints eight(WideInts x, int) { return x; }
+
+INLINE Wide root(Wide x) {
+#ifdef HAS_AVX2
+    return _mm256_sqrt_ps(x);
+#else
+    UNROLLED for (int i = 0; i < WIDE; i++) x[i] = __builtin_sqrtf(x[i]);
+    return x;
+#endif
+}
 
 // A bit for each lane in which a > b.
 INLINE uint32_t lanes_above(Wide a, Wide b) {
@@ -172,16 +190,18 @@ INLINE uint32_t lanes_above(Wide a, Wide b) {
 }
 
 // Each byte of `places` is below 16, and is replaced by that byte of the table.
-INLINE WideInts look_up(const uint8_t table[16], WideBits places) {
 #ifdef HAS_AVX2
+INLINE WideInts look_up(const uint8_t table[16], WideBits places) {
     return (WideInts)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(read<__m128i>(table)), (__m256i)places);
+}
 #else
+APART inline WideInts look_up(const uint8_t table[16], WideBits places) {
     uint8_t bytes[sizeof places];
     memcpy(bytes, &places, sizeof places);
     for (uint8_t& byte : bytes) byte = table[byte];
     return read<WideInts>(bytes);
-#endif
 }
+#endif
 
 #endif
 
@@ -208,10 +228,12 @@ INLINE void store(float* to, Floats x, int count) {
         if (i < count) to[i] = x[i];
 }
 
-// Lane i takes lane i ^ BIT.
-template <int BIT, class V> INLINE V partner(V x) {
-    return V{x[0 ^ BIT], x[1 ^ BIT], x[2 ^ BIT], x[3 ^ BIT], x[4 ^ BIT], x[5 ^ BIT], x[6 ^ BIT], x[7 ^ BIT]};
+template <int BIT, class V, size_t... LANE> INLINE V partner(V x, std::index_sequence<LANE...>) {
+    return V{x[LANE ^ BIT]...};
 }
+
+// Lane i takes lane i ^ BIT.
+template <int BIT, class V> INLINE V partner(V x) { return partner<BIT>(x, std::make_index_sequence<sizeof x / 4>()); }
 
 INLINE float total(Floats x) {
     x += partner<4>(x);
