@@ -20,6 +20,7 @@ from unittest.mock import patch
 import psutil
 
 from deployments.cli.errors import CommandError
+from deployments.cli.ray_process import prepare_process
 from deployments.cluster.condition import own_error_in
 from deployments.settings import Settings
 
@@ -44,6 +45,8 @@ TIDY = {
     "RAY_worker_niceness": "0",  # Ray would let every other program on the machine go before the replicas.
     "PYTHONWARNINGS": "ignore:This API is deprecated",  # Serve's controller warns of its own calls.
 }
+# A worker that starts before it is needed lacks the setup hook, so it would never be used.
+QUICK = {"RAY_enable_worker_prestart": "0", "RAY_prestart_worker_first_driver": "0"}
 # On a very busy machine, each of Ray's processes can take minutes to import its modules.
 PATIENT = {
     "RAY_gcs_server_port_wait_time_s": "300",
@@ -66,7 +69,7 @@ def private_ray(model_replicas: int, metrics_port: int | None) -> Iterator[None]
     _catch_signals()
     with tempfile.TemporaryDirectory(prefix="bridle-") as folder:
         _move_home(Path(folder))
-        os.environ.update(FAST | FIRM | TIDY | PATIENT | dict(os.environ) | PRIVATE)
+        os.environ.update(FAST | FIRM | TIDY | QUICK | PATIENT | dict(os.environ) | PRIVATE)
         # Workers get this folder on their path, where a user's `model.py` would shadow ours.
         with chdir(tempfile.mkdtemp(dir=folder)):
             try:
@@ -81,6 +84,8 @@ def private_ray(model_replicas: int, metrics_port: int | None) -> Iterator[None]
 
 def serve_graph(settings: Settings, host: str, port: int, model_replicas: int) -> None:
     import ray
+
+    prepare_process()
     from ray import serve
 
     from deployments.graph import bind
@@ -99,7 +104,6 @@ def serve_graph(settings: Settings, host: str, port: int, model_replicas: int) -
             "upscale_delay_s": 5,
             "policy": {"policy_function": "deployments.model.autoscaling:by_rows"},
         }
-    hide_rays_info_lines()
     _patiently(lambda _: serve.start(http_options={"host": host, "port": port}, logging_config=LOGGING))
     try:
         serve.run(bind(settings, options), name="bridle", logging_config=LOGGING)
@@ -140,16 +144,6 @@ def _watch_vital_processes() -> NoReturn:
         children = psutil.Process().children(recursive=True)
 
 
-def hide_rays_info_lines() -> None:
-    """Filters by module, since raising the level would also hide Bridle's own lines in Serve's logger."""
-    import ray
-
-    rays_folder = f"{Path(ray.__file__).parent}{os.sep}"
-    logging.getLogger("ray.serve").addFilter(
-        lambda record: record.levelno > logging.INFO or not record.pathname.startswith(rays_folder)
-    )
-
-
 def _start_ray(cpus: int, metrics_port: int | None, is_retry: bool) -> None:
     import ray  # Only now, since it reads the environment as it loads.
 
@@ -161,7 +155,7 @@ def _start_ray(cpus: int, metrics_port: int | None, is_retry: bool) -> None:
             num_cpus=cpus,
             include_dashboard=False,
             logging_level=logging.ERROR,
-            runtime_env={"worker_process_setup_hook": f"{__name__}.{hide_rays_info_lines.__name__}"},
+            runtime_env={"worker_process_setup_hook": f"{prepare_process.__module__}.{prepare_process.__name__}"},
             _metrics_export_port=metrics_port,
         )
 
