@@ -1,4 +1,4 @@
-"""What drafts gain on SmolLM2-1.7B-Instruct at one client: from a draft model, and copied from the prompt."""
+"""SmolLM2-1.7B-Instruct at one client against llama.cpp: at int4, with a draft model, and with copied drafts."""
 
 import argparse
 import os
@@ -10,7 +10,7 @@ import httpx
 
 from benchmarks.workload import give_the_machine_to, list_file, show, show_ratio
 from deployments.settings import DEFAULT_MODEL
-from tests.servers import bridle, server
+from tests.servers import bridle, peak_mib, server
 
 MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 FIELDS = {"max_tokens": 96, "temperature": 0.7, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "seed": 1}
@@ -43,6 +43,14 @@ Visitors must sign in at the front desk and wear a badge at all times. Bags may 
 way out. Photography is not allowed in the workshops, and children under twelve must stay with an adult. In case of \
 fire, leave by the nearest door and gather in the north car park, where a warden will check your name.""",
 ]
+DRAFTED = ["--draft-model", DEFAULT_MODEL]
+SERVERS = {
+    "int4-drafted": ["--precision=int4", *DRAFTED],
+    "int4-plain": ["--precision=int4", "--drafts=off"],
+    "int4-copied": ["--precision=int4"],
+    "int8-drafted": ["--precision=int8", *DRAFTED],
+    "int8-plain": ["--precision=int8", "--drafts=off"],
+}
 
 
 def tokens_per_second(url: str, prompt: str) -> float:
@@ -58,32 +66,26 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("llama_server", type=Path)
     parser.add_argument("q4_k_m_gguf", type=Path)
+    parser.add_argument("--servers", nargs="+", choices=SERVERS, default=["int4-drafted", "int4-plain"])
+    parser.add_argument("--edits", action="store_true", help="use prompts whose replies quote them, and not chats")
     arguments = parser.parse_args()
     with ExitStack() as stack:
-        common = [MODEL, "--precision=int8", "--blocklist", stack.enter_context(list_file(20_000))]
+        common = [MODEL, "--blocklist", stack.enter_context(list_file(20_000))]
         llama = [arguments.llama_server, "-m", arguments.q4_k_m_gguf, "-t", os.cpu_count(), "-c", 2048]
-        servers = {
-            "a draft model": stack.enter_context(bridle(*common, "--draft-model", DEFAULT_MODEL)),
-            "copied drafts": stack.enter_context(bridle(*common)),
-            "--run-ahead 1": stack.enter_context(bridle(*common, "--run-ahead=1")),
-            "llama.cpp": stack.enter_context(server(llama, "listening on")),
-        }
+        servers = {name: stack.enter_context(bridle(*common, *SERVERS[name])) for name in arguments.servers}
+        servers["llama.cpp"] = stack.enter_context(server(llama, "listening on"))
         stack.callback(give_the_machine_to, None, servers)
-        for name, running in servers.items():
-            give_the_machine_to(name, servers)
-            tokens_per_second(running.url, "Count from one to ten.")
-        for kind, prompts, names in (
-            ("chats", CHATS, ["a draft model", "copied drafts", "llama.cpp"]),
-            ("edits", EDITS, ["copied drafts", "--run-ahead 1"]),
-        ):
-            speeds: dict[str, list[float]] = {name: [] for name in names}
-            for prompt in prompts:
-                for name in names:
-                    give_the_machine_to(name, servers)
-                    speeds[name].append(tokens_per_second(servers[name].url, prompt))
-            for name in names:
-                show(f"{kind}, {name}", speeds[name], " tokens/s")
-            show_ratio(f"{kind}, {names[0]} against {names[-1]}", speeds[names[0]], speeds[names[-1]])
+        speeds: dict[str, list[float]] = {name: [] for name in servers}
+        for prompt in ["Count from one to ten.", *(EDITS if arguments.edits else CHATS)]:  # The first warms them up.
+            for name, running in servers.items():
+                give_the_machine_to(name, servers)
+                speeds[name].append(tokens_per_second(running.url, prompt))
+        show("llama.cpp", speeds["llama.cpp"][1:], " tokens/s")
+        for name in arguments.servers:
+            show(name, speeds[name][1:], " tokens/s")
+            show_ratio("  against llama.cpp", speeds[name][1:], speeds["llama.cpp"][1:])
+            memory = peak_mib(servers[name].replica("model"))
+            print(f"  ready in {servers[name].seconds_to_ready:.1f} s; the model replica peaked at {memory:.0f} MiB")
 
 
 if __name__ == "__main__":
