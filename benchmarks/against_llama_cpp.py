@@ -60,7 +60,10 @@ def main() -> None:
             touch_the_cache(servers[name].url)
         # The variants run only with the API's default sampling.
         runs = [
-            (name, each) for each in arguments.samplings for name in servers if name in (OURS, THEIRS) or each == "temperature 1"
+            (name, each)
+            for each in arguments.samplings
+            for name in servers
+            if name in (OURS, THEIRS) or each == "temperature 1"
         ]
         results = compare(
             [Server(f"{name}, {each}", f"{servers[name].url}/v1", FIELDS | SAMPLING[each]) for name, each in runs],

@@ -36,5 +36,5 @@ def gains_for(squares: NDArray[np.float32]) -> NDArray[np.float32]:
     if not 0 < usual < np.inf:
         return np.ones_like(squares)
     # The sample is small, so an input that it left quiet is not trusted to stay so.
-    gains: NDArray[np.float32] = 1 / np.sqrt(np.sqrt(np.minimum(squares, usual / LEAST_GAIN**4) / usual + DAMPING))
-    return gains.clip(LEAST_GAIN)
+    shares = np.minimum(squares, usual / LEAST_GAIN**4) / usual + DAMPING
+    return np.asarray(1 / np.sqrt(np.sqrt(shares)), np.float32).clip(LEAST_GAIN)

@@ -4,13 +4,14 @@ from ctypes import POINTER, Structure, c_double, c_float, c_int32, c_uint64, c_v
 
 import torch
 
+from model.kernels.rounding import INT4
 from model.survey import RANKED_LEADERS
 
 PANEL = 16
 STRIP = 2 * PANEL
 MOST_LISTED = 1024
 
-FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.int8: 3, torch.int4: 4}
+FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.int8: 3, INT4: 4}
 ACTIVATIONS = {"silu": 1, "swish": 1, "gelu": 2, "gelu_new": 3, "gelu_pytorch_tanh": 3, "relu": 4}
 
 

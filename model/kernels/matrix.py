@@ -8,9 +8,9 @@ from model.kernels import layout
 from model.kernels.layout import PANEL, STRIP
 from model.kernels.machine import Machine
 from model.kernels.memory import Arena
-from model.kernels.rounding import BLOCK, find_balance
+from model.kernels.rounding import BLOCK, INT4, find_balance
 
-BLOCK_BYTES = {torch.int8: BLOCK + 2, torch.int4: BLOCK // 2 + 2}  # of one output, with its scale
+BLOCK_BYTES = {torch.int8: BLOCK + 2, INT4: BLOCK // 2 + 2}  # of one output, with its scale
 
 
 class PackedMatrix(nn.Module):

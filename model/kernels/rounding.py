@@ -18,6 +18,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+INT4: torch.dtype = torch.int4  # type: ignore[attr-defined]  # torch's stubs lack it.
 BLOCK = 32
 NORM, LIMIT = 179, 127
 LEAST_SCALE = 1e-30
@@ -66,7 +67,7 @@ def round_inputs(inputs: Tensor) -> tuple[Tensor, Tensor]:
 def _transform(rows: Tensor) -> Tensor:
     if missing := -rows.shape[-1] % BLOCK:
         rows = F.pad(rows, (0, missing))
-    blocks = rows.float().unflatten(-1, (-1, BLOCK))
+    blocks: Tensor = rows.float().unflatten(-1, (-1, BLOCK))
     for gap in (1, 2, 4, 8, 16):  # in the kernel's order, so that both round alike
         low, high = blocks.unflatten(-1, (-1, 2, gap)).unbind(-2)
         blocks = torch.stack((low + high, low - high), -2).flatten(-3)

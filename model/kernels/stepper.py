@@ -15,6 +15,7 @@ from model.kernels import calibration, layout
 from model.kernels.machine import Machine
 from model.kernels.matrix import PackedMatrix
 from model.kernels.memory import Arena, reserve
+from model.kernels.rounding import INT4
 from model.kernels.saved import SavedWeights
 from model.networks.linear import weight_dtype
 from model.networks.weights import find_tensors, read_network
@@ -68,7 +69,7 @@ class NativeStepper:
         del self._cache
         for name, (matrix, size) in matrices.items():
             matrix.describe().squares = None
-            if matrix.dtype == torch.int4:
+            if matrix.dtype == INT4:
                 gains = torch.from_numpy(calibration.gains_for(squares[name]))
                 matrix.quantise(tensors.read(stored[name], "weight", size), gains)
 
@@ -118,11 +119,13 @@ class NativeStepper:
     def _describe(self) -> layout.Network:
         shape, network = self._shape, self._network
         layers = [self._layer(block, index) for index, block in enumerate(network.blocks)]
+        head = network.get_submodule("head")
+        assert isinstance(head, PackedMatrix)
         described = layout.Network(
             embedding=_table(network.embedding),
             layers=(layout.Layer * shape.layers)(*layers),
             norm=self._norm(network.norm),
-            head=network.head.describe(),
+            head=head.describe(),
             activation=layout.ACTIVATIONS[shape.activation],
             layer_count=shape.layers,
             width=shape.width,

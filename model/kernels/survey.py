@@ -15,7 +15,7 @@ def survey_natively(machine: Machine, on_device: Tensor, questions: Sequence[Que
     rows, size = logits.shape
     if not all(0 <= each.row < rows and 0 < each.likeliest <= MOST_LIKELIEST for each in questions):
         raise IndexError("a question is outside what the kernels can survey")
-    filled = (layout.Survey * len(questions))(*questions)
+    filled = (layout.Survey * len(questions))(*(layout.Survey(*question) for question in questions))
     machine.survey(logits.ctypes.data, size, filled)
     surveys: list[Survey | None] = []
     for each in filled:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from model.kernels.rounding import Balance, find_balance, round_inputs, round_weights
+from model.kernels.rounding import INT4, Balance, find_balance, round_inputs, round_weights
 
 FLOAT16_MAX = torch.finfo(torch.float16).max
 
@@ -51,7 +51,7 @@ class RoundedLinear(nn.Module):
 def weight_dtype(weight: Tensor, precision: str) -> torch.dtype:
     """The type in which a CPU stores this matrix. One with a weight too large for float16 stays in float32."""
     if precision in ("int8", "int4"):
-        return torch.int8 if precision == "int8" else torch.int4
+        return torch.int8 if precision == "int8" else INT4
     if precision == "float32" or max(abs(float(bound)) for bound in weight.aminmax()) > FLOAT16_MAX:
         return torch.float32
     return torch.float16
