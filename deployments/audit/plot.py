@@ -3,7 +3,7 @@
 from collections import Counter
 from pathlib import Path
 
-from matplotlib.dates import AutoDateLocator, ConciseDateFormatter, DayLocator, date2num
+from matplotlib.dates import AutoDateLocator, DateFormatter, DayLocator, date2num
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
@@ -26,7 +26,8 @@ def plot_hits(summary: Summary, path: Path) -> None:
             bars[rule] = axes.bar(date2num(days), [counts[day] for day in days], bottom=[below[day] for day in days])
             below += counts
     locator = AutoDateLocator() if days and (days[-1] - days[0]).days > 7 else DayLocator()
-    axes.xaxis.set(major_locator=locator, major_formatter=ConciseDateFormatter(locator))
+    axes.xaxis.set(major_locator=locator, major_formatter=DateFormatter("%Y-%m-%d"))
+    axes.tick_params("x", labelrotation=30)
     axes.yaxis.set_major_locator(MaxNLocator(integer=True))
     axes.set(xlabel="day (UTC)", ylabel="hits", title="Hits by rule" if days else "No hits")
     legend = figure.legend(
