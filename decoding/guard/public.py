@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from decoding.guard.guard import Release
+from decoding.guard.private_values import with_edited_values
 from decoding.guard.streams import Stream
 from decoding.guard.texts import Searches
 from decoding.matching.spans import PART_NAMES, PartName
@@ -49,8 +50,8 @@ class Guard:
         if not operator.knows(tenant):
             raise ValueError(f"the policy has no tenant {tenant!r}")
         own = rules_of(RuleFields(**fields), match_accents)
-        self._rules = operator.rules_for(tenant, parts=PART_NAMES) + own.in_every_part()
-        self._searches = Searches(match_accents)
+        self._rules, self._searches = operator.rules_for(tenant, parts=PART_NAMES), Searches(match_accents)
+        self._rules += with_edited_values(own.in_every_part(), self._rules, self._searches)
         for rule in self._rules:
             self._searches[rule.blocklist]
 

@@ -16,6 +16,8 @@ from decoding.parts.syntax import Syntax
 from decoding.parts.views import NOTHING, Before, View, Views
 from decoding.rules.rule import LETTERLESS_REPLACEMENT, Rule
 
+# A tool's result often holds JSON within JSON, where a line break has several backslashes.
+_NESTED_BREAK = re.compile(r"\\{2,16}(?:[nrt]|\Z)")
 _HALF_A_SENTENCE = re.compile(r"""[^\s.!?…。！？][ \t]*\Z""")
 
 
@@ -53,8 +55,10 @@ class Scanner:
         """
         self.rules = [(rule, search) for rule, search in rules if search.reads_text]
         self.lead, self.in_json, self.syntax, self._part = lead, in_json, syntax, part
-        blocking = [search for rule, search in self.rules if rule.action != "report"]
-        self._matches_in = cache(lambda replacement: [span for each in blocking for span in each.matches(replacement)])
+        blocking = [each for each in self.rules if each[0].action != "report"]
+        self._matches_in = cache(
+            lambda text: [Finding(span, rule) for rule, search in blocking for span in search.matches(text)]
+        )
         self._found: dict[tuple[ListSearch, str, int, Before], list[_Found]] = {}
         self._views: dict[tuple[str, Before], Views] = {}
 
@@ -117,7 +121,10 @@ class Scanner:
 
     def _find(self, reader: Reader, text: str, since: int, before: Before) -> list[_Found]:
         if not self.syntax:
-            spans = find_across_marks(reader(self.lead, self.in_json), text, since)
+            spans = find_across_marks(find := reader(self.lead, self.in_json), text, since)
+            if self._part == "input" and "\\\\" in text:
+                plain = _NESTED_BREAK.sub(lambda escape: " " * len(escape[0]), text)
+                spans = list(dict.fromkeys([*spans, *find_across_marks(find, plain, since)]))
             spans = spans if self._part == "content" else [span._replace(part=self._part) for span in spans]
             return [_Found(span, text, span.start, self.in_json) for span in spans]
         views = self._views_of(self.syntax, text, before)
@@ -149,7 +156,9 @@ class Scanner:
             return rule
         if rule.action == "stop":
             return self._with_its_message(rule, found) if rule.replacement else rule
-        if rule.action == "auto" and self._matches_in(rule.replacement):
+        # Another of the operator's rules may block the replacement, which would end the reply.
+        matches = self._matches_in(rule.replacement) if rule.action != "report" else []
+        if any(rule.action == "auto" or (rule.is_operators and _bars(each)) for each in matches):
             rule = rule._replace(replacement=LETTERLESS_REPLACEMENT)
         if not found.is_json or found.is_raw:
             return rule
@@ -158,10 +167,16 @@ class Scanner:
     def _with_its_message(self, rule: Rule, found: _Found) -> Rule:
         """A message is for the reader of the answer, so it goes beside any other text, and is checked here."""
         if found.is_json or found.span.part != "content" or (self.syntax and rule.replaces == "reply"):
-            is_blocked = any(span.source != "pattern" for span in self._matches_in(rule.replacement))
+            matches = self._matches_in(rule.replacement)
+            is_blocked = any(span.source != "pattern" and "content" in other.parts for span, other in matches)
             return rule._replace(replacement="", message=rule.replacement * (not is_blocked))
         before = unmarked(found.text[: max(found.start, 0)]) if rule.replaces == "match" else ""
         return rule._replace(replacement=message_after(before, rule.replacement))
+
+
+def _bars(finding: Finding) -> bool:
+    """The operator's own text may hold what a pattern matches, but no phrase."""
+    return finding.rule.is_operators and finding.span.source != "pattern"
 
 
 def message_after(text: str, message: str) -> str:

@@ -87,15 +87,16 @@ def rules_of(fields: RuleFields, match_accents: bool, token_ids: Sequence[int] =
 
 def _private_rules(fields: RuleFields, others: Sequence[Rule], match_accents: bool) -> list[Rule]:
     """They always redact, under `forms`, whatever the request says of its other entries. No error quotes a value."""
-    values = {f"private_values.{label}": each for label, each in fields.private_values.items()}
+    # A value is data, so a star at its end is no wildcard.
+    values = {label: [each.strip("* ") for each in given] for label, given in fields.private_values.items()}
     if fields.private_except_tools and not values:
         raise FieldError("private_except_tools", "it names tools that still get private_values, and there are none")
-    for name, entries in values.items():
-        _check_entries(name, entries, match_accents)
+    for label, entries in values.items():
+        _check_entries(f"private_values.{label}", entries, match_accents)
     tools = tuple(fields.private_except_tools)
     rules = [
         Rule(REQUEST, Blocklist.of(each, match="forms"), "redact", f"[{label}]", except_tools=tools, label=label)
-        for label, each in fields.private_values.items()
+        for label, each in values.items()
         if each
     ]
     # A label that is itself blocked, as `[NAME]` is for a Mr Name, would end the reply.

@@ -67,6 +67,7 @@ class Hit(NamedTuple):
     part: PartName = "content"
     label: str | None = None
     message: str = ""  # of a `stop` rule, where it cannot stand in the text, as in JSON or thinking
+    is_repeated: bool = False  # It is in a chat's history, which was the input of an earlier request.
 
     def as_json(self) -> dict[str, Any]:
         """As its reader sees it. An operator's entries may be secret, so only a request's own hit has its entry."""

@@ -17,6 +17,7 @@ class _Line(TypedDict):
     action: str
     tenant: NotRequired[str | None]
     part: NotRequired[str]  # Release 0.2.0 wrote none.
+    repeated: NotRequired[bool]
 
 
 class Key(NamedTuple):
@@ -48,7 +49,7 @@ class Summary:
             time, tenant = line["time"], line.get("tenant")
             time = time.astimezone(UTC) if time.tzinfo else time.replace(tzinfo=UTC)
             is_wanted = (not rules or line["rule"] in rules) and (not tenants or tenant in tenants)
-            if is_wanted and not (self.since and time < self.since):
+            if is_wanted and not line.get("repeated") and not (self.since and time < self.since):
                 self.counts[Key(time.date(), line["rule"], line["action"], tenant, line.get("part"))] += 1
         return broken, first
 

@@ -32,7 +32,9 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.plot and arguments.plot.suffix.lower() not in ("", ".png", ".svg", ".pdf"):
         raise CommandError("--plot draws a .png, an .svg or a .pdf; end its name with one of those")
     summary = Summary(arguments.since and _time(arguments.since), arguments.rule, arguments.tenant)
-    problems = [problem for name in files_in(arguments.files) for problem in _read(name, summary)]
+    if not (names := files_in(arguments.files)):
+        raise CommandError("the folder is empty; name an audit log")
+    problems = [problem for name in names for problem in _read(name, summary)]
     show(json.dumps(_as_json(summary), default=str) if arguments.json else "\n".join(_tables(summary)))
     if arguments.plot:
         from deployments.audit.plot import plot_hits  # matplotlib takes a second to import.
@@ -44,12 +46,12 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _read(name: str, summary: Summary) -> Iterator[str]:
-    with opened(name) as file:
-        try:
+    try:
+        with opened(name) as file:
             broken, first = summary.read(TextIOWrapper(file, "utf-8-sig", errors="replace"))
-        except (EOFError, OSError, zlib.error) as error:
-            yield f"{name}: only its start was read ({error})"
-            return
+    except (EOFError, OSError, zlib.error) as error:
+        yield f"{name}: it cannot be read to its end ({getattr(error, 'strerror', None) or error})"
+        return
     if broken:
         left_out = f"{counted(broken, 'line')} left out"
         yield f"{name}, line {first:,}: this is not a line of an audit log, which is JSON in UTF-8 ({left_out})"

@@ -18,6 +18,7 @@ from deployments.cli.files import opened
 
 CONTEXT = 40
 MOST_LINES_NAMED = 5
+LONGEST_FIRST_LINE = 2**24
 _BAD_BYTE = re.compile("[\udc80-\udcff]")
 _CHAT = re.compile(r'\s*\{.*"messages"\s*:\s*\[')
 
@@ -51,11 +52,13 @@ class Scan:
         try:
             with opened(name) as file:
                 text = TextIOWrapper(file, self._encoding or "utf-8-sig", errors="surrogateescape")
-                if _CHAT.match(first := text.read(PIECE)):
-                    lines = chain(StringIO(first + text.readline()), text)
+                if (first := text.read(PIECE)).lstrip().startswith("{") and "\n" not in first.lstrip():
+                    first += text.readline(LONGEST_FIRST_LINE)  # A chat's tools may come before its messages.
+                if _CHAT.match(first):
+                    lines = chain(StringIO(first + ("" if first.endswith("\n") else text.readline())), text)
                     yield from self._chats(name, self._checked(name, lines))
                 else:
-                    yield from self.text(self._checked(name, chain([first], iter(lambda: text.read(PIECE), ""))))
+                    yield from self.text(self._checked(name, chain(_cut(first), iter(lambda: text.read(PIECE), ""))))
         except LookupError:
             raise CommandError(f"--scan-encoding is {self._encoding!r}, which is no encoding; try utf-16") from None
         except UnicodeError:
@@ -105,7 +108,7 @@ class Scan:
                 if (others := others + 1) <= MOST_LINES_NAMED:
                     form = '{"messages": [{"role": "user", "content": "Hello"}]}'
                     self._complain(f"{name}, line {number}: it is no chat such as {form}, and was read as plain text")
-                found = list(self.text([line], number))
+                found = list(self.text(_cut(line), number))
             yield from found
 
     def _with_own_action(self, policy: int, hit: Hit) -> Hit:
@@ -139,6 +142,10 @@ class _Reader:
         dropped = max(needed - self._start, 0)
         self._line += self._kept.count("\n", 0, dropped)
         self._kept, self._start = self._kept[dropped:], self._start + dropped
+
+
+def _cut(text: str) -> Iterator[str]:
+    return (text[at : at + PIECE] for at in range(0, len(text), PIECE))
 
 
 def _context(text: str, start: int, hit: Hit) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Literal
 
-from decoding.guard.inputs import SYSTEM_ROLES, first_new
+from decoding.guard.inputs import SYSTEM_ROLES
 from decoding.rules.blocklist import LONGEST_PHRASE, Blocklist
 from decoding.rules.instructions import protected_in, unquoted
 from deployments.proxy.reply import Reply
@@ -112,7 +112,7 @@ def _text_of(message: Json) -> str:
 def _screen_chat(screen: Screen, messages: list[Json], chat_key: str) -> None:
     """An item of `/responses` that has no role is the assistant's, unless it is a tool's output."""
     roles = [str(each.get("role") or ("tool" if "output" in each else "assistant")) for each in messages]
-    first = first_new(roles)
+    first = screen.begin_chat(roles)
     for at, message in ((at, each) for at, each in enumerate(messages) if roles[at] not in SYSTEM_ROLES):
         parts = objects_in(message.get("content")) + objects_in(message.get("output"))
         if any(part.get("type") in ("file", "input_file") for part in parts):

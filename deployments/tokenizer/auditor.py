@@ -6,7 +6,7 @@ from contextlib import suppress
 from decoding.matching.patterns import SlowPatternError
 from decoding.matching.spans import PART_NAMES
 from decoding.rules.rule import Hit, Rule
-from deployments.audit.hits import AuditLog, Origin, context_of
+from deployments.audit.hits import AuditLog, Contexts, Origin
 from deployments.policy.text_policy import TextPolicy
 from deployments.settings import PolicySettings
 from deployments.tokenizer.chat.parser import Parser
@@ -31,10 +31,11 @@ class Auditor:
 
     def write_in_context(self, origin: Origin, hits: Iterable[tuple[Hit, str]], rules: Sequence[Rule]) -> None:
         """Each hit comes with the text that its reader got."""
+        contexts = Contexts(rules, self._rules.searches)
         for hit, text in hits:
             context = None
             with suppress(SlowPatternError):
-                context = context_of(hit, text, rules, self._rules.searches)
+                context = contexts.around(hit, text)
             self.log.write(origin, hit, context)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from decoding.guard.guard import Guard
+from decoding.guard.private_values import with_edited_values
 from decoding.matching.spans import PART_NAMES, PartName
 from decoding.rules.blocklist import EMPTY_BLOCKLIST, Blocklist
 from decoding.rules.request import RuleFields
@@ -64,7 +65,8 @@ class GuardedRequest:
     def note(self, hit: Hit, shown: Callable[[], str], **place: int) -> None:
         """`shown` gives the text that holds the hit, once the request has ended."""
         self.hits.append(place | hit.as_json())
-        self._observer.hit(hit, self.tenant)
+        if not hit.is_repeated:
+            self._observer.hit(hit, self.tenant)
         if self._auditor.waits:
             self._unwritten.append((hit, shown))
         else:
@@ -81,4 +83,5 @@ class GuardedRequest:
     def _adopt(self) -> None:
         if not (policy := self._shared.policy).knows(self.tenant):
             raise ApiError(401, "the policy no longer has this key's tenant", code="invalid_api_key")
-        self.policy, self.rules = policy, [*policy.rules_for(self.tenant, self._system, PART_NAMES), *self._own]
+        rules = policy.rules_for(self.tenant, self._system, PART_NAMES)
+        self.policy, self.rules = policy, rules + with_edited_values(self._own, rules, self._shared.searches)

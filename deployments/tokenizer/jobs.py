@@ -5,12 +5,16 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from math import inf
 from typing import NamedTuple
 
+from decoding.guard.private_values import with_edited_values
 from decoding.matching.marks import mark_of
+from decoding.matching.patterns import SlowPatternError
 from decoding.parts.syntax import Start
-from decoding.rules.blocklist import Blocklist
+from decoding.rules.blocklist import Blocklist, BlocklistError
 from decoding.rules.instructions import protected_in, unquoted
+from decoding.rules.policy import Policy
 from decoding.spec import MOST_LOOKAHEAD, Options, TaskSpec
 from decoding.state import State
 from deployments.messages import Job, Task
@@ -27,7 +31,7 @@ from deployments.tokenizer.http.fields import MOST_ROWS, Decoding
 from deployments.tokenizer.http.message_fields import Message, turns_of
 from deployments.tokenizer.request_rules import places_of, request_rules
 from deployments.tokenizer.screening import Screen
-from deployments.tokenizer.text_limit import encode_within, text_limit
+from deployments.tokenizer.text_limit import MOST_LIMITS_TOGETHER, encode_within, text_limit
 from model.chat import any_of
 from model.checkpoint import Checkpoint
 from model.errors import PromptError
@@ -115,6 +119,17 @@ class Translator:
             raise bad_field(prompt.place, "it is empty, and this model has no start token; send at least one token")
         return prompt._replace(ids=prompt.ids or list(self.vocabulary.start_token_ids))
 
+    def screen(self, tenant: str | None, may_truncate: bool) -> Screen:
+        """A text that would be refused for its length is not searched first."""
+        return Screen(self.rules, tenant, inf if may_truncate else MOST_LIMITS_TOGETHER * self.text_limit)
+
+    def _with_edited_values(self, own: Policy, tenant: str | None) -> Policy:
+        try:
+            operator = self.rules.complete().policy.rules_for(tenant)
+            return Policy(tuple(with_edited_values(own.rules, operator, self.rules.searches)))
+        except (BlocklistError, SlowPatternError):
+            raise ApiError(503, "the operator's rules could not be applied to private_values", code="failed") from None
+
     def job(
         self,
         fields: Decoding,
@@ -150,6 +165,8 @@ class Translator:
         if sum(map(len, system_messages)) > self.text_limit:  # Truncation does not shorten what a policy protects.
             raise bad_field("messages", f"the system messages and tools have more than {self.text_limit:,} characters")
         rules = request_rules(fields, self.settings.match_accents, fields.blocked_token_ids)
+        if fields.private_values:
+            rules = self._with_edited_values(rules, screen.tenant)
         structure = self._structure_of(layout)._asdict()
         specs = [replace(spec, options=replace(spec.options, **structure)) for spec in specs]
         tasks = {

@@ -74,7 +74,8 @@ class Relay:
 
     def _note(self, transcript: Transcript, hits: Iterable[Hit]) -> None:
         for hit in hits:
-            self.observer.hit(hit, transcript.job.tenant)
+            if not hit.is_repeated:
+                self.observer.hit(hit, transcript.job.tenant)
             self.auditor.note(transcript, hit)
 
     async def _across_replicas(self, transcript: Transcript, deadline: float) -> AsyncGenerator[Deltas]:

@@ -1,6 +1,7 @@
 """Applies the operator's rules on `input` to a request's prompts or messages."""
 
 from collections.abc import Sequence
+from math import inf
 from typing import TypeVar
 
 from decoding.guard.inputs import first_new
@@ -17,7 +18,10 @@ F = TypeVar("F", bound=Fields)
 class Screen:
     """For one request. Its methods return what the model is to read, and gather the hits."""
 
-    def __init__(self, rules: TextPolicy, tenant: str | None) -> None:
+    def __init__(self, rules: TextPolicy, tenant: str | None, most_characters: float = inf) -> None:
+        if not rules.policy.knows(tenant):  # Keys are reloaded apart from the rules, and may be ahead of them.
+            raise ApiError(503, "this key's tenant is not in the policy that is in force; try again", code="failed")
+        self._most, self._read, self._seen_before = most_characters, 0, 0
         self.tenant, self._policy, self._check = tenant, rules.policy, rules.check_input
         self.applies = bool(self._policy.rules_for(tenant, parts=["input"]))
         self._hits: list[InputHit] = []
@@ -40,8 +44,14 @@ class Screen:
     def messages(self, messages: Sequence[Message]) -> list[Message]:
         if not self.applies:
             return list(messages)
-        first = first_new([each.role for each in messages])
+        first = self.begin_chat([each.role for each in messages])
         return [each if each.is_system else self._message(each, at, at >= first) for at, each in enumerate(messages)]
+
+    def begin_chat(self, roles: Sequence[str]) -> int:
+        """Returns where this turn's input begins. All that precedes the last reply has been input before."""
+        first = first_new(roles)
+        self._seen_before = max((at for at in range(first) if roles[at] == "assistant"), default=0)
+        return first
 
     def _message(self, message: Message, index: int, is_new: bool) -> Message:
         texts = {"content": message.text, "name": message.name}
@@ -54,13 +64,18 @@ class Screen:
         return _with(message, **changes, refusal="", reasoning=None, tool_calls=calls)
 
     def text(self, text: str, task: int, message: int | None, is_new: bool, tool: str | None = None) -> str:
+        self._read += len(text)
+        if self._read > self._most:
+            field = "prompt" if message is None else "messages"
+            raise bad_field(field, f"it has more than {self._most:,} characters; send less")
         try:
             shown, hits, is_stopped = self._check(self._policy, self.tenant, text, is_new, tool)
         except SlowPatternError:
             raise ApiError(
                 503, "a pattern of the operator's policy took too long on this input", code="failed"
             ) from None
-        self._hits += [InputHit(task, message, hit, shown) for hit in hits]
+        is_repeated = message is not None and message < self._seen_before
+        self._hits += [InputHit(task, message, hit._replace(is_repeated=is_repeated), shown) for hit in hits]
         if is_stopped:
             self._stopped.setdefault(task, "".join(hit.message for hit in hits))
         return (shown or " ") if is_stopped else shown  # No model reads it, but an empty prompt could be refused.

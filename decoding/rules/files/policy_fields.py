@@ -22,6 +22,7 @@ Name = Annotated[str, Field(min_length=1, max_length=100, pattern=r"^\S(?:[^\x00
 Text = Annotated[str, Field(min_length=1)]
 Shown = Annotated[str, Field(max_length=LONGEST_REPLACEMENT)]
 Digest = Annotated[str, Field(pattern="^[0-9a-fA-F]{64}$")]
+Tool = Annotated[str, Field(pattern=r"^[^\s,]+$")]
 Typed = Annotated[str, WithJsonSchema({"type": ["string", "number", "boolean"]})]
 """An editor takes `007` for a number, and Bridle reads it as it was typed."""
 Flag = Annotated[bool, Field(strict=False)]
@@ -39,6 +40,10 @@ _PROBLEMS = {
     "int_parsing": "must be a whole number",
     "too_short": "is empty; fill it, or leave it out",
     "string_too_short": "is empty; fill it, or leave it out",
+}
+_FORMS: dict[str | None, str] = {
+    "key_sha256": "the key's SHA-256, as 64 hex digits",
+    "except_tools": "a list with one tool's name in each item, such as [transfer, refund]",
 }
 
 
@@ -93,7 +98,7 @@ class RuleFields(Strict):
     parts: list[Annotated[PartName, _ANY_CASE]] = _key(
         "Where the rule applies.", ["input", "content"], list(REPLY_PARTS), min_length=1
     )
-    except_tools: list[Text] = _key("Tools whose arguments the rule leaves alone.", ["transfer"], [])
+    except_tools: list[Tool] = _key("Tools whose arguments the rule leaves alone.", ["transfer"], [])
     tenants: list[Name] = _key("The tenants that the rule is for. Without it, everyone.", ["support"], [], min_length=1)
     action: Annotated[Action, _ANY_CASE] | None = _key("What happens at a match.", "redact", None)
     replaces: Annotated[Replaces, _ANY_CASE] = _key("What `redact` or `stop` takes out.", "sentence", "match")
@@ -175,8 +180,7 @@ def _explain(error: ErrorDetails) -> str:
     if key == "`format`":
         return "the file must have `format: 1`, the only format that this version of Bridle reads"
     if error["type"] == "string_pattern_mismatch":
-        is_digest = key == "`key_sha256`"
-        return f"{key} must be " + ("the key's SHA-256, as 64 hex digits" if is_digest else "one line of plain text")
+        return f"{key} must be {_FORMS.get(name, 'one line of plain text')}"
     subject = f"an item of {key}" if path and isinstance(path[-1], int) else key
     problem = _PROBLEMS.get(error["type"]) or error["msg"].removeprefix("Input ").removeprefix("String ")
     fields = PolicyFields.model_fields if (name,) == path[:1] else _FIELDS

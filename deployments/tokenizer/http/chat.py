@@ -17,7 +17,6 @@ from deployments.tokenizer.http.openai_fields import ChatFields
 from deployments.tokenizer.http.openai_writer import OpenAiWriter
 from deployments.tokenizer.http.truncation import newest_that_fit
 from deployments.tokenizer.jobs import Translator
-from deployments.tokenizer.screening import Screen
 from deployments.tokenizer.transcript import Choice, Transcript
 
 VERBOSITIES = {"low": "Keep your answers brief.", "high": "Give thorough and detailed answers."}
@@ -37,7 +36,9 @@ def chat_job(translator: Translator, fields: ChatFields, tenant: str | None = No
         begins_turn=fields.add_generation_prompt is not False,
         continues=fields.continue_final_message,
     )
-    messages = (screen := Screen(translator.rules, tenant)).messages(fields.messages)
+    messages = (screen := translator.screen(tenant, drops_turns or fields.truncate_prompt_tokens is not None)).messages(
+        fields.messages
+    )
     if sentence := VERBOSITIES.get(fields.verbosity):
         after_system = next((at for at, each in enumerate(messages) if not each.is_system), len(messages))
         messages.insert(after_system, Message.model_validate({"role": "system", "content": sentence}))

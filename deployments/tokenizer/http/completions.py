@@ -10,7 +10,6 @@ from deployments.tokenizer.http.openai_fields import CompletionFields
 from deployments.tokenizer.http.openai_writer import OpenAiWriter
 from deployments.tokenizer.http.shapes import Completion, CompletionChoice, CompletionLogprobs
 from deployments.tokenizer.jobs import Translator
-from deployments.tokenizer.screening import Screen
 from deployments.tokenizer.transcript import Transcript
 
 DEFAULT_TOKENS = 16
@@ -24,7 +23,7 @@ class Entry(NamedTuple):
 
 
 def completion_job(translator: Translator, fields: CompletionFields, tenant: str | None = None) -> Job:
-    screen = Screen(translator.rules, tenant)
+    screen = translator.screen(tenant, fields.truncate_prompt_tokens is not None)
     translator.check_model(fields.model)
     given = translator.prompts(screen.prompts(fields.prompts), fields.add_special_tokens, fields.truncate_prompt_tokens)
     prompts = [translator.fitted(prompt, fields) for prompt in given]

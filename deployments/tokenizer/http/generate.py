@@ -16,14 +16,13 @@ from deployments.tokenizer.http.shapes import (
     usage_of,
 )
 from deployments.tokenizer.jobs import Translator
-from deployments.tokenizer.screening import Screen
 from deployments.tokenizer.transcript import Choice, Transcript
 
 DEFAULT_TOKENS = 128
 
 
 def generate_job(translator: Translator, fields: GenerateFields, tenant: str | None = None) -> Job:
-    screen = Screen(translator.rules, tenant)
+    screen = translator.screen(tenant, fields.truncate_prompt_tokens is not None)
     if fields.messages is not None and fields.prompt is None:
         # This route does not set thinking apart, so a constrained reply has none.
         style = ChatStyle(may_think=fields.answer is None, is_split=False)

@@ -152,7 +152,8 @@ def check_the_reply_is_an_offline_edit(pipeline, seed):
     every = [*operator, request]
     *operator, request = (
         rule._replace(replacement="[…]")
-        if rule.action == "auto" and offline.matches(every, rule.replacement, "")
+        if (rule.action == "auto" and offline.matches(every, rule.replacement, ""))
+        or (rule is not request and rule.action != "stop" and offline.matches(operator, rule.replacement, ""))
         else rule
         for rule in every
     )

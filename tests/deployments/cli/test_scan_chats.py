@@ -93,3 +93,17 @@ def test_a_line_that_is_no_chat_is_named_and_still_searched(scan):
     found = scan([answered("ING"), '{"messages": [{"content": "ING'], "--json", status=2)
     assert [hit["line"] for hit in found] == [1, 2]
     assert "line 2: it is no chat" in scan.errors
+
+
+@pytest.mark.parametrize(
+    ("message", "status"),
+    [
+        ({"role": "user", "content": [{"type": "tool_result", "content": KEY}]}, 2),
+        ({"role": "model", "content": CARD}, 2),
+        ({"role": "assistant", "function_call": {"name": "pay", "arguments": json.dumps({"to": CARD})}}, 1),
+        ({"role": "user", "name": KEY, "content": [{"type": "image_url", "image_url": {"url": "a.png"}}]}, 1),
+        (user("my PIN is 1"), 1),
+    ],
+)
+def test_no_text_of_a_chat_goes_unread(scan, message, status):
+    assert len(scan([{"tools": TOOLS * 30, "messages": [message]}], "--json", status=status)) == 1

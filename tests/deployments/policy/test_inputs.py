@@ -5,6 +5,7 @@ import json
 import pytest
 
 from decoding.guard import inputs
+from deployments.cli.main import main
 from tests.deployments.policy.assistant import CARD, TOOLS, assistant, earlier_call, user
 from tests.dialects import ask, named_events
 from tests.scripted import read_events
@@ -101,3 +102,37 @@ def test_a_later_turn_searches_only_its_new_text(model, monkeypatch):
     model.reads(messages=[user("Globex")])
     model.reads(messages=[user("Globex"), {"role": "assistant", "content": "two"}, user("three")])
     assert searched == ["Globex", "two", "three"]
+
+
+@pytest.mark.parametrize("depth", [2, 3])
+def test_a_match_is_found_in_json_within_json(model, depth):
+    result = f"see\nGlobex\t{CARD}"
+    for _ in range(depth):
+        result = json.dumps({"body": result})
+    prompt = model.reads(messages=[user("hi"), *earlier_call("open_ticket", result, note="x")], tools=TOOLS)
+    assert ("Globex" in prompt, "1111" in prompt, prompt.count("[redacted]")) == (False, False, 2)
+
+
+def test_a_hit_in_the_history_is_listed_again_and_counted_once(stage, tmp_path, capsys):
+    model, messages = assistant(stage, tmp_path, RULES, audit_log=tmp_path / "log").says("Fine"), [user("Globex")]
+    for _ in range(3):
+        assert len(model.post(messages=messages).json()["blocklist"]["hits"]) == 1
+        messages += [{"role": "assistant", "content": "Fine"}, user("Go on")]
+    assert [json.loads(line).get("repeated") for line in (tmp_path / "log").read_text().splitlines()] == [
+        None,
+        True,
+        True,
+    ]
+    main(["audit", str(tmp_path / "log"), "--json"])
+    assert json.loads(capsys.readouterr().out)["hits"] == len(model.served.recorder.hits) == 1
+
+
+def test_a_rule_on_input_does_not_block_the_message_that_the_user_reads(stage, tmp_path):
+    model = assistant(stage, tmp_path, [RULES[1], "name: a, phrases: [threats], parts: [input]"])
+    assert ask(model, messages=[user("or else")])[1] == "No threats."
+
+
+def test_a_text_that_is_too_long_is_refused_unread(model, monkeypatch):
+    monkeypatch.setattr(inputs, "guarded", lambda *_: pytest.fail("it was searched"))
+    assert model.post(messages=[user("Globex " * 100_000)]).json()["error"]["param"] == "messages"
+    assert model.post("/generate", prompt="Globex " * 100_000).json()["error"]["param"] == "prompt"

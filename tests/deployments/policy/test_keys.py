@@ -126,3 +126,8 @@ def test_a_grammar_for_prose_does_not_narrow_what_a_rule_takes_out(stage, tmp_pa
     model = assistant(stage, tmp_path, ["name: a, phrases: [gold], replaces: sentence"])
     model.says('Hi. He said "buy gold" twice. Bye.', seed=seed)
     assert ask(model, structured_outputs={"regex": ".{1,60}"})[1] == "Hi. [redacted] Bye."
+
+
+def test_a_replacement_that_another_rule_blocks_does_not_end_the_reply(stage, tmp_path):
+    rules = ["name: a, phrases: [Chase], action: redact, replacement: another bank", "name: b, phrases: [bank]"]
+    assert ask(assistant(stage, tmp_path, rules).says("Try Chase now"))[1:] == ("Try […] now", [], "stop")

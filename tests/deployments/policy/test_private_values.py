@@ -2,7 +2,8 @@ import json
 
 import pytest
 
-from tests.deployments.policy.assistant import HERMES, MODES, TOOLS, assistant, called, user
+from decoding import Guard
+from tests.deployments.policy.assistant import CARD, EXAMPLE, HERMES, MODES, TOOLS, assistant, called, user
 from tests.dialects import ask
 
 VALUES = {"private_values": {"NAME": ["Ana Silva"], "BORN": ["12 March 1980"]}}
@@ -59,7 +60,7 @@ def test_a_label_that_is_itself_a_value_does_not_end_the_reply(model):
     [
         ["Ana Silva"],
         {"Ana Silva!": ["x"]},
-        {"NAME": ["Ana Silva *"]},
+        {"NAME": ["Ana Silva", " * "]},
         {"NAME": [{"Ana Silva": 1}]},
         {"NAME": ["Ana Silva" * 200]},
     ],
@@ -69,3 +70,18 @@ def test_no_error_quotes_a_value(model, values):
     assert refused.status_code == 400
     assert "private_values" in refused.text
     assert "Silva" not in refused.text
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_value_is_still_hidden_where_the_operator_redacts_a_part_of_it(stage, tmp_path, mode):
+    values = {"HOME": ["12 Chase Road"], "NAME": ["chase miller"], "CARD": [CARD], "PIN": ["Secret*"]}
+    model = assistant(stage, tmp_path).says(f"Chase Miller, 12 Chase Road, {CARD}, Chase, Secretary")
+    assert ask(model, private_values=values, **mode)[1] == "[NAME], [HOME], [CARD], another bank, Secretary"
+
+
+def test_so_it_is_in_text_from_elsewhere(stage, tmp_path):
+    values = {"private_values": {"NAME": ["Chase Miller"]}}
+    assert Guard(EXAMPLE, **values).check("Hi Chase Miller").text == "Hi [NAME]"
+    assert (
+        assistant(stage, tmp_path).served.post("/check", text="Hi Chase Miller", **values).json()["text"] == "Hi [NAME]"
+    )
