@@ -17,7 +17,7 @@ class ReplicaMetrics:
             "steps": Counter("bridle_steps", "Steps of the model."),
             "rows": Counter("bridle_batch_rows", "Rows in those steps; over the steps, the mean batch size."),
             "model_seconds": Counter("bridle_model_seconds", "Spent in the network."),
-            "sampler_seconds": Counter("bridle_sampler_seconds", "Spent waiting for the sampler."),
+            "sampler_seconds": Counter("bridle_sampler_seconds", "Spent in calls to the sampler."),
             "guessed": Counter("bridle_guessed_tokens", "Tokens that the model replica guessed, to run ahead."),
             "guessed_right": Counter("bridle_guessed_tokens_accepted", "Those that the sampler then chose."),
             "drafted": Counter("bridle_drafted_tokens", "Tokens that were copied, or drafted by the draft model."),

@@ -146,7 +146,9 @@ class Scheduler:
         self.pool.withdraw_all()  # The prefix cache already lists pages that the step never filled.
 
     def _plan(self, tasks: list[ScheduledTask]) -> Plan:
+        # A task that awaits a decision is in no step, but will have to wait for the end of this one.
         has_streams = any(task.has_begun and not task.prefill_left for task in tasks)
+        has_streams = has_streams or any(task.awaits_decision for task in self.running)
         tokens = self._prefill_beside_streams if has_streams else self.prefill_tokens
         plan, budget = Plan(), PrefillBudget(tasks, tokens, self.prefill_tokens)
         for task in tasks:

@@ -9,7 +9,7 @@ from deployments.model.engine.reading import Draw, Logits
 from deployments.model.engine.tasks import RunningTask, RunningTasks, Undecided
 from model.scheduling.rows import CachedRow
 
-LEAST_WAIT_SECONDS, WAIT_SECONDS_PER_REQUEST, MOST_WAIT_SECONDS = 0.04, 0.007, 0.15
+LEAST_WAIT_SECONDS, WAIT_SECONDS_PER_REQUEST, MOST_WAIT_SECONDS = 0.04, 0.003, 0.08
 """How long a step may stay undecided. It sets the pace of streams, whose chunks cost more than tokens in a batch."""
 
 

@@ -79,6 +79,14 @@ def test_a_prompt_is_read_in_smaller_chunks_while_a_stream_waits_for_the_step():
     assert generated(stream) == 2
 
 
+def test_a_prompt_is_read_in_slices_while_a_stream_awaits_its_decision():
+    scheduler = Scheduler(PagePool(2000), 32, 256, prefill_beside_streams=64)
+    add_job(scheduler, 1, 1, length=20)
+    assert scheduler.next_plan().ready
+    add_job(scheduler, 1, 1, length=300)
+    assert [len(chunk.tokens) for chunk in scheduler.next_plan().batch.chunks] == [64]
+
+
 def test_a_flood_of_small_requests_does_not_starve_a_wide_one():
     scheduler = Scheduler(PagePool(2000), 32, 256)
     small = [task for _ in range(32) for task in add_job(scheduler, 1, 1)]
