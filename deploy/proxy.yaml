@@ -31,7 +31,7 @@ applications:
         autoscaling_config:
           min_replicas: 1
           max_replicas: 8
-          target_ongoing_requests: 48
+          target_ongoing_requests: 32
           upscale_delay_s: 10
           downscale_delay_s: 600
         graceful_shutdown_timeout_s: 600 # equals request_timeout, since a stream cannot change replica
