@@ -22,12 +22,13 @@ def test_the_proxy_changes_nothing_but_the_match(running, client, tmp_path, monk
         assert whole.usage.total_tokens == direct["usage"]["total_tokens"]
         chunks = chats.create(**fields, messages=QUESTION, max_tokens=40, stream=True)
         assert "".join(checked(ChatCompletionChunk, each).choices[0].delta.content or "" for each in chunks) == expected
-        assert (
-            checked(Response, responses.create(**fields, input=QUESTION, max_output_tokens=40)).output_text == expected
-        )
-        with responses.stream(**fields, input=QUESTION, max_output_tokens=40) as stream:
-            assert "".join(each.delta for each in stream if each.type.endswith(".delta")) == expected
-            assert stream.get_final_response().output_text == expected
+        asked = fields | {"input": QUESTION, "max_output_tokens": 40}
+        status = client.post("/v1/responses", json=asked).json()["status"]
+        with responses.stream(**asked) as stream:
+            *events, last = stream
+        assert "".join(each.delta for each in events if each.type.endswith(".delta")) == expected
+        for response in (checked(Response, responses.create(**asked)), last.response):
+            assert (response.output_text, response.status) == (expected, status)
         assert proxy.openai.models.retrieve(SMOL).id == SMOL
         assert proxy.post({}, model=SMOL, top_p=2).json()["error"]["param"] == "top_p"
 
