@@ -83,7 +83,7 @@ def main() -> None:
         bare = Server(BARE, f"{url}/v1", FIELDS | ({"model": name} if name else {}), os.environ.get(KEY_VARIABLE))
         results = compare(
             [bare, Server(OURS, f"{ours.url}/v1", FIELDS)],
-            Plan(arguments.clients, arguments.rounds, requests=1, prompt_tokens=TOKENS),
+            Plan(arguments.clients, arguments.rounds, requests=1, prompt_tokens=TOKENS, has_one_engine=True),
             lambda next_up: give_the_machine_to(next_up.name, {OURS: ours}),
         )
         print(table(results))

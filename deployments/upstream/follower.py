@@ -29,7 +29,7 @@ from deployments.upstream.protocol import EngineError, Request, Seen
 STEADY_TOKENS = 8
 """After a stream that went fewer tokens than this, the next is kept short, since it may well be refused too."""
 
-MOST_UNDECIDED, UNDECIDED_AFTER_A_LOOK = 12, 3
+MOST_UNDECIDED, UNDECIDED_WHILE_STEERED = 12, 3
 """So many streamed tokens go to the sampler without further wait. The second is for a reply that is being steered."""
 
 
@@ -52,7 +52,8 @@ class Follower:
         self._prompt_hash = zlib.crc32(repr(task.prompt).encode())
         self._positions: dict[Tokens, Position] = {}
         self._shown: dict[Tokens, Position] = {}  # as the sampler last saw them
-        self._pieces_of_work, self._undecided, self._has_looked = 0, 0, False
+        self._pieces_of_work = self._undecided = 0
+        self._has_looked = self._is_steered_often = False
         # Of the last stream.
         self._stream: Stream | None = None
         self._open_request: Request | None = None
@@ -136,8 +137,9 @@ class Follower:
     async def _write_on(self, stream: Stream, engine: Access) -> None:
         gained = max(len(stream.after) - len(self._stream.after), 1) if self._stream else STEADY_TOKENS
         most = stream.most_tokens if gained >= STEADY_TOKENS else min(stream.most_tokens, 2 * gained)
-        # A reply that has needed log-probabilities once often does so again, and then has them at hand.
-        self._stream = stream = stream._replace(with_logprobs=stream.with_logprobs or self._has_looked)
+        # Log-probabilities slow every token down, so they come unasked only while the reply needs them often.
+        self._is_steered_often = self._has_looked and gained < STEADY_TOKENS
+        self._stream = stream = stream._replace(with_logprobs=stream.with_logprobs or self._is_steered_often)
         request = self._request(stream.after)._replace(
             sampling=stream.sampling, most_tokens=most, with_logprobs=stream.with_logprobs, banned=stream.banned
         )
@@ -161,8 +163,8 @@ class Follower:
                 self._streamed.append(self._head)
                 self.line.news.set()
                 self._undecided += 1
-                if self._undecided >= (UNDECIDED_AFTER_A_LOOK if self._has_looked else MOST_UNDECIDED):
-                    self._hurry(self, not self._has_looked)
+                if self._undecided >= (UNDECIDED_WHILE_STEERED if self._is_steered_often else MOST_UNDECIDED):
+                    self._hurry(self, not self._is_steered_often)
                 self._head += () if seen.token is None else (seen.token,)
         self._open_request = None
 

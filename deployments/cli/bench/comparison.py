@@ -17,6 +17,7 @@ class Plan:
     requests: int  # how many each client sends in a round
     prompt_tokens: int
     seed: int | None = None
+    has_one_engine: bool = False  # behind all the servers, which therefore share a prefix cache
 
 
 @dataclass(frozen=True)
@@ -53,8 +54,9 @@ def compare(servers: Sequence[Server], plan: Plan, before_round: Callable[[Serve
             prompts = make_prompts(clients * plan.requests, plan.prompt_tokens, rng)
             # Reverse the order every round, so that a drift in the machine's speed affects all servers equally.
             for server, done in list(zip(servers, rounds, strict=True))[:: -1 if number % 2 else 1]:
-                # If a URL is listed twice, shuffle the words, so that its prefix cache does not help the second run.
-                own = prompts if [s.url for s in servers].count(server.url) == 1 else _shuffled(prompts, rng)
+                # Shuffled words keep a shared prefix cache from helping the second run.
+                shares_a_cache = plan.has_one_engine or [s.url for s in servers].count(server.url) > 1
+                own = _shuffled(prompts, rng) if shares_a_cache else prompts
                 before_round(server)
                 done.append(asyncio.run(run_round(server, own, clients)))
         results += [_summary(server, clients, done) for server, done in zip(servers, rounds, strict=True)]

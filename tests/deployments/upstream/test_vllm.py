@@ -3,11 +3,12 @@
 import hashlib
 import math
 
+import numpy as np
 import pytest
 
 from deployments.upstream import line
 from model.errors import ModelError
-from tests.deployments.upstream.tiny import FILLER_IDS, FILLERS, id_of
+from tests.deployments.upstream.tiny import FILLER_IDS, FILLERS, SIZE, id_of
 
 
 def complete(served, prompt="A", **fields):
@@ -36,6 +37,14 @@ def test_auto_asks_for_one_position_when_it_meets_a_match(upstream):
     assert text_of(complete(served, blocked_phrases=["moon"])) == " blue [redacted]."
     (look,) = (each for each in served.double.requests if each["max_tokens"] == 1)
     assert look["prompt"] == [id_of("A"), id_of(" blue")]
+
+
+def test_the_rest_of_a_reply_with_one_hit_comes_without_log_probabilities(upstream):
+    served = upstream()
+    story, script = [" la", " di"] * 5 + [" moon"] + [" sun"] * 29, served.double.script
+    served.double.script = lambda tokens: script(tokens) + 50 * (np.arange(SIZE) == id_of(story[len(tokens) - 1]))
+    assert text_of(complete(served, max_tokens=40, blocked_phrases=["moon"])).endswith("[redacted]" + " sun" * 29)
+    assert [each["max_tokens"] for each in served.double.requests if "logprobs" in each] == [1]
 
 
 def test_an_engine_that_ignores_masks_cannot_leak(upstream):
