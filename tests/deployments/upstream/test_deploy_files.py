@@ -7,6 +7,7 @@ import pytest
 import yaml
 
 from deployments.cli import serve
+from deployments.cli.flags import read_settings
 from deployments.settings import Settings
 from deployments.upstream.server import KEY_VARIABLE
 
@@ -37,7 +38,7 @@ def from_manifest():
 def test_bridle_takes_its_command_and_agrees_with_the_engine(read):
     command, environment, engines_flags, engines_environment = read()
     serve.add_arguments(parser := argparse.ArgumentParser())
-    settings = serve._read_settings(parser.parse_args(command[2:]))
+    settings = read_settings(parser.parse_args(command[2:]), Settings)
     assert settings.upstream == ("http://engine:8000",)
     assert f"--max-num-seqs={settings.max_batch_size}" in engines_flags
     assert environment[KEY_VARIABLE] == engines_environment["VLLM_API_KEY"] != environment["BRIDLE_API_KEY"]
