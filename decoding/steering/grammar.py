@@ -41,6 +41,7 @@ class _Tokens:
 @dataclass
 class _Cursor:
     matcher: LLMatcher
+    origin: LLMatcher  # that it is a copy of
     ids: Sequence[int] = ()  # that it has consumed
     allowed: Flags | None = None  # after them
 
@@ -73,20 +74,36 @@ class Grammars:
         """A matcher that has consumed as many of `ids` as it can. The same key finds one that is nearly there."""
         with self._lock:
             cursor = self._cursors.pop((source, key), None)
-            compiled = self._compiled.get(source)
-        shared = _shared_length(cursor.ids, ids) if cursor else 0
-        if not cursor or (shared < len(cursor.ids) and not cursor.matcher.rollback(len(cursor.ids) - shared)):
-            compiled = compiled or self.compile(source)
-            with self._lock:
-                cursor, shared = _Cursor(compiled.deep_copy()), 0
-        if not shared == len(ids) == len(cursor.ids):
-            taken = cursor.matcher.try_consume_tokens(list(ids[shared:])) if shared < len(ids) else 0
-            cursor.ids, cursor.allowed = ids[: shared + taken], None
+        cursor = self._moved(cursor, source, ids)
+        # All matchers of a grammar share one lexer, which fails for good when its budget is spent. Others may have
+        # spent it, so this row gets a second try on a new one.
+        if cursor.matcher.is_error():
+            self._forget(source, cursor)
+            cursor = self._moved(None, source, ids)
         yield cursor
         if cursor.matcher.is_error():
+            self._forget(source, cursor)
             raise GrammarError
         with self._lock:
             self._cursors[source, key] = cursor
+
+    def _moved(self, cursor: _Cursor | None, source: str, ids: Sequence[int]) -> _Cursor:
+        shared = _shared_length(cursor.ids, ids) if cursor else 0
+        if not cursor or (shared < len(cursor.ids) and not cursor.matcher.rollback(len(cursor.ids) - shared)):
+            compiled = self.compile(source)
+            with self._lock:
+                cursor, shared = _Cursor(compiled.deep_copy(), compiled), 0
+        if not shared == len(ids) == len(cursor.ids):
+            taken = cursor.matcher.try_consume_tokens(list(ids[shared:])) if shared < len(ids) else 0
+            cursor.ids, cursor.allowed = ids[: shared + taken], None
+            if len(cursor.ids) < len(ids):
+                cursor.matcher.compute_bitmask()  # A failed lexer refuses every token, and says why only here.
+        return cursor
+
+    def _forget(self, source: str, cursor: _Cursor) -> None:
+        with self._lock:
+            if self._compiled.get(source) is cursor.origin:
+                del self._compiled[source]
 
 
 class Grammar:
