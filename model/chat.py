@@ -61,6 +61,7 @@ class ChatTemplate:
         self._fenced = re.compile(f"{_OPEN}({self._control.pattern}){_CLOSE}|[{_OPEN}{_CLOSE}]")
         # A template that prints a dict, or JSON in ASCII, writes the brackets as escapes.
         self._escaped = re.compile(rf"\\ud800({self._control.pattern})\\ud801")
+        self._needs_parts = not self._shows(_CUT) and self._shows(_as_parts(_CUT))
 
     @property
     def is_usable(self) -> bool:
@@ -87,13 +88,10 @@ class ChatTemplate:
         ]
         tools, variables = fence(tools, self._control), fence(variables or {}, self._control)
         turns, tools = fit(turns, tools) if fit else (turns, tools)
+        if self._needs_parts:
+            turns = [{**turn, "content": _as_parts(turn["content"])} for turn in turns]
         fixed = {"messages": turns, "tools": tools or None, "add_generation_prompt": add_generation_prompt}
-        template = self._templates.get("tool_use" if tools else "default", self._templates["default"])
-        try:
-            chat = template.render({"documents": None, **self._variables, **variables, **fixed})
-        except Exception as error:  # A template is a program, and can raise anything.
-            cause = _SURROGATE.sub("", str(error))
-            raise PromptError(f"the model's chat template refused them: {cause:.500}") from None
+        chat = self._run({**variables, **fixed})
         return self._escaped.sub(f"{_OPEN}\\1{_CLOSE}", chat) if fence.count else chat
 
     def render_unfinished(
@@ -122,6 +120,22 @@ class ChatTemplate:
             if following:
                 ids += self._in_mid_text(following, self._encode)
         return self._vocabulary.check_encoded(ids)
+
+    def _run(self, variables: Mapping[str, object]) -> str:
+        template = self._templates.get("tool_use" if variables["tools"] else "default", self._templates["default"])
+        try:
+            return template.render({"documents": None, **self._variables, **variables})
+        except Exception as error:  # A template is a program, and can raise anything.
+            cause = _SURROGATE.sub("", str(error))
+            raise PromptError(f"the model's chat template refused them: {cause:.500}") from None
+
+    def _shows(self, content: object) -> bool:
+        """The templates of some models that also take images read only a list of parts, and skip a plain text."""
+        chat = {"messages": [{"role": "user", "content": content}], "tools": None, "add_generation_prompt": True}
+        try:
+            return self.is_usable and _CUT.rstrip() in self._run(chat)
+        except PromptError:
+            return False
 
     def _in_mid_text(self, text: str, encode: Callable[[str], list[int]]) -> list[int]:
         """Encodes without the space that a SentencePiece-style tokenizer puts at the start of a text."""
@@ -174,6 +188,10 @@ def any_of(names: Iterable[str]) -> re.Pattern[str]:
 
     ordered = sorted(set(names), reverse=True)  # A name comes after those that go on from it.
     return re.compile(tree(ordered) if ordered else "(?!)")
+
+
+def _as_parts(text: str) -> list[dict[str, str]]:
+    return [{"type": "text", "text": text}]
 
 
 def _read_sources(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> dict[str, str]:

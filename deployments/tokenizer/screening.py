@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from math import inf
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from decoding.guard.inputs import first_new
 from decoding.matching.patterns import SlowPatternError
@@ -52,6 +52,21 @@ class Screen:
         first = first_new(roles)
         self._seen_before = max((at for at in range(first) if roles[at] == "assistant"), default=0)
         return first
+
+    def variables(self, given: dict[str, Any]) -> dict[str, Any]:
+        """A template may print its variables, such as `documents`."""
+
+        def screened(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {screened(key): screened(item) for key, item in value.items()}
+            if isinstance(value, list):
+                return list(map(screened, value))
+            return self.text(value, 0, None, is_new=True) if isinstance(value, str) else value
+
+        try:
+            return {name: screened(value) for name, value in given.items()} if self.applies else given
+        except RecursionError:
+            raise bad_field("chat_template_kwargs", "a value in it is nested too deeply") from None
 
     def _message(self, message: Message, index: int, is_new: bool) -> Message:
         texts = {"content": message.text, "name": message.name}

@@ -18,10 +18,19 @@ from model.errors import PromptError
 MENDS: list[tuple[Rewrite, list[str]]] = [
     (partial(history.with_results_as_prose, only_strays=True), ["user stray", "user assistant stray"]),
     (history.with_no_system_message, ["system user"]),
-    (history.with_one_system_message, ["system system user", "system user assistant user system"]),
+    (
+        history.with_one_system_message,
+        [
+            "system system user",
+            "system user assistant user system",
+            "user assistant system user",
+            "user call tool system",
+        ],
+    ),
     (history.with_runs_joined, ["user user", "user assistant assistant user"]),
     (history.with_a_user_first, ["system", "system assistant user", "system call tool"]),
     (history.with_every_question_answered, ["user call tool user"]),
+    (history.with_no_empty_answer, ["user silence user"]),
     (history.with_one_call_a_turn, ["user calls tool tool"]),
 ]
 """In order. A template gets a rewrite if it refuses one of its sample chats, or leaves a message out."""
@@ -80,10 +89,8 @@ class Fitter:
             rewrites.append(partial(history.with_thinking_in_the_text, thinking=self._thinking))
         if "Ada" not in self._prober.render([{"role": "user", "name": "Ada", "content": "Hello."}]):
             rewrites.append(history.with_names_in_the_text)
-        if not support.writes_calls:
-            rewrites.append(partial(history.with_calls_as_text, format_=format_))
-        else:
-            rewrites.append(history.with_arguments_as_text if support.takes_text else history.with_arguments_as_objects)
+        as_text = partial(history.with_calls_as_text, format_=format_)
+        rewrites.append(support.arguments if support.writes_calls else as_text)
         if not ((support.writes_calls or support.shows_tools) and self._shows("user call tool")):
             rewrites.append(history.with_results_as_prose)
         for rewrite, chats in MENDS if self._can_check else ():

@@ -15,7 +15,18 @@ from cachetools import LRUCache
 from decoding.parts.formats import NAME_CHARACTERS, CallFormat
 from decoding.parts.syntax import Syntax, ValueTypes
 from deployments.tokenizer.chat.checker import TOO_COSTLY, Checker
-from deployments.tokenizer.chat.lark import ANY_TEXT, Ladder, Rules, either, quoted, sequence, until, without
+from deployments.tokenizer.chat.lark import (
+    ANY_BYTES,
+    ANY_TEXT,
+    GAP,
+    Ladder,
+    Rules,
+    either,
+    quoted,
+    sequence,
+    until,
+    without,
+)
 from deployments.tokenizer.chat.layout import Answer, Layout, Schema, Tool
 from deployments.tokenizer.chat.raw_strings import lexeme_of
 from deployments.tokenizer.chat.requirements import requirements_of
@@ -104,7 +115,7 @@ class _Reply:
         if not thinking or start in ("body", "content"):
             return body
         thought = f"{self._ended(ANY_TEXT, thinking.closer)} /\\n{{1,3}}/?"
-        return f"({sequence('~' + thinking.opener)} {thought})? {body}" if start == "may think" else f"{thought} {body}"
+        return f"({self._spaced(thinking.opener)} {thought})? {body}" if start == "may think" else f"{thought} {body}"
 
     def _body(self) -> str:
         layout, calls, is_begun = self._layout, self._calls, self._layout.syntax.start == "content"
@@ -121,7 +132,7 @@ class _Reply:
             if not (layout.must_call or layout.answer):
                 ways.append(f"{header} {self._ended(text, calls.opener)} {every_call}")
             elif not openers:
-                ways.append(f"{sequence('~' + calls.opener)} {every_call}")
+                ways.append(f"{self._spaced(calls.opener)} {every_call}")
         return self._rules.add(either(ways))
 
     def _free_text(self) -> str:
@@ -131,7 +142,7 @@ class _Reply:
             name = lexeme_of(f"[{NAME_CHARACTERS}]+")
             head = f"{sequence(calls.before_name[0])} {name} {sequence(calls.after_name[0])}"
             reserved.append('"{"' if self._layout.tools else head.replace("gap", _SPACE))
-        return " & ".join([ANY_TEXT, *(f"~({_SPACE} {each} {ANY_TEXT})" for each in reserved)])
+        return " & ".join([ANY_TEXT, *(f"~({_SPACE} {each} {ANY_BYTES})" for each in reserved)])
 
     def _reserved_for_thinking(self) -> list[str]:
         opener = self._thinking.opener if self._thinking and self._layout.syntax.start == "may think" else ""
@@ -140,6 +151,10 @@ class _Reply:
     def _ended(self, text: str, marker: str) -> str:
         lexeme, rest = until(text, marker)
         return f"{self._rules.lexeme(lexeme)} {rest}"
+
+    def _spaced(self, marker: str) -> str:
+        """A gap and a marker, as one lexeme. The lexer could not go back to a gap that began like free text."""
+        return self._ended(f"{GAP}?", marker)
 
     def _answer(self, answer: Answer) -> str:
         if answer.kind == "json":
@@ -151,7 +166,7 @@ class _Reply:
         if answer.kind == "regex" and (len(answer.value) - len(answer.value.rstrip("\\"))) % 2:
             raise bad_field(answer.place, "it ends with a lone backslash")
         lexeme = lexeme_of(answer.value) if answer.kind == "regex" else either(map(quoted, answer.value))
-        reserved = (f" & ~({_SPACE} {each} {ANY_TEXT})" for each in self._reserved_for_thinking())
+        reserved = (f" & ~({_SPACE} {each} {ANY_BYTES})" for each in self._reserved_for_thinking())
         return self._rules.tried(answer.place, lexeme + "".join(reserved))
 
     def _json_answer(self, answer: Answer) -> str:

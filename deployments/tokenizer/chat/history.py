@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from hashlib import sha256
 from itertools import groupby
+from typing import Any
 
 from decoding.parts.formats import CallFormat, Thinking
 from deployments.tokenizer.chat.notation import written_calls
@@ -90,6 +91,15 @@ def with_arguments_as_text(turns: Turns) -> Turns:
     )
 
 
+def with_inner_values_as_text(turns: Turns) -> Turns:
+    """For a template that would print a list or an object as Python does, where the model must write JSON."""
+
+    def written(value: object) -> object:
+        return json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict) else value
+
+    return _with_arguments(with_arguments_as_objects(turns), lambda given: {key: written(given[key]) for key in given})
+
+
 def with_names_in_the_text(turns: Turns) -> Turns:
     """Only users' names, since a model would copy one from its own turns."""
     is_named = (turn["role"] == "user" and "name" in turn for turn in turns)
@@ -156,6 +166,15 @@ def with_every_question_answered(turns: Turns) -> Turns:
     return answered
 
 
+def with_no_empty_answer(turns: Turns) -> Turns:
+    return [
+        {**turn, "content": turn["content"] or " "}
+        if turn["role"] == "assistant" and "tool_calls" not in turn
+        else turn
+        for turn in turns
+    ]
+
+
 def with_one_call_a_turn(turns: Turns) -> Turns:
     """Each call after a turn's first gets a turn of its own, just before its result."""
     split: Turns = []
@@ -184,7 +203,7 @@ def _with_results(turns: Turns) -> Iterator[tuple[Turn, Turns]]:
     yield last, results
 
 
-def _with_arguments(turns: Turns, change: Callable[[object], object]) -> Turns:
+def _with_arguments(turns: Turns, change: Callable[[Any], object]) -> Turns:
     def changed(call: Turn) -> Turn:
         return {**call, "function": call["function"] | {"arguments": change(call["function"]["arguments"])}}
 

@@ -15,6 +15,9 @@ from decoding.matching.marks import MARK, number_of
 OPTIONS = '%llguidance {"no_forcing": true}'
 GAP = r"/[ \n]{1,2}|\n[ \t]{1,24}/"  # Unbounded, small models pad for ever.
 ANY_TEXT = "/(?s:.*)/"
+# This ends a lexeme that is excluded, so that llguidance sees at once when no way on is left. With ANY_TEXT there, it
+# would try every length that a string may still have, and run out of its budget.
+ANY_BYTES = "(~/[a&&b]/)"
 
 _GAP, _NUMBER, _ID = "\ud801", "\ud802", "\ud803"
 _WILDCARDS = {_GAP: "gap", _NUMBER: "/[0-9]{1,4}/", _ID: "/[A-Za-z0-9]{9}/"}
@@ -87,7 +90,7 @@ def quoted(text: str) -> str:
 
 def without(text: str, marker: str) -> str:
     """A lexeme for the text that does not hold the marker. No text holds a special token."""
-    return text if MARK.search(marker) else f"({text}) & ~({ANY_TEXT} {quoted(marker)} {ANY_TEXT})"
+    return text if MARK.search(marker) else f"({text}) & ~({ANY_TEXT} {quoted(marker)} {ANY_BYTES})"
 
 
 def until(text: str, marker: str, padding: str = "") -> tuple[str, str]:

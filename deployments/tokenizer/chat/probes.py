@@ -11,7 +11,7 @@ from decoding.parts.modes import pattern_of
 from decoding.parts.splitter import split
 from decoding.parts.syntax import Syntax, ValueTypes
 from deployments.tokenizer.chat import history
-from deployments.tokenizer.chat.history import Turns
+from deployments.tokenizer.chat.history import Rewrite, Turns
 from model.chat import ChatTemplate, Turn
 from model.errors import PromptError
 
@@ -21,17 +21,18 @@ _PROPERTIES = {key: {"type": type_, "description": f"Which {key}."} for key, typ
 _PARAMETERS = {"type": "object", "properties": _PROPERTIES}
 TOOL = {"type": "function", "function": {"name": "probe", "description": ABOUT_THE_TOOL, "parameters": _PARAMETERS}}
 _ARGUMENTS = {"place": PLACE, "days": 2, "hours": ["noon"]}
+_FORMS = (history.with_arguments_as_objects, history.with_arguments_as_text, history.with_inner_values_as_text)
 
 
 class ToolSupport(NamedTuple):
     format: CallFormat | None  # None where the template has tools in a format that Bridle does not know
     shows_tools: bool = False
     writes_calls: bool = False
-    takes_text: bool = False  # It needs a call's arguments as JSON text.
+    arguments: Rewrite = history.with_arguments_as_objects  # puts them in the form that the template needs
 
 
 def sample(*roles: str) -> Turns:
-    """Besides the roles, there are `call` and `calls` for an assistant's turn, and `stray` for an unasked result."""
+    """Besides the roles, `call`, `calls` and `silence` are an assistant's turns, and `stray` is an unasked result."""
     turns: Turns = []
     called, answered = count(), count()
     for role in roles:
@@ -41,6 +42,8 @@ def sample(*roles: str) -> Turns:
         elif role in ("tool", "stray"):
             id_ = f"probe{next(answered) if role == 'tool' else 9999:04}"
             turns.append({"role": "tool", "content": "Probed.", "tool_call_id": id_})
+        elif role == "silence":
+            turns.append({"role": "assistant", "content": ""})
         else:
             turns.append({"role": role, "content": QUESTION if role == "user" else "Said."})
     return turns
@@ -116,25 +119,25 @@ class Prober:
 
     def tool_support(self) -> ToolSupport:
         shows_tools = ABOUT_THE_TOOL in self.render(sample("user"), [TOOL])
-        for takes_text, format_ in product((False, True), FORMATS.values()):
-            if self._writes(format_, takes_text):
-                return ToolSupport(format_, shows_tools, True, takes_text)
+        for arguments, format_ in product(_FORMS, FORMATS.values()):
+            if self._writes(format_, arguments):
+                return ToolSupport(format_, shows_tools, True, arguments)
         described = self._described_format()
         return ToolSupport(described, shows_tools, writes_calls=described is None)
 
     def _described_format(self) -> CallFormat | None:
         """For a template that writes no known calls: Hermes if it has no tools, or only asks for that format."""
-        question, turns = sample("user"), sample("user", "call", "tool")
-        if any(PLACE in self.render(each, [TOOL]) for each in (turns, history.with_arguments_as_text(turns))):
+        question, call, result = sample("user", "call", "tool")
+        chats = (form([question, {**call, "content": text}, result]) for form, text in product(_FORMS, ("", None)))
+        if any(PLACE in self.render(each, [TOOL]) for each in chats):
             return None
-        prompt = self.render(question, [TOOL])
+        prompt = self.render([question], [TOOL])
         is_described = re.search(pattern_of(HERMES.opener + '~{~"name"~:'), prompt) and '"arguments"' in prompt
-        return HERMES if is_described or prompt == self.render(question) else None
+        return HERMES if is_described or prompt == self.render([question]) else None
 
-    def _writes(self, format_: CallFormat, as_text: bool) -> bool:
+    def _writes(self, format_: CallFormat, form: Rewrite) -> bool:
         """Whether the splitter reads the template's rendering of a call back as that call."""
-        turns = history.with_matched_results(sample("user", "call"), format_.ids)
-        turns = history.with_arguments_as_text(turns) if as_text else turns
+        turns = form(history.with_matched_results(sample("user", "call"), format_.ids))
         turn = self.render(turns, [TOOL], begins_turn=False).rpartition(QUESTION)[2]
         first = pattern_of(*format_.before_name) if format_.may_be_bare else pattern_of(format_.opener)
         starts = [found.start() for found in re.finditer(first, turn[: max(turn.find(PLACE), 0)])]

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from decoding.parts.formats import Pairs
 from decoding.parts.modes import CONSTANTS, CONTAINER_STARTS, SCALARS
-from deployments.tokenizer.chat.lark import ANY_TEXT, Rules, either, quoted, sequence, until
+from deployments.tokenizer.chat.lark import ANY_BYTES, Rules, either, quoted, sequence, until
 from deployments.tokenizer.chat.layout import Schema
 from deployments.tokenizer.chat.raw_strings import raw_string
 from deployments.tokenizer.chat.schemas import Branches, InexactError, closed, rule_of, without_patterns
@@ -18,7 +18,7 @@ from deployments.tokenizer.chat.schemas import Branches, InexactError, closed, r
 MOST_TRACKED_KEYS = 64  # A rule's parameter has a bit for each key that has been written. Later keys could repeat.
 
 _JSON_KEY = r'/"([^"\\\x00-\x1f]|\\["\\bfnrt])*"/'
-_BARE_KEY = r"/[\w$@.-]+/"
+_BARE_KEY = r"/[\w$@.+\/-]+( [\w$@.+\/-]+)*/"
 
 
 class Members(NamedTuple):
@@ -175,7 +175,7 @@ class Values:
         if strings and not pairs.after_string_key:  # The lexer could not tell these from a string, so they join it.
             scalars = [self._scalar(each) for each in others if each["type"] in SCALARS]
             others = [each for each in others if each["type"] in CONTAINER_STARTS]
-            excluded = "".join(f" & ~(/{CONTAINER_STARTS[each['type']]}/ {ANY_TEXT})" for each in others)
+            excluded = "".join(f" & ~(/{CONTAINER_STARTS[each['type']]}/ {ANY_BYTES})" for each in others)
         raw = [self._raw(each, pairs.after_value, pairs.padding, scalars, excluded) for each in strings]
         values = [text for each in others for text in (self._branch(each), *_constants(each))]
         ways = [f"{self._after_key(pairs.after_string_key or pairs.after_key)} {either(raw)}"] if raw else []

@@ -29,16 +29,15 @@ def chat_job(translator: Translator, fields: ChatFields, tenant: str | None = No
     translator.check_model(fields.model)
     layout, effort = _with_tools(Layout(fields.answer), fields), fields.reasoning_effort
     thinking = {"enable_thinking": effort != "none", "reasoning_effort": effort} if effort else {}
+    screen = translator.screen(tenant, drops_turns or fields.truncate_prompt_tokens is not None)
     style = ChatStyle(
-        thinking | fields.chat_template_kwargs,
+        thinking | screen.variables(fields.chat_template_kwargs),
         [tool.function.for_template() for tool in fields.tools] if layout.tools else (),
         may_think=effort != "none",
         begins_turn=fields.add_generation_prompt is not False,
         continues=fields.continue_final_message,
     )
-    messages = (screen := translator.screen(tenant, drops_turns or fields.truncate_prompt_tokens is not None)).messages(
-        fields.messages
-    )
+    messages = screen.messages(fields.messages)
     if sentence := VERBOSITIES.get(fields.verbosity):
         after_system = next((at for at, each in enumerate(messages) if not each.is_system), len(messages))
         messages.insert(after_system, Message.model_validate({"role": "system", "content": sentence}))

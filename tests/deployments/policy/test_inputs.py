@@ -6,8 +6,8 @@ import pytest
 
 from decoding.guard import inputs
 from deployments.cli.main import main
-from tests.deployments.policy.assistant import CARD, TOOLS, assistant, earlier_call, user
-from tests.dialects import ask, named_events
+from tests.deployments.policy.assistant import CARD, HERMES, TOOLS, assistant, earlier_call, user
+from tests.dialects import Family, ask, named_events
 from tests.scripted import read_events
 
 RULES = [
@@ -136,3 +136,9 @@ def test_a_text_that_is_too_long_is_refused_unread(model, monkeypatch):
     monkeypatch.setattr(inputs, "guarded", lambda *_: pytest.fail("it was searched"))
     assert model.post(messages=[user("Globex " * 100_000)]).json()["error"]["param"] == "messages"
     assert model.post("/generate", prompt="Globex " * 100_000).json()["error"]["param"] == "prompt"
+
+
+def test_the_text_in_a_templates_variables_is_input_too(stage, tmp_path):
+    model = assistant(stage, tmp_path, RULES, Family("{{ documents | tojson }}" + HERMES.template))
+    prompt = model.reads(chat_template_kwargs={"documents": [{"Globex": f"Pay {CARD}", "page": 2}]})
+    assert prompt.startswith('[{"[redacted]": "Pay [redacted]", "page": 2}]')

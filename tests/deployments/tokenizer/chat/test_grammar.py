@@ -113,7 +113,7 @@ def test_a_tool_that_is_not_strict_is_enforced_as_far_as_it_can_be(calling, name
         names={"type": "object", "propertyNames": {"pattern": "^a"}, "additionalProperties": DIGIT},
         odd={"type": "strng", "required": True, "$ref": "other.json"},
     )
-    structure, good = calling(name, schema), {"odd": 1, "names": {"a": 1}, "tags": [1], "path": "/", "word": "abc"}
+    structure, good = calling(name, schema), {"odd": 1, "names": {"a/b c": 1}, "tags": [1], "path": "/", "word": "abc"}
     assert takes(structure, call(name, good))
     for wrong in ({"word": "abcd"}, {"tags": [10]}, {"names": {"a": "x"}}):
         assert not takes(structure, call(name, good | wrong))
@@ -148,3 +148,16 @@ def test_a_hundred_tools_are_written_and_checked_once(structure_of, monkeypatch)
     monkeypatch.setattr(Checker, "climb", None)
     assert structure_of(layout()) is first
     assert takes(first, FAMILIES["hermes"].calls(("f99", '{"n": 1, "k99": ""}'), ("f9", "{}")))
+
+
+def test_replies_that_are_only_checked_do_not_wear_a_grammar_out(structure_of):
+    """As an upstream engine's are. Each byte here makes the lexer build a state, and its budget is for all of them."""
+    structure, rng = structure_of(Layout(Answer("regex", "regex", "[ab]*a[ab]{40}"))), random.Random(0)
+    assert all(takes(structure, "".join(rng.choices("ab", k=1000)) + "a" * 41) for _ in range(100))
+
+
+@every_notation
+def test_a_string_with_a_generous_limit_can_be_ended(calling, name):
+    structure = calling(name, object_of(note={"type": "string", "maxLength": 2000}))
+    grammar, ids = grammar_of(structure), GRAMMARS.spell(call(name, {"note": "a <b>"}).encode())
+    assert all(ids[at] in grammar.ways_on(0, ids[:at]) for at in range(len(ids)))

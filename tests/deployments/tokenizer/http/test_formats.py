@@ -56,6 +56,31 @@ def test_thinking_needs_no_tools_and_is_counted(speaker, name):
     assert 0 < reply["usage"]["completion_tokens_details"]["reasoning_tokens"] < reply["usage"]["completion_tokens"]
 
 
+@pytest.mark.parametrize("name", ["glm", "hermes with special tokens"])
+def test_under_a_grammar_any_line_breaks_may_stand_around_the_thinking(speaker, name):
+    model, call = speaker(name), FAMILIES[name].calls(OSLO)
+    for before, after in [("", ""), ("\n", "\n"), ("\n\n", "\n\n")]:
+        thought = f"{before}<think>Hm.</think>{after}"
+        assert ask(model.says(thought + "Yes."), tools=WEATHER)[:2] == ("Hm.", "Yes.")
+        assert ask(model.says(thought + call), tools=WEATHER, tool_choice="required")[::2] == ("Hm.", [OSLO])
+    assert ask(model.says("\n" + call), tools=WEATHER, tool_choice="required")[2] == [OSLO]
+
+
+def test_a_template_that_prints_lists_as_python_does_is_recognised_and_given_json(speaker):
+    template = FAMILIES["qwen-xml"].template.replace("v | tojson if v is mapping", "v if v is mapping")
+    call = {"id": "a", "function": {"name": "sky", "arguments": '{"hours": ["noon", null]}'}}
+    model = speaker(Family(template))
+    assert model.served.translator.dialect.format == FORMATS["qwen-xml"]
+    assert '=hours>\n["noon", null]\n</' in model.reads(messages=[{"role": "assistant", "tool_calls": [call]}])
+
+
+def test_a_chat_that_asks_for_more_than_fits_ends_at_the_context(speaker):
+    model = speaker(context=64).says("a" * 100)
+    reply = model.post(max_tokens=32000).json()
+    assert (reply["choices"][0]["finish_reason"], reply["usage"]["total_tokens"]) == ("length", 64)
+    assert model.post("/generate", prompt="a", max_tokens=32000).status_code == 400
+
+
 def test_harmony_goes_straight_to_its_answer_where_thinking_is_off_or_cannot_be_set_apart(speaker):
     model, family = speaker("harmony"), FAMILIES["harmony"]
     model.says(family.reply("Hm.", "Yes."), family.reply(text="No."))
@@ -85,8 +110,9 @@ def test_steering_holds_in_a_string_with_no_quotes(speaker, name, mode):
         UNKNOWN.template,
         writing("<tool_call>{{ f | tojson }}</tool_call>", around="<all_calls>CALLS</all_calls>").template,
         TOOLS + TURNS.replace("CALLS", ""),
+        TURNS.replace("CALLS", "{% if m.content is none %}" + UNKNOWN.snippet + "{% endif %}"),
     ],
-    ids=["other markers", "more markers", "tools and no calls"],
+    ids=["other markers", "more markers", "tools and no calls", "calls only beside no content"],
 )
 def test_an_unknown_format_is_refused_for_tools_only(speaker, template):
     model = speaker(Family(template)).says("Hi.")

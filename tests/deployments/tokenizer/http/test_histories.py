@@ -30,6 +30,14 @@ TEMPLATES = {
     "describes calls and drops them": TOOLS + '<tool_call>{"name": N, "arguments": A}' + TURNS.replace("CALLS", ""),
     "writes calls and drops tools": TURNS.replace("CALLS", HERMES_CALLS),
     "needs arguments as objects": FAMILIES["glm"].template,
+    "reads only lists of parts": HERMES.replace("m.content", "m.content | map(attribute='text') | join"),
+    "refuses a system message after an answer": HERMES.replace(
+        EACH, EACH + "{{ raise_exception('order') if m.role == 'system' and (loop.previtem or m).role == 'assistant' }}"
+    ),
+    "alternates, and refuses an empty turn": ALTERNATES
+    + HERMES.replace(
+        EACH, EACH + "{{ raise_exception('empty') if m.role == 'assistant' and not (m.content or m.tool_calls) }}"
+    ),
 }
 CHATS = [
     "system developer user",
