@@ -1,6 +1,7 @@
 """Moves weights between a checkpoint's tensors and a network's modules."""
 
 from collections.abc import Callable
+from functools import reduce
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from model.checkpoint import Checkpoint
 from model.errors import ModelError, UnsupportedModelError
+from model.kernels.memory import reserve
 from model.networks.architecture import OwnArchitecture
 from model.networks.linear import activation_dtype, build_linear
 from model.networks.network import Network
@@ -19,6 +21,9 @@ from model.networks.network import Network
 DERIVED_TENSORS = (".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq")
 # What most tensor names begin with, except in a checkpoint of the decoder without its head.
 PREFIXES = {"gpt2": "transformer.", "llama": "model."}
+
+LEAST_MAPPED_BYTES = 2**20
+"""A larger tensor gets pages of its own. malloc would keep much of that memory after the tensor had been packed."""
 
 BuildMatrix = Callable[[str, Tensor, Tensor | None], nn.Module]
 """Builds a linear module from its name, its weight as stored, and its bias."""
@@ -86,7 +91,10 @@ class StoredTensors:
                 raise ModelError(
                     f"the tensor {name}.{kind} is {list(part.shape)}, but config.json implies {[rows, *shape[1:]]}"
                 )
-        return torch.cat(parts).contiguous()
+        dtype = reduce(torch.promote_types, (part.dtype for part in parts))
+        if (size := shape.numel() * dtype.itemsize) < LEAST_MAPPED_BYTES:
+            return torch.cat(parts).contiguous()
+        return torch.cat(parts, out=reserve(size).view(dtype).view(shape))
 
     def _read_one(self, name: str) -> Tensor:
         if name not in self:
