@@ -88,6 +88,15 @@ def test_other_weights_get_their_own_file_and_other_code_replaces_it(folder, cac
     assert [path.name.endswith("-newer.bin") for path in cache.iterdir()] == [True, True]
 
 
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize("precision", ["int8", "bfloat16"])
+def test_tensors_in_pages_of_their_own_are_read_alike(tmp_path, monkeypatch, family, precision):
+    write_checkpoint(tmp_path, family)
+    usual = logits(tmp_path, precision)
+    monkeypatch.setattr("model.networks.weights.LEAST_MAPPED_BYTES", 0)
+    assert logits(tmp_path, precision).tobytes() == usual.tobytes()
+
+
 def test_a_cache_that_cannot_be_written_costs_only_a_warning(folder, cache, caplog):
     cache.touch()
     assert np.isfinite(logits(folder)).all()
