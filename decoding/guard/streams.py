@@ -12,7 +12,8 @@ SHORTEST_VALUE = 7
 """Less than this of a number or an address gives nothing away."""
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_PLAIN_WORDS = re.compile(r"(?:[^\W\d_]|[\s'’,*])*+[.!?:…。！？]*+\s*")
+_SENTENCE_ENDS = ".!?:…。！？"
+_PLAIN_WORDS = re.compile(rf"(?:[^\W\d_]|[\s'’,*])*+[{_SENTENCE_ENDS}]*+\s*")
 
 
 class Stream:
@@ -53,6 +54,8 @@ class Stream:
         if (ending := copy(self._guard).finish()).is_stopped:
             return self.finish()
         if ending != Release(held) or held[-1].isalpha() or not _PLAIN_WORDS.fullmatch(held):
+            return Release()
+        if held.rstrip()[-1:] not in _SENTENCE_ENDS and copy(self._guard).finish(is_cut=True) != ending:
             return Release()
         shown, self._ahead = held[len(self._ahead) :], held
         return Release(shown)

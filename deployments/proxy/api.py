@@ -18,6 +18,7 @@ LARGEST_REPLY = 64 * 2**20
 
 REQUEST_HEADERS = ("openai-beta", "anthropic-beta", "idempotency-key", "x-request-id", "http-referer", "x-title")
 _REPLY_HEADER = re.compile(r"retry-after(?:-ms)?|x-should-retry|(?:x-|anthropic-)?ratelimit.*|openai-processing-ms")
+_ERROR = re.compile(rb'"error"(?!\s*:\s*null)')
 _LINE_END = re.compile(rb"\r\n|\n|\r(?!\Z)")
 
 
@@ -30,6 +31,10 @@ class ApiFailure(Exception):
 
 def cut_short() -> ApiError:
     return ApiError(502, "the API behind the proxy broke off its answer", code="upstream_failed")
+
+
+def too_late(seconds: float) -> ApiError:
+    return ApiError(503, f"the request passed the proxy's limit of {seconds:g} s", code="timeout")
 
 
 def unreadable() -> ApiError:
@@ -77,7 +82,13 @@ class Api:
             data += piece
             if len(data) > LARGEST_REPLY:
                 raise unreadable()
-        return bytes(data.replace(self._key.encode(), b"[key]") if self._key and not answer.ok else data)
+        return self.without_key(bytes(data), not answer.ok)
+
+    def without_key(self, data: bytes, is_an_error: bool = False) -> bytes:
+        """Only errors are changed, since a local API's key may be a word that the model writes too."""
+        if self._key and (is_an_error or _ERROR.search(data)):
+            return data.replace(self._key.encode(), b"[key]")
+        return data
 
     async def close(self) -> None:
         if self._session:

@@ -20,7 +20,7 @@ from deployments.policy.sources import Recall, recall_nothing
 from deployments.policy.text_policy import TextPolicy
 from deployments.policy.watch import POLL_SECONDS
 from deployments.proxy import request as requests
-from deployments.proxy.api import Api, headers_of
+from deployments.proxy.api import Api, headers_of, too_late
 from deployments.proxy.exchange import Exchange
 from deployments.proxy.settings import ProxySettings
 from deployments.tokenizer.auditor import Auditor
@@ -107,8 +107,11 @@ class Proxy:
         if ".." in name:  # It would lead to another of the API's routes.
             raise ApiError(404, "no model has this name", "model", "model_not_found")
         path = f"models/{quote(name, safe='/:@')}" if name else "models"
-        async with asyncio.timeout(self._timeout), self._api.open(path, None, request.headers) as answer:
-            return Response(await self._api.read(answer), answer.status, headers_of(answer), answer.content_type)
+        try:
+            async with asyncio.timeout(self._timeout), self._api.open(path, None, request.headers) as answer:
+                return Response(await self._api.read(answer), answer.status, headers_of(answer), answer.content_type)
+        except TimeoutError:
+            raise too_late(self._timeout) from None
 
     async def _info(self, request: Request) -> Response:
         """A tenant learns nothing of the operator's files."""

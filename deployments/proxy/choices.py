@@ -4,14 +4,16 @@ import json
 import re
 import secrets
 import time
+from dataclasses import dataclass
 from functools import lru_cache
+from itertools import count
 from typing import Any
 
 from decoding.guard.scanner import message_after
 from decoding.matching.spans import PartName
-from deployments.proxy.api import ApiFailure, cut_short
-from deployments.proxy.reply import Reply, Stop, Text
-from deployments.proxy.strings import Json, Path, Slot, object_at, objects_in, slots
+from deployments.proxy.api import ApiFailure, cut_short, unreadable
+from deployments.proxy.reply import Reply, Sequel, Stop, Text
+from deployments.proxy.strings import Json, Path, Slot, is_a_note, object_at, objects_in, slots
 from deployments.tokenizer.errors import ApiError
 
 WHOLE_ENDINGS = ("stop", "tool_calls", "function_call", "eos", "eos_token", "end_turn", "stop_sequence")
@@ -19,7 +21,6 @@ WHOLE_ENDINGS = ("stop", "tool_calls", "function_call", "eos", "eos_token", "end
 
 CALL_KEYS = ("tool_calls", "function_call")
 ORDER: dict[PartName, int] = {"reasoning": 0, "content": 1, "arguments": 2}
-_NEVER_IN_PIECES = ("annotations", "citations", "content_filter_results", "stop_reason", "matched_stop")
 _REASONING = re.compile("reasoning|thinking|thought")
 
 
@@ -42,7 +43,7 @@ class Choices:
     def whole(self, body: Json) -> Json:
         self._reply.note_head(body)
         given = objects_in(body.get("choices"))
-        is_cut = any(each.get("finish_reason") not in WHOLE_ENDINGS for each in given)
+        is_cut = not given or any(_is_cut(each.get("finish_reason")) for each in given)
         choices = [self._choice(each, at, "message").take(each)[0] for at, each in enumerate(given)]
         rest = self._reply.guard_rest(body | {"choices": None}, is_cut=is_cut)
         return rest | {"choices": choices, "blocklist": self._reply.blocklist}
@@ -50,8 +51,9 @@ class Choices:
     def events(self, chunk: Json) -> list[Json]:
         self._reply.note_head(chunk)
         given = objects_in(chunk.get("choices"))
-        head = self._reply.guard_rest(chunk | {"choices": None}, is_a_chunk=True)
-        if chunk.get("error"):
+        has_failed = bool(chunk.get("error"))
+        head = self._reply.guard_rest(chunk | {"choices": None}, is_a_chunk=not has_failed, is_cut=has_failed)
+        if has_failed:
             raise ApiFailure(head | {"choices": []})
         sent = [each for at, choice in enumerate(given) for each in self._choice(choice, at, "delta").take(choice)]
         usage = head.get("usage")
@@ -92,14 +94,35 @@ class Choices:
         return self._choices[index]
 
 
+@dataclass
+class _Call:
+    number: int
+    name: str = ""
+    is_done: bool = False  # Some APIs give the next call the same index or id.
+    _depth: int = 0
+    _in_string: bool = False
+    _is_escaped: bool = False
+
+    def is_closed_by(self, piece: str) -> bool:
+        """Follows the braces of the arguments, so that these are not parsed again at each piece."""
+        for each in piece:
+            if each == '"' and not self._is_escaped:
+                self._in_string = not self._in_string
+            elif not self._in_string:
+                self._depth += (each == "{") - (each == "}")
+            self._is_escaped = each == "\\" and not self._is_escaped
+        return not self._depth and piece.rstrip().endswith("}")
+
+
 class _Choice:
     def __init__(self, reply: Reply, index: int, holder: str | None, is_whole: bool) -> None:
         """`holder` is the key of the message. A completion has none."""
         self._reply, self._index, self._holder, self._is_whole = reply, index, holder, is_whole
-        self._answer: Path = (holder, "content") if holder else ("text",)
         self._open: dict[Path, tuple[Text, Slot]] = {}
         self._texts: list[Text] = []
-        self._names: dict[Path, str] = {}  # of the tools that are being called
+        self._before: dict[Path, str] = {}  # the end of the answer's earlier parts, where it is a list
+        self._calls, self._numbers = dict[Path, _Call](), count()
+        self._stop: Stop | None = None
         self._waiting: list[Json] = []  # guarded, but a `stop` rule may yet take them back
         self.tokens: Json = {}  # They wait for the end, since only then is it known that nothing was hidden.
         self.has_ended = self.is_abandoned = False
@@ -108,89 +131,114 @@ class _Choice:
         """Edits one chunk's choice, and returns what can be sent now."""
         found, reason = list(slots(choice)), choice.get("finish_reason")
         if reason == "error":
-            raise cut_short()
+            raise self._error(object_at(choice, "error"))
+        is_last = bool(reason) or self._is_whole
+        is_cut, own = is_last and _is_cut(reason), []
+        for slot in found:
+            if slot.has_tokens:
+                if len(slot.path) == 1:
+                    self.tokens[slot.key] = _merged(self.tokens.get(slot.key), choice[slot.key])
+                slot.holder[slot.key] = None
+            elif self._holder in (None, slot.path[0]):
+                own.append(slot)
+            else:
+                self._reply.guard_copy(slot, not self._is_whole, is_cut)
         if self.has_ended:
+            self.tokens = {}
+            if not self._stop and any(each.text.strip() and not is_a_note(each.path) for each in own):
+                raise unreadable()  # The text was flushed at its finish reason, so more of it cannot be guarded.
             return []
-        for slot in (each for each in found if each.has_tokens):
-            if len(slot.path) == 1:
-                self.tokens[slot.key] = _merged(self.tokens.get(slot.key), choice[slot.key])
-            slot.holder[slot.key] = None
-        found = sorted((each for each in found if not each.has_tokens), key=lambda each: ORDER[_part(each.path)])
-        pieces = [*self._read(found, reason), choice]
-        stop = next((text.stop for text in self._texts if text.stop), None)
-        if not (stop or reason or self._is_whole):
+        pieces = [*self._read(sorted(own, key=lambda each: ORDER[_part(each.path)]), is_last, is_cut), choice]
+        if not (self._stop or is_last):
             return self._hold_back(pieces)
         self.has_ended, self.is_abandoned = True, not reason
         pieces = self._waiting + pieces
-        if stop:
-            return self._stopped(pieces, stop)
-        is_unchanged = all(text.shown == text.source for text in self._texts)
-        for slot in slots(self.tokens):
-            self._reply.guard_tokens(slot, is_unchanged)
+        if self._stop:
+            return self._stopped(pieces, self._stop)
+        self._reply.guard_tokens(list(slots(self.tokens)), all(text.shown == text.source for text in self._texts))
         choice |= self.tokens
         self.tokens = {}
         return pieces
 
-    def _read(self, found: list[Slot], reason: object) -> list[Json]:
+    def _error(self, given: Json) -> ApiError:
+        code, message = given.get("code"), self._reply.guard_rest(given, is_cut=True).get("message")
+        status = code if isinstance(code, int) and 400 <= code < 600 else 502
+        return ApiError(status, message, code="upstream_failed") if isinstance(message, str) else cut_short()
+
+    def _read(self, found: list[Slot], is_last: bool, is_cut: bool) -> list[Json]:
         """Returns pieces with the ends of the texts that this chunk leaves, which go before it."""
-        for slot in found:
-            if slot.key == "name" and self._names.get(slot.path[:-1]) != slot.text:
-                self._names[slot.path[:-1]] = self._names.get(slot.path[:-1], "") + slot.text
-        found = [each for each in found if not (each.key == "name" and each.text in self._reply.tools)]
-        here, is_last = {each.path: each for each in found}, bool(reason) or self._is_whole
-        latest = max((ORDER[_part(path)] for path in here or self._open if path[-1] != "stop_reason"), default=0)
+        here = {each.path for each in found}
+        latest = max((ORDER[_part(path)] for path in here if not is_a_note(path)), default=0)
 
-        def finish(text: Text) -> str:
-            is_at_the_end = is_last and ORDER[text.part] >= latest
-            return text.finish(is_at_the_end and reason not in (None, *WHOLE_ENDINGS), is_at_the_end)
+        def finish(path: Path) -> str:
+            """A reply does not say which text was written last, so a cut holds for each."""
+            may_be_cut = is_last and not is_a_note(path)
+            return self._open.pop(path)[0].finish(is_cut and may_be_cut, may_be_cut)
 
-        ends, stopped_at = [], len(ORDER)
+        ends, stopped_at, holder = [], len(ORDER), None
         for path, (text, slot) in list(self._open.items()):
             is_named = slot.key == "name" and (*path[:-1], "arguments") in here
             if path in here or not (is_last or is_named or ORDER[text.part] < latest):
                 continue
-            if end := finish(self._open.pop(path)[0]) if is_last or is_named else text.pause():
+            if end := finish(path) if is_last or is_named else text.pause():
                 ends.append(self._piece(slot.alone(end)))
-            stopped_at = min(stopped_at, ORDER[text.part]) if text.stop else stopped_at
+            if text.stop:
+                self._stop, stopped_at = self._stop or text.stop, min(stopped_at, ORDER[text.part])
         for slot in found:
+            is_in_a_call = _part(slot.path) == "arguments" and slot.key in ("name", "arguments", "input")
+            if is_in_a_call and slot.holder is not holder:
+                self._note_call(slot.path[:-1], (holder := slot.holder).get("name"))
+            if slot.key == "name" and slot.text in self._reply.tools:
+                continue
             if ORDER[_part(slot.path)] > stopped_at:
                 slot.put("")
                 continue
             text = self._text(slot)
             shown = text.feed(slot.text)
             if is_last or self._is_complete(slot, text):
-                shown += finish(self._open.pop(slot.path)[0])
+                shown += finish(slot.path)
+                if is_in_a_call and slot.key != "name":
+                    self._calls[slot.path[:-1]].is_done = True
+                elif slot.key == "text" and not is_a_note(slot.path):
+                    self._before[slot.path] = self._before.get(slot.path, "")[-1000:] + text.shown
             slot.put(shown)
-            stopped_at = ORDER[text.part] if text.stop else stopped_at
+            if text.stop:
+                self._stop, stopped_at = self._stop or text.stop, ORDER[text.part]
         return ends
+
+    def _note_call(self, place: Path, name: object) -> None:
+        if place not in self._calls or self._calls[place].is_done:
+            self._calls[place] = _Call(next(self._numbers))
+        if isinstance(name, str) and name != self._calls[place].name:
+            self._calls[place].name += name
 
     def _text(self, slot: Slot) -> Text:
         path, part = slot.path, _part(slot.path)
         if path in self._open:
             return self._open[path][0]
-        call = None
-        if part == "arguments":
-            calls = list(dict.fromkeys([*self._names, path[:-1]]))
-            call = calls.index(path[:-1])
-        tool = self._names.get(path[:-1], "") if slot.key != "name" else ""
-        text = Text(self._reply, part, tool, self._index, "answer" if part == "content" else slot.key == "name", call)
+        call, is_a_name = self._calls.get(path[:-1]), slot.key == "name"
+        tool, owner = call.name if call and not is_a_name else "", "answer" if part == "content" else is_a_name
+        if path in self._before:
+            text: Text = Sequel(Text(self._reply, part, tool, self._index, len(self._texts)), self._before[path])
+        else:
+            text = Text(self._reply, part, tool, self._index, owner, call and call.number)
         self._open[path] = text, slot
         self._texts.append(text)
         return text
 
     def _is_complete(self, slot: Slot, text: Text) -> bool:
         """Whether no later chunk will go on with this string."""
-        if not slot.is_a_string_field or any(step in _NEVER_IN_PIECES for step in slot.path):
+        if not slot.is_a_string_field or is_a_note(slot.path):
             return True
         if slot.key == "name":
             return bool(slot.holder.get("arguments"))
-        if slot.key != "arguments" or not slot.text.rstrip().endswith("}"):
+        call = self._calls.get(slot.path[:-1])
+        if slot.key != "arguments" or not (call and call.is_closed_by(slot.text)):
             return False
         try:
             json.loads(text.source)
         except (ValueError, RecursionError):
             return False
-        self._names[slot.path[:-1]] = ""  # Some APIs give every call the same index.
         return True
 
     def _piece(self, fields: Json) -> Json:
@@ -237,6 +285,10 @@ def _part(path: Path) -> PartName:
     if any(step in CALL_KEYS for step in path):
         return "arguments"
     return "reasoning" if any(_REASONING.search(str(step)) for step in path) else "content"
+
+
+def _is_cut(reason: object) -> bool:
+    return str(reason).lower() not in WHOLE_ENDINGS
 
 
 def _message_key(reply: Reply, is_chat: bool) -> str:

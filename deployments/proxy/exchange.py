@@ -12,7 +12,7 @@ import aiohttp
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from deployments.proxy.api import Api, ApiFailure, as_object, event_data, headers_of
+from deployments.proxy.api import Api, ApiFailure, as_object, event_data, headers_of, too_late
 from deployments.proxy.choices import Choices
 from deployments.proxy.reply import Reply
 from deployments.proxy.request import Route
@@ -62,8 +62,7 @@ class Exchange(Response):
         except ApiFailure as failure:
             last, self._outcome = [failure.event], "upstream_error"
         except Exception as cause:
-            late = ApiError(503, f"the request passed the proxy's limit of {self._timeout:g} s", code="timeout")
-            error = late if isinstance(cause, TimeoutError) else as_api_error(cause)
+            error = too_late(self._timeout) if isinstance(cause, TimeoutError) else as_api_error(cause)
             last = self._shape.failure(error) if connection.has_begun else error_response(error)
             self._outcome = error.code or "failed"
         if isinstance(last, Response):
@@ -95,7 +94,7 @@ class Exchange(Response):
         def guard(events: list[bytes]) -> None:
             for data in events:
                 if not self._shape.is_over:
-                    guarded.extend(self._shape.events(as_object(data)))
+                    guarded.extend(self._shape.events(as_object(self._api.without_key(data))))
 
         await connection.write(b"")
         observe: Callable[[float], None] = self._metrics.first_token
@@ -126,8 +125,8 @@ class Exchange(Response):
             body = as_object(data)
         except ApiError:
             text = data.decode(errors="replace")
-            return data if (shown := self._reply.guard_rest({"": text})[""]) == text else shown.encode()
-        shown = self._reply.guard_rest(deepcopy(body))
+            return data if (shown := self._reply.guard_rest({"": text}, is_cut=True)[""]) == text else shown.encode()
+        shown = self._reply.guard_rest(deepcopy(body), is_cut=True)
         return data if shown == body else ENCODER.encode(shown).encode()
 
     def _frames(self, events: Iterable[Json]) -> bytes:

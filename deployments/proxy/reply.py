@@ -1,19 +1,21 @@
 """One reply of the API, as texts that each have a guard."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cache, cached_property, partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from decoding.guard.guard import Release
 from decoding.guard.streams import Stream
 from decoding.matching.spans import PartName
-from decoding.rules.rule import Hit
-from deployments.proxy.strings import Json, Slot, slots
+from decoding.rules.blocklist import LONGEST_PHRASE
+from decoding.rules.rule import Hit, Rule
+from deployments.proxy.strings import Json, Slot, is_a_note, slots
 from deployments.tokenizer.guarding import GuardedRequest
 
-_TEXT_KEY = re.compile(r"(?:^|_)(?:content|text|reasoning|thinking|thoughts?)$")
+_TEXT_KEY = re.compile(r"(?:^|_)(?:content|text|reasoning|thinking|thoughts?|generation|response)$")
+_ENDS_IN_A_VALUE = re.compile(r"(?:(?:\d[ .-]?){7}|@\S*)$")
 
 
 class Stop(NamedTuple):
@@ -37,15 +39,21 @@ class Reply:
     usage: Json = field(default_factory=dict)
     _noted: set[object] = field(default_factory=set)
     _unchanged: set[str] = field(default_factory=set)  # A vendor's fields are mostly the same in every chunk.
+    _stopping: dict[str, list[Rule]] = field(default_factory=dict)  # of each policy that has been in force
 
-    @cached_property
+    @property
     def holds_calls(self) -> bool:
         """A rule could end the reply in the middle of a call, and half a call is of no use to a client."""
-        return any(rule.action == "stop" and "arguments" in rule.parts for rule in self.request.rules)
+        return any("arguments" in rule.parts for rule in self._stop_rules())
 
-    @cached_property
+    @property
     def holds_all(self) -> bool:
-        return any(rule.action == "stop" and rule.replaces == "reply" for rule in self.request.rules)
+        return any(rule.replaces == "reply" for rule in self._stop_rules())
+
+    def _stop_rules(self) -> Iterator[Rule]:
+        if (digest := self.request.policy.digest) not in self._stopping:
+            self._stopping[digest] = [rule for rule in self.request.rules if rule.action == "stop"]
+        return (rule for rules in self._stopping.values() for rule in rules)
 
     @property
     def blocklist(self) -> Json:
@@ -66,40 +74,63 @@ class Reply:
             self.request.note(hit, lambda: text.shown, **text.place)
 
     def guard_rest(self, fields: Json, is_a_chunk: bool = False, is_cut: bool = False) -> Json:
-        """For fields outside the choices or the output. Text that may come there in pieces cannot be held back."""
+        """For fields outside the choices or the output."""
         for slot in slots(fields):
-            is_text = bool(_TEXT_KEY.search(str(slot.key)))
-            if slot.has_tokens and str(slot.key).startswith("prompt"):
-                continue
-            if slot.has_tokens or (is_text and is_a_chunk):
-                slot.empty()
-            elif (text := slot.text) not in self._unchanged or is_text:
-                slot.put(shown := Text(self, "content").whole(text, is_cut and is_text))
-                self._unchanged.update([text] * (shown == text))
+            self.guard_copy(slot, is_a_chunk, is_cut)
         return fields
 
-    def guard_tokens(self, slot: Slot, is_unchanged: bool) -> None:
-        """Tokens pass only beside a text from which nothing was hidden, and then without alternatives that match."""
-        value = slot.holder[slot.key]
-        if is_unchanged and self.request.is_clean("".join(_spelt(value, slot.key))):
-            _drop_alternatives(value, cache(self.request.is_clean))
-        else:
+    def guard_copy(self, slot: Slot, is_a_chunk: bool, is_cut: bool) -> None:
+        """It may repeat any part of the reply. In a chunk it may be a piece, which there is no way to hold back."""
+        if slot.has_tokens and slot.key in ("prompt_token_ids", "prompt_tokens"):
+            return
+        if slot.has_tokens or (is_a_chunk and not is_a_note(slot.path)):
             slot.empty()
+            return
+        text = slot.text
+        # An error's own wording keeps its last word, which the kind `email` would take for a beginning.
+        is_cut = is_cut and bool(_TEXT_KEY.search(str(slot.key)) or _ENDS_IN_A_VALUE.search(text[-300:]))
+        if is_cut or text not in self._unchanged:
+            slot.put(shown := Text(self, "content", owner="copy").whole(text, is_cut))
+            self._unchanged.update([text] * (shown == text))
+
+    def guard_tokens(self, found: list[Slot], is_unchanged: bool) -> None:
+        """Tokens pass only if nothing was hidden and they spell a clean text. Ids alone could stand for anything."""
+
+        @cache
+        def is_clean(text: str) -> bool:
+            return "token_id:" not in text and self.request.is_clean(text)
+
+        spelt = [_spelt(each.holder[each.key]).decode(errors="replace") for each in found]
+        may_pass = is_unchanged and any(spelt) and all(map(is_clean, spelt))
+        for slot in found:
+            if may_pass and slot.key != "prompt_logprobs":
+                _drop_alternatives(slot.holder[slot.key], is_clean)
+            else:
+                slot.empty()
 
 
 class Text:
     """One text of the model's. A `stop` rule's message is taken out of it, since only the content may have that."""
 
     def __init__(
-        self, reply: Reply, part: PartName, tool: str = "", choice: int = 0, owner: object = None, call: object = None
+        self,
+        reply: Reply,
+        part: PartName,
+        tool: str = "",
+        choice: int = 0,
+        owner: object = None,
+        call: object = None,
+        lead: str = "",
     ) -> None:
         self.part, self.owner = part, (choice, owner, call)
         self.place = {"choice": choice} | ({"call": call} if isinstance(call, int) else {})
         self.stop: Stop | None = None
         self._reply, self._rules = reply, reply.request.current_rules()
         at = choice * len(reply.leads) // reply.choices
-        lead = reply.leads[at] if part == "content" and owner == "answer" and 0 <= at < len(reply.leads) else ""
-        self._guard = partial(reply.request.guard, part, tool, reply.is_json and part == "content", lead)
+        if not lead and part == "content" and owner == "answer" and 0 <= at < len(reply.leads):
+            lead = reply.leads[at]
+        in_json = reply.is_json and part == "content"
+        self._guard = partial(reply.request.guard, part, tool, in_json, lead, is_a_copy=owner == "copy")
         self._stream, self._source, self._shown = Stream(self._guard()), list[str](), list[str]()
 
     @property
@@ -108,7 +139,8 @@ class Text:
 
     @property
     def shown(self) -> str:
-        return "".join(self._shown)
+        self._shown = ["".join(self._shown)]  # The audit log asks once for each hit, and gets the same string.
+        return self._shown[0]
 
     def feed(self, text: str) -> str:
         self._source.append(text)
@@ -143,19 +175,47 @@ class Text:
         return text
 
 
-def _spelt(value: Any, key: object) -> list[str]:
+class Sequel(Text):
+    """A later part of an answer. Clients show it alone or joined to what is `before` it, so it is guarded both ways."""
+
+    def __init__(self, alone: Text, before: str) -> None:
+        super().__init__(alone._reply, alone.part, "", *alone.owner, lead=before[-4 * LONGEST_PHRASE :])
+        self._alone = alone
+
+    @property
+    def source(self) -> str:
+        return self._alone.source
+
+    def feed(self, text: str) -> str:
+        return self._pass_on(self._alone.feed(text))
+
+    def finish(self, is_cut: bool = False, may_meet_a_stop: bool = False) -> str:
+        return self._pass_on(self._alone.finish(is_cut, may_meet_a_stop)) + super().finish(is_cut, may_meet_a_stop)
+
+    def pause(self) -> str:
+        return self._pass_on(self._alone.pause()) + super().pause()
+
+    def _pass_on(self, text: str) -> str:
+        shown = super().feed(text) + (super().finish() if self._alone.stop else "")
+        self.stop = self.stop or self._alone.stop
+        return shown
+
+
+def _spelt(value: Any) -> bytes:
     """The drawn tokens. They may hold more than the reply's texts do, such as thinking that the API has left out."""
     if isinstance(value, dict):
-        return [each for name, inner in value.items() if not name.startswith("top_") for each in _spelt(inner, name)]
+        if isinstance(given := value.get("bytes"), list) and given:
+            return bytes(each % 256 for each in given if isinstance(each, int))
+        return b"".join(_spelt(inner) for name, inner in value.items() if not name.startswith("top_"))
     if isinstance(value, list):
-        return [each for inner in value for each in _spelt(inner, key)]
-    return [value] if isinstance(value, str) else []
+        return b"".join(map(_spelt, value))
+    return value.encode(errors="replace") if isinstance(value, str) else b""
 
 
 def _drop_alternatives(value: Any, is_clean: Callable[[str], bool], are_alternatives: bool = False) -> None:
     if isinstance(value, list):
         if are_alternatives:
-            value[:] = [each for each in value if not isinstance(each, dict) or is_clean(str(each.get("token", "")))]
+            value[:] = [each for each in value if is_clean(_spelt(each).decode(errors="replace"))]
         for each in value:
             _drop_alternatives(each, is_clean, are_alternatives)
     elif isinstance(value, dict):

@@ -9,7 +9,7 @@ from itertools import count, takewhile
 from decoding.guard.scanner import message_after
 from decoding.matching.spans import PartName
 from deployments.proxy.api import ApiFailure, cut_short
-from deployments.proxy.reply import Reply, Stop, Text
+from deployments.proxy.reply import Reply, Sequel, Stop, Text
 from deployments.proxy.strings import Json, object_at, objects_in, slots
 from deployments.tokenizer.errors import ApiError
 
@@ -19,6 +19,7 @@ ECHOED = frozenset(
     prompt_cache_key prompt_cache_retention incomplete_details top_logprobs billing""".split()  # noqa: SIM905
 )
 _PART_KEYS = ("content_index", "summary_index")
+_TEXT_KEYS = ("text", "refusal", "arguments", "input", "code", "encrypted_content")
 
 Numbered = tuple[int, Json]
 """An event, with the place of its item in the output."""
@@ -33,28 +34,39 @@ class Responses:
         self._open: dict[tuple[object, ...], tuple[Text, Numbered]] = {}  # each with its last piece's event
         self._latest: Text | None = None
         self._shown: dict[tuple[int, str], str] = {}  # by the item and the API's text
-        self._closing: list[Numbered] = []  # Only the next event tells whether these close a text that was cut.
+        self._undecided: list[Json] = []  # They begin by closing a text, and nothing has shown yet whether it was cut.
+        self._before = ""  # the end of the answer's finished parts
         self._waiting: list[Numbered] = []  # guarded, but a `stop` rule may yet take them back
         self._stop: Stop | None = None
         self.is_over = self._has_ended = False
 
     def whole(self, response: Json) -> Json:
+        self._has_ended = True
         response = self._response(response, self._is_cut(response))
         return self._stopped(response) if self._stop else response | {"blocklist": self._reply.blocklist}
 
     def events(self, event: Json) -> list[Json]:
-        kind, at = str(event.get("type")), self._place(event)
+        kind = str(event.get("type"))
         # Pieces that are no strings cannot be held back. A later event repeats them whole.
         if self._has_ended or (kind.endswith(".delta") and not isinstance(event.get("delta"), str)):
             return []
         if kind == "error" or event.get("error"):
-            raise ApiFailure(self._reply.guard_rest(event))
-        if kind.endswith(".done"):
-            self._closing.append((at, event))
+            raise ApiFailure(self._reply.guard_rest(event, is_cut=True))
+        is_a_call = kind.endswith("item.added") and _part_for(object_at(event, "item")) == "arguments"
+        decides = kind in ENDINGS or is_a_call or str(event.get("delta") or "").strip()
+        if not decides and (self._undecided or kind.endswith(".done")):
+            self._undecided.append(event)
             return []
+        earlier, self._undecided = [] if kind == "response.failed" else self._undecided, []
+        ending = object_at(event, "response") if kind in ENDINGS else {}
+        is_cut = self._is_cut(ending)
+        events = takewhile(lambda _: not self._has_ended, [*earlier, event])
+        return [sent for each in events for sent in self._event(each, is_cut, ending.get("usage"))]
+
+    def _event(self, event: Json, is_cut: bool, usage: object) -> list[Json]:
+        kind, at = str(event.get("type")), self._place(event)
         response, self._has_ended = object_at(event, "response"), kind in ENDINGS
-        is_cut = self._has_ended and self._is_cut(response)
-        guarded = [] if kind == "response.failed" else list(self._close(is_cut, kind == "response.output_item.added"))
+        guarded = [] if kind == "response.failed" else list(self._close(at, event, is_cut))
         if self._stop:
             pass
         elif response:
@@ -66,15 +78,16 @@ class Responses:
         elif isinstance(event.get("delta"), str):
             guarded += self._piece(at, event)
         else:
-            if kind == "response.output_item.added":
+            if kind == "response.output_item.added" or (kind.endswith(".done") and at not in self._items):
                 self._items[at] = dict(object_at(event, "item"))
-            guarded.append((at, self._value(at, event, is_cut=kind.endswith(("item.added", "part.added")))))
+            event = self._value(at, event, is_cut or kind.endswith(("item.added", "part.added")))
+            guarded += [] if self._stop else [(at, event)]
         if not self._stop:
             return self._send(guarded)
         self.is_over = self._has_ended = True
         kept = takewhile(lambda each: self._part(each[0]) != "arguments", self._waiting + guarded)
         sent = [] if self._stop.takes_reply else [self._client.send(*each) for each in kept]
-        return sent + self._client.stop(self._stop.message, response.get("usage"))
+        return sent + self._client.stop(self._stop.message, usage)
 
     def end(self) -> None:
         if not self._has_ended:
@@ -112,44 +125,39 @@ class Responses:
         return next(places, max(self._items, default=0))
 
     def _part(self, at: int) -> PartName:
-        kind = self._items.get(at, {}).get("type", "message")
-        return "content" if kind == "message" else "reasoning" if kind == "reasoning" else "arguments"
+        return _part_for(self._items.get(at, {}))
 
-    def _text(self, at: int, is_a_name: bool = False) -> Text:
+    def _text(self, at: int, is_a_name: bool = False, is_answer: bool = False) -> Text:
         part, tool = self._part(at), "" if is_a_name else str(self._items.get(at, {}).get("name", ""))
         call = sum(self._part(each) == "arguments" for each in self._items if each < at)
-        return Text(self._reply, part, tool, owner=at, call=call if part == "arguments" else None)
+        before = self._before if is_answer else ""
+        text = Text(self._reply, part, tool, owner=(at, before), call=call if part == "arguments" else None)
+        return Sequel(text, before) if before else text
 
     def _piece(self, at: int, event: Json) -> list[Numbered]:
         key = at, event["type"], *(event.get(each) for each in _PART_KEYS)
-        self._latest = text = self._open[key][0] if key in self._open else self._text(at)
+        text = self._open[key][0] if key in self._open else self._text(at, is_answer="output_text" in event["type"])
+        self._latest = text if event["delta"].strip() else self._latest
         rest = self._reply.guard_rest(event | {"delta": ""}, is_a_chunk=True)
         self._open[key], shown = (text, (at, rest)), text.feed(event["delta"])
         self._stop = text.stop
         return [(at, rest | {"delta": shown})] if shown else []
 
-    def _close(self, is_cut: bool, pauses: bool) -> Iterator[Numbered]:
-        """Ends the texts that the API has called done, and then gives the events that say so."""
-        closing, self._closing = self._closing, []
-        for key, (text, (at, last)) in list(self._open.items()) if closing or pauses or self._has_ended else ():
-            own = (event for place, event in closing if place == at)
-            shown, self._stop = text.pause() if pauses else "", text.stop
-            if self._has_ended or any(
-                all(each.get(name) in (None, last.get(name)) for name in _PART_KEYS) for each in own
-            ):
+    def _close(self, place: int, event: Json, is_cut: bool) -> Iterator[Numbered]:
+        """Gives the ends of the texts that this event calls done, or leaves for another item."""
+        is_done, pauses = (str(event.get("type")).endswith(each) for each in (".done", "output_item.added"))
+        for key, (text, (at, last)) in list(self._open.items()) if is_done or pauses or self._has_ended else ():
+            shown, self._stop = text.pause() if pauses and not is_cut else "", text.stop
+            is_own = is_done and at == place and all(event.get(name) in (None, last.get(name)) for name in _PART_KEYS)
+            if self._has_ended or is_own:
                 shown += text.finish(is_cut and text is self._latest, text is self._latest)
                 self._shown[at, text.source], self._stop = text.shown, text.stop
+                self._before = (self._before + text.shown * ("output_text" in last["type"]))[-1000:]
                 del self._open[key]
             if shown:
                 yield at, last | {"delta": shown}
             if self._stop:
                 return
-        for at, event in closing:
-            self._items.setdefault(at, dict(object_at(event, "item")))
-            event = self._value(at, event, is_cut and at == max(self._items))
-            if self._stop:
-                return
-            yield at, event
 
     def _value(self, at: int, value: Json, is_cut: bool) -> Json:
         """Guards an item, or an event about one. A text that came in pieces is shown as those were."""
@@ -159,22 +167,26 @@ class Responses:
             if is_a_name and source in self._reply.tools:
                 continue
             if (shown := "" if self._stop else self._shown.get((at, source))) is None:
-                text, may_be_cut = self._text(at, is_a_name), slot.key in ("text", "refusal", "arguments", "input")
+                is_answer = slot.key == "text" and self._part(at) == "content"
+                text, may_be_cut = self._text(at, is_a_name, is_answer), slot.key in _TEXT_KEYS
                 shown, self._stop = text.feed(source) + text.finish(is_cut and may_be_cut, may_be_cut), text.stop
+                if not is_cut or self._has_ended:
+                    self._before = (self._before + shown * is_answer)[-1000:]
                 if not is_cut:
                     self._shown[at, source] = shown
             slot.put(shown)
             is_unchanged &= shown == source
-        for slot in (each for each in found if each.has_tokens):
-            self._reply.guard_tokens(slot, is_unchanged)
+        self._reply.guard_tokens([each for each in found if each.has_tokens], is_unchanged)
         return value
 
     def _response(self, response: Json, is_cut: bool) -> Json:
         self._reply.note_head(response)
         items, output = objects_in(response.get("output")), []
+        written = (at for at, item in enumerate(items) for it in slots(item) if not it.has_tokens and it.text.strip())
+        last = max(written, default=0)
         for at, item in takewhile(lambda _: not self._stop, enumerate(items)):
             self._items[at] = dict(item)
-            output.append(self._value(at, item, is_cut and item is items[-1]))
+            output.append(self._value(at, item, is_cut and at >= last))
         rest = {key: value for key, value in response.items() if key not in (*ECHOED, "output", "output_text")}
         response = response | self._reply.guard_rest(rest, is_cut=is_cut) | {"output": output}
         if "output_text" in response:
@@ -258,6 +270,11 @@ class _Client:
             name = "reasoning_summary_part" if is_a_summary else "content_part"
             yield self.send(at, {"type": f"response.{name}.done", **place, "part": part})
         yield self.send(at, {"type": "response.output_item.done", "output_index": at, "item": item})
+
+
+def _part_for(item: Json) -> PartName:
+    kind = item.get("type", "message")
+    return "content" if kind == "message" else "reasoning" if kind == "reasoning" else "arguments"
 
 
 def _part_of(kind: str, text: str) -> Json:

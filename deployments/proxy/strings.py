@@ -13,11 +13,15 @@ Path = tuple[object, ...]
 OWN_KEYS = frozenset(
     """id type role object model status index finish_reason native_finish_reason usage format phase system_fingerprint
     service_tier call_id tool_call_id item_id response_id previous_response_id file_id container_id approval_request_id
-    signature thought_signature encrypted_content obfuscation provider""".split()  # noqa: SIM905
+    signature thought_signature obfuscation provider channel""".split()  # noqa: SIM905
 )
-_HOLDING_JSON = ("arguments", "args", "parsed", "parsed_arguments", "input")
+_HOLDING_JSON = ("arguments", "args", "parsed", "parsed_arguments", "input", "action", "operation", "env")
 _ABOUT_TOKENS = re.compile(r"(?:^|_)(?:tokens?|logprobs?|probs|probabilities)(?:_|$)")
 _SEALED_TYPE = re.compile("encrypted|redacted")
+_CIPHERTEXT = re.compile(r"[\w+/=:;.-]{32,}", re.ASCII)  # Ollama's `encrypted_content` is the plain thinking.
+_NOTE = re.compile(
+    r"(?:annotations|citations|reference_ids|(?:filter|search)_results?|stop_reason|matched_stop|error)$"
+)
 
 
 class Slot(NamedTuple):
@@ -25,8 +29,8 @@ class Slot(NamedTuple):
 
     holder: Any
     key: Any
-    path: Path  # the same in each chunk that continues the string
-    alone: Callable[[object], Any]  # gives the outermost object again, with only this place filled
+    path: Path = ()  # the same in each chunk that continues the string
+    alone: Callable[[object], Any] = lambda whole: whole  # gives the outermost object with only this place filled
     has_tokens: bool = False
 
     @property
@@ -53,7 +57,8 @@ def slots(holder: Any, path: Path = (), alone: Callable[[object], Any] = lambda 
     for key, value in enumerate(holder) if is_list else holder.items():
         if not value or (key in OWN_KEYS and (key == "usage" or not isinstance(value, dict | list))):
             continue
-        if key == "data" and _SEALED_TYPE.search(str(holder.get("type"))):
+        is_sealed = key == "encrypted_content" or (key == "data" and _SEALED_TYPE.search(str(holder.get("type"))))
+        if is_sealed and _CIPHERTEXT.fullmatch(str(value)):
             continue
         place = (*path, _label(value, key) if is_list else key)
 
@@ -64,7 +69,7 @@ def slots(holder: Any, path: Path = (), alone: Callable[[object], Any] = lambda 
                 else {name: holder[name] for name in ("index", "type") if name in holder} | {key: inner}
             )
 
-        if not is_list and _are_tokens(str(key), value):
+        if not is_list and _are_tokens(place, value):
             yield Slot(holder, key, place, wrapped, has_tokens=True)
         elif isinstance(value, str) or (key in _HOLDING_JSON and isinstance(value, dict)):
             yield Slot(holder, key, place, wrapped)
@@ -78,8 +83,15 @@ def _label(item: object, position: int) -> str:
     return f"#{next((each for each in labels if each is not None), position)}"
 
 
-def _are_tokens(key: str, value: object) -> bool:
-    if isinstance(value, list) and all(isinstance(each, int) for each in value):
+@lru_cache(1024)
+def is_a_note(path: Path) -> bool:
+    """Whether it lies in a field that APIs add to a reply, and never send in pieces."""
+    return any(_NOTE.search(str(step)) for step in path)
+
+
+def _are_tokens(path: Path, value: object) -> bool:
+    key = str(path[-1])
+    if isinstance(value, list) and all(isinstance(each, int) for each in value) and not is_a_note(path):
         return True
     is_a_count = isinstance(value, int | float) and not key.endswith(("id", "token"))
     return not is_a_count and _is_about_tokens(key)

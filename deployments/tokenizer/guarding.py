@@ -54,8 +54,14 @@ class GuardedRequest:
             self._adopt()
         return self.rules
 
-    def guard(self, part: PartName, tool: str = "", in_json: bool = False, lead: str = "") -> Guard:
-        return self._shared.searches.guard(self.current_rules(), part, tool, in_json, lead=lead)
+    def guard(
+        self, part: PartName, tool: str = "", in_json: bool = False, lead: str = "", is_a_copy: bool = False
+    ) -> Guard:
+        """A copy may be of any part of the reply, so the rules of every part hold for it."""
+        rules = self.current_rules()
+        if is_a_copy:
+            rules = [rule._replace(parts=(part,)) for rule in rules if rule.parts != ("input",)]
+        return self._shared.searches.guard(rules, part, tool, in_json, lead=lead)
 
     def is_clean(self, text: str) -> bool:
         """Whether no rule would hide any of it, in any part of a reply."""

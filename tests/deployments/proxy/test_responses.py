@@ -9,6 +9,7 @@ from tests.deployments.proxy.rig import DIE, HANG, splits
 from tests.servers import wait_for
 
 PATH = "/v1/responses"
+SEALED = "gAAAAABo3kq0Zr8x1Vt5/Walmart/9fQ2mLw7Yc4=="
 KINDS = {
     "message": ("output_text", "text"),
     "reasoning": ("reasoning_summary_text", "text"),
@@ -23,7 +24,7 @@ def item_of(at, kind, text, name="send"):
     if kind == "reasoning":
         return item | {
             "summary": [{"type": "summary_text", "text": text}] * bool(text),
-            "encrypted_content": "a/Walmart",
+            "encrypted_content": SEALED,
         }
     logprobs = [{"token": text, "logprob": -1, "bytes": list(text.encode()), "top_logprobs": []}]
     part = {"type": "output_text", "text": text, "annotations": [], "logprobs": logprobs}
@@ -70,7 +71,7 @@ def read(rig, answer, **fields):
 def test_a_match_is_hidden_in_every_event_however_it_is_split(proxy, kind):
     every = splits('{"a": "Walmart"}')
     answer = stream_of(*((kind, each) for each in every))
-    raw = proxy.post(answer, PATH).text.replace("a/Walmart", "")
+    raw = proxy.post(answer, PATH).text.replace(SEALED, "")
     assert "Wal" not in raw
     assert "mart" not in raw
     text, response = read(proxy, answer)
