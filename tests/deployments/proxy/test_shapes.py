@@ -215,3 +215,12 @@ def test_failures_are_named(api, own):
     slow = own(request_timeout=0.1)
     slow.answer = [HANG]
     assert slow.http.get("/v1/models").json()["error"]["code"] == "timeout"
+
+
+def test_a_response_may_close_all_its_items_at_the_end_and_number_none(api):
+    *events, last = stream_of(("reasoning", ["Tell them"]), ("message", [CUT]))
+    events.sort(key=lambda each: each["type"].endswith(".done"))
+    answer = [{key: value for key, value in each.items() if key != "output_index"} for each in (*events, last)]
+    for most, shown in ((5, "Card: "), (6, CUT)):
+        output = api.events(answer, PATH, max_output_tokens=most)[-1]["response"]["output"]
+        assert (output[0]["summary"][0]["text"], output[1]["content"][0]["text"]) == ("Tell them", shown)
