@@ -23,7 +23,7 @@ MOST_FAILURES = 4
 RETRY_SECONDS = 0.2
 MOST_BUSY_SECONDS = 10.0
 MOST_SILENT_SECONDS = 60.0
-"""Between two tokens. A first token may take any time, since the engine must read the prompt."""
+"""Between two tokens of a reply. An engine's first token may take any time, since it must read the prompt."""
 
 FRESH_SECONDS = 1.0
 
@@ -41,12 +41,14 @@ class Access(NamedTuple):
     server: Server
     adapter: Adapter
     on_cached: Callable[[int], object]
+    warm: set[Server]  # the engines that have read this reply's prompt
 
     async def generate(self, request: Request) -> AsyncGenerator[Seen]:
         server, loop, is_first = self.server, asyncio.get_running_loop(), True
         server.requests += 1
+        patience = MOST_SILENT_SECONDS if server in self.warm else None
         try:
-            async with aclosing(self.adapter.generate(request)) as items, asyncio.timeout(None) as silence:
+            async with aclosing(self.adapter.generate(request)) as items, asyncio.timeout(patience) as silence:
                 while True:
                     with server.connection.reading():
                         item = await anext(items, None)
@@ -58,6 +60,7 @@ class Access(NamedTuple):
                     else:
                         server.tokens += 1
                         is_first = False
+                        self.warm.add(server)
                         if (silence.when() or 0) < loop.time() + MOST_SILENT_SECONDS:
                             silence.reschedule(loop.time() + MOST_SILENT_SECONDS * 1.1)
                         yield seen
@@ -87,14 +90,14 @@ class Line:
         self.news = asyncio.Event()
         self._pool, self._seat, self._on_cached, self._on_idle = pool, seat, on_cached, on_idle
         self._work: asyncio.Task[None] | None = None
-        self._failures, self._failing_since = 0, 0.0
+        self._failures, self._refusals, self._full_since, self._warm = 0, 0, 0.0, set[Server]()
 
     @property
     def is_working(self) -> bool:
         return self._work is not None and not (self._work.done() or self._work.cancelling())
 
     def made_progress(self) -> None:
-        self._failures = 0
+        self._failures = self._refusals = 0
 
     def interrupt(self) -> None:
         if self._work:
@@ -126,7 +129,7 @@ class Line:
             await server.check(time.monotonic() - FRESH_SECONDS if is_new else -math.inf)
             if server is self._seat.server and server.adapter:
                 break
-        self._work = asyncio.create_task(work(Access(server, server.adapter, self._on_cached)))
+        self._work = asyncio.create_task(work(Access(server, server.adapter, self._on_cached, self._warm)))
         self._work.add_done_callback(self._on_done)
 
     async def wait_until_idle(self) -> None:
@@ -140,18 +143,19 @@ class Line:
         self._on_idle()
 
     async def _after(self, error: EngineError, server: Server | None) -> None:
-        if not self._failures:
-            self._failing_since = time.monotonic()
-        self._failures += 1
+        self._warm.clear()
+        self._failures += not error.is_for_a_full_queue
         if error.is_for_a_full_queue:
-            if time.monotonic() - self._failing_since > MOST_BUSY_SECONDS:
+            self._full_since = self._full_since if self._refusals else time.monotonic()
+            self._refusals += 1
+            if time.monotonic() - self._full_since > MOST_BUSY_SECONDS:
                 raise EndedError(Failed("the engine's queue is full; try again shortly", code="queue_full"))
         elif self._failures >= MOST_FAILURES:
             logger.warning("A request was ended, since %s", error)
             raise EndedError(Failed(f"{error}; its log has the cause"))
         elif server:
-            await server.check_after(error)
-        await asyncio.sleep(RETRY_SECONDS * min(self._failures - 1, MOST_FAILURES))
+            server.check_after(error)
+        await asyncio.sleep(RETRY_SECONDS * min(self._failures + self._refusals - 1, MOST_FAILURES))
         self._seat.avoided = server
         self._pool.give_back(self._seat)
 

@@ -133,11 +133,11 @@ class Pool:
     def _has_room(self, server: Server, rows: int) -> bool:
         return server.adapter is not None and self._load(server) + min(rows, server.capacity) <= server.capacity
 
-    def _cost(self, server: Server, blocks: list[int]) -> tuple[float, int]:
-        """A cached prefix outweighs an engine's load until it is nearly full. Equals take turns."""
+    def _cost(self, server: Server, blocks: list[int]) -> tuple[bool, float, int]:
+        """A suspect is last. A cached prefix outweighs load until an engine is nearly full. Equals take turns."""
         prefixes = self._prefixes[server]
         unread = sum(block not in prefixes for block in blocks) / max(len(blocks), 1)
-        return unread + self._load(server) / server.capacity, len(prefixes)
+        return server.may_have_restarted, unread + self._load(server) / server.capacity, len(prefixes)
 
 
 def _must_yield(other: Seat, seat: Seat, held: Counter[object]) -> bool:

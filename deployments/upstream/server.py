@@ -37,7 +37,8 @@ class Server:
         self.is_misfit = False  # It answers, and will be of no use until the operator changes something.
         self.requests = self.tokens = 0
         self._settings, self._spellings, self._on_change = settings, spellings, on_change
-        self._checking, self._checked_at, self._may_have_restarted = asyncio.Lock(), -math.inf, False
+        self._checking, self._checked_at, self.may_have_restarted = asyncio.Lock(), -math.inf, False
+        self._later_checks: set[asyncio.Task[bool]] = set()
 
     @property
     def capacity(self) -> int:
@@ -65,9 +66,11 @@ class Server:
             if tokens == self.tokens or not self.adapter:  # While tokens come, it is plainly there.
                 await self.check(time.monotonic(), with_sample=False)
 
-    async def check_after(self, error: EngineError) -> None:
-        self._may_have_restarted |= error.status is None
-        await self.check(time.monotonic())
+    def check_after(self, error: EngineError) -> None:
+        """No one waits for it, since a hung engine takes minutes to fail a check, and another may be free."""
+        self.may_have_restarted |= error.status is None
+        self._later_checks.add(task := asyncio.create_task(self.check(time.monotonic())))
+        task.add_done_callback(self._later_checks.discard)
 
     async def check(self, since: float, with_sample: bool = True) -> bool:
         """Whether it can be used, going by a check that began at `since` or later.
@@ -114,14 +117,14 @@ class Server:
         except (TimeoutError, EngineError) as error:
             if not self.adapter or (isinstance(error, EngineError) and error.status is not None):
                 raise
-        self._may_have_restarted = True
+        self.may_have_restarted = True
         return await self._checked_adapter(with_sample)
 
     async def _checked_adapter(self, with_sample: bool) -> Adapter:
         async with asyncio.timeout(ANSWER_SECONDS):
             adapter = self._adapter_for((await self.connection.ask(MODELS))["data"])
             description = await adapter.describe()
-            if self.adapter and description == self.description and not self._may_have_restarted:
+            if self.adapter and description == self.description and not self.may_have_restarted:
                 if with_sample:
                     await self._compare(adapter, is_thorough=False)
                 return self.adapter
@@ -131,7 +134,7 @@ class Server:
         async with asyncio.timeout(PREPARE_SECONDS):
             await self._compare(adapter, is_thorough=True)
             await adapter.prepare()
-        self.description, self._may_have_restarted = description, False
+        self.description, self.may_have_restarted = description, False
         return adapter
 
     def _adapter_for(self, cards: list[Card]) -> Adapter:

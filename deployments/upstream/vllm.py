@@ -55,7 +55,8 @@ class Vllm:
         if are_logits or len(narrowed) == 1 < len(greedy):
             raise MisfitError(f"{place} does not give the model's own log-probabilities; leave out its --logprobs-mode")
         if not await self._obeys_a_bias(trial, min(greedy, key=greedy.__getitem__)):
-            self.unusable_fields = ("logit_bias", "min_p")
+            # A resumed reply needs a bias to carry its penalties over.
+            self.unusable_fields = ("logit_bias", "min_p", "presence_penalty", "frequency_penalty")
 
     async def detokenize(self, tokens: Sequence[int]) -> str:
         return str((await self._connection.ask("/detokenize", {"model": self._card["id"], "tokens": tokens}))["prompt"])

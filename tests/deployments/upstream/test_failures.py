@@ -3,6 +3,7 @@
 import asyncio
 from contextlib import aclosing
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -204,3 +205,21 @@ def test_health_fails_only_while_no_engine_can_be_used(upstream):
         served.condition = served.run(watch.condition())
         assert served.run(served.client.get("/health")).status_code == status
     assert contexts == [99, 99]
+
+
+@pytest.mark.parametrize("fields", [{}, {"num_beams": 2}])
+def test_a_reply_leaves_an_engine_that_hangs_while_its_front_end_answers(upstream, monkeypatch, fields):
+    served, hung, recovers = upstream(doubles=[{}, {}], request_timeout=30), [], asyncio.Event()
+    whole = served.generate(**LONG | fields)["text"]
+    monkeypatch.setattr(line, "MOST_SILENT_SECONDS", 0.2)
+
+    async def before_token(double, tokens):
+        hung.extend([double] * (len(tokens) >= 8 and not hung))
+        if double in hung:
+            await recovers.wait()
+
+    for double in served.doubles:
+        double.before_token = partial(before_token, double)
+    assert [served.generate(**LONG | fields)["text"] for _ in range(2)] == [whole] * 2
+    assert hung
+    recovers.set()

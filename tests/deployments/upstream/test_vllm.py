@@ -84,7 +84,7 @@ def test_an_engine_that_takes_no_bias_is_steered_without_one(upstream):
     served = upstream(doubles=[{"speculates": True, "max_logprobs": 5}])
     assert complete(served, max_tokens=6, ignore_eos=True).json()["usage"]["completion_tokens"] == 6
     assert text_of(complete(served, "F", blocked_token_ids=FILLER_IDS[:2000], max_tokens=1)) == FILLERS[2000]
-    for name, value in (("logit_bias", {"5": 1}), ("min_p", 0.1)):
+    for name, value in (("logit_bias", {"5": 1}), ("min_p", 0.1), ("frequency_penalty", 1)):
         error = complete(served, temperature=1, **{name: value}).json()["error"]
         assert (error["param"], "speculative decoding" in error["message"]) == (name, True)
 
