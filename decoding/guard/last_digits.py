@@ -28,7 +28,9 @@ def with_last_digits(source: str, findings: Sequence[Finding], is_whole: bool) -
             return finding
         others = (each for each in hiding if each.span.is_match and each.span.overlaps(span))
         is_agreed = all(_holds(finding, each) or (each.span.end, kept(each)) == (span.end, digits) for each in others)
-        return Finding(span, rule._replace(replacement=rule.replacement + digits)) if is_agreed else finding
+        inside = rule.replacement.removesuffix('"') if rule.replacement.startswith('"') else rule.replacement
+        shown = inside + digits + rule.replacement[len(inside) :]  # In JSON, a bare number's replacement is quoted.
+        return Finding(span, rule._replace(replacement=shown)) if is_agreed else finding
 
     return list(map(changed, findings))
 

@@ -6,6 +6,8 @@ import re
 from decoding.matching.spans import Search, Span, Status
 
 _OPEN_STRING = re.compile(r'(?:^|[{\[,:])\s*"(?:[^"\\\n]|\\.)*(?P<escape>\\)?\Z')
+_STRING = re.compile(r'"(?:[^"\\]|\\.)*"')
+_BEFORE_A_VALUE = re.compile(r'\s*(?=[{\[])[^"]*[:,\[]\s*\Z')  # in JSON without its whole strings
 _ESCAPED = re.compile(r'["\\/bfnrt]|u[0-9a-fA-F]{4}')
 _REST_OF_STRING = re.compile(r'(?:[^"\\\n]|\\.)*(?=")')
 
@@ -40,9 +42,12 @@ def with_whole_escape(span: Span, text: str) -> Span:
 
 
 def as_written_at(replacement: str, text: str, start: int) -> str:
-    """Within a JSON string, a replacement is written as JSON."""
-    escaped = json.dumps(replacement, ensure_ascii=False)[1:-1]
-    return escaped if escaped != replacement and _OPEN_STRING.search(text, 0, max(start, 0)) else replacement
+    """Within a JSON string, a replacement is written as JSON. For a bare number, it is a string of its own."""
+    quoted, start = json.dumps(replacement, ensure_ascii=False), max(start, 0)
+    is_a_number = text[start : start + 1].isdecimal() and _BEFORE_A_VALUE.match(_STRING.sub("", text[:start]))
+    if is_a_number:
+        return quoted
+    return quoted[1:-1] if quoted[1:-1] != replacement and _OPEN_STRING.search(text, 0, start) else replacement
 
 
 def end_of(text: str, length: int) -> str:

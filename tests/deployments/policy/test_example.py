@@ -6,6 +6,7 @@ import jsonschema
 import pytest
 import yaml
 
+from decoding import Guard
 from deployments.cli.main import main
 from tests.deployments.policy.assistant import (
     CARD,
@@ -82,3 +83,9 @@ def test_the_shipped_schema_is_the_codes_and_takes_the_example(capsys):
     example["rules"][0]["keep_last"] = 5
     with pytest.raises(jsonschema.ValidationError):
         jsonschema.validate(example, schema)
+
+
+def test_a_bare_number_in_json_is_replaced_by_a_string():
+    number = CARD.replace(" ", "")
+    text = Guard(EXAMPLE).check(f'{{"a\\"": {number}, "b": ["x: {number}", {number}]}}', "arguments").text
+    assert json.loads(text) == {'a"': "[redacted]1111", "b": ["x: [redacted]1111", "[redacted]1111"]}
