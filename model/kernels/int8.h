@@ -96,6 +96,14 @@ constexpr int INTEGER_PANELS = WIDE / LANES;
 
 #ifdef HAS_AVX512
 
+// Fetches a little ahead in each of the two panels, and then in the two that follow them.
+template <class Block> INLINE void prefetch_both_panels(const Block* weights, const Block* end, long blocks) {
+    constexpr int AHEAD = 16;
+    const Block* later = weights + AHEAD + (weights + AHEAD >= end ? blocks : 0);
+    UNROLLED for (int at = 0; at < int(sizeof(Block)); at += CACHE_LINE)
+        __builtin_prefetch((const char*)later + at), __builtin_prefetch((const char*)(later + blocks) + at);
+}
+
 template <int ROWS, class Block>
 APART void integer_tile(const InputBlock* inputs, const Block* weights, long blocks, float* outputs,
                         Prefetcher& shared) {
@@ -103,7 +111,8 @@ APART void integer_tile(const InputBlock* inputs, const Block* weights, long blo
     Wide totals[ROWS][2];
     UNROLLED for (int row = 0; row < ROWS; row++) totals[row][0] = totals[row][1] = spread(inputs[row * blocks].shift);
     for (const Block* end = weights + blocks; weights < end; weights++, inputs++) {
-        ahead.advance();
+        if (ahead.next) ahead.advance();
+        else prefetch_both_panels(weights, end, blocks);
         WideInts sums[ROWS][2];
         UNROLLED for (int row = 0; row < ROWS; row++)
             sums[row][0] = sums[row][1] = spread<WideInts>(inputs[row * blocks].offsets);
