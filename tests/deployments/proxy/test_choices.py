@@ -134,7 +134,7 @@ def test_tokens_pass_only_where_nothing_was_hidden(proxy, is_a_stream):
     assert last("Wal", "mart", " Hi", text="Hi")["choices"][0]["logprobs"] is None
 
 
-@pytest.mark.parametrize("ending", [[DIE], [], [DONE], [b"data: {oops\n\n"], [chunk(finish="error"), DONE]], ids=str)
+@pytest.mark.parametrize("ending", [[DIE], [], [DONE], [b"data: {oops\n\n"], [chunk(finish="error"), DONE]])
 def test_a_stream_that_dies_gives_an_error_and_no_held_text(proxy, ending):
     proxy.answer, pieces = [chunk({"content": "Pay with 4111 1111 1111"}), *ending], []
     stream = proxy.openai.chat.completions.create(model="m", messages=HELLO, stream=True)

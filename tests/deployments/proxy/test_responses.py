@@ -114,9 +114,7 @@ def test_a_limit_cannot_cut_a_match_short(proxy, status, fields):
     assert read(proxy, stream_of(*items, status=status), **fields)[0] == "Tell themCard: "
 
 
-@pytest.mark.parametrize(
-    "ending", [[DIE], [], [{"type": "error", "message": "no", "error": {"message": "no"}}]], ids=str
-)
+@pytest.mark.parametrize("ending", [[DIE], [], [{"type": "error", "message": "no", "error": {"message": "no"}}]])
 def test_a_stream_that_dies_gives_an_error_and_no_held_text(proxy, ending):
     answer = [*stream_of(("message", ["Card: 4111 ", "1111 1111"]))[:-1], *ending]
     assert "4111" not in proxy.post(answer, PATH).text
