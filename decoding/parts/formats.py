@@ -42,6 +42,11 @@ class CallFormat(NamedTuple):
     may_be_bare: bool = False  # calls with no content before them need no opener
     ids: Literal["any", "short", "numbered"] = "any"  # what the template needs for the ids of earlier calls
 
+    @property
+    def has_written_ids(self) -> bool:
+        """Whether the model chooses some of a marker's text."""
+        return any("@" in piece or "#" in piece for piece in (*self.after_name, *self.after_arguments))
+
 
 _NEXT_MESSAGE = "<|end|><|start|>assistant"
 _JSON_TYPES = (" json", " <|constrain|>json", "")

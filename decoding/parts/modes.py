@@ -62,9 +62,9 @@ class Modes(dict[str, Mode]):
             opener = Exit(pattern_of("~" + thinking.opener), "before thought")
             self._markup("may think", None, opener, otherwise="body")
             self._markup("before thought", None, Exit(r"\n+", "before thought"), otherwise="thought")
-            self._text("thought", "reasoning", "trimmed", Exit(pattern_of(thinking.closer), "after thought"))
+            self._text("thought", "reasoning", "trimmed", *_ends_of_thought(thinking, calls))
             self._markup("after thought", None, Exit(r"\n+", "after thought"), otherwise="body")
-        self._add_body(thinking.answer_openers if thinking else (), calls, has_fixed_answer)
+        self._add_body(thinking, calls, has_fixed_answer)
         if calls:
             self._add_calls(calls)
             self._add_json()
@@ -84,7 +84,8 @@ class Modes(dict[str, Mode]):
             self._markup(name, "arguments", *exits, otherwise=Exit("", "raw", '"'))
         return name
 
-    def _add_body(self, answer_openers: tuple[str, ...], calls: CallFormat | None, has_fixed_answer: bool) -> None:
+    def _add_body(self, thinking: Thinking | None, calls: CallFormat | None, has_fixed_answer: bool) -> None:
+        answer_openers = thinking.answer_openers if thinking else ()
         exits = [Exit(pattern_of(*answer_openers), "content")] if answer_openers else []
         if calls:
             exits.append(Exit(pattern_of("~" + calls.opener), "calls"))
@@ -92,10 +93,12 @@ class Modes(dict[str, Mode]):
             head = f"{pattern_of(*calls.before_name)}[{NAME_CHARACTERS}]{{1,256}}{pattern_of(*calls.after_name)}"
             exits.append(Exit("", "calls", ahead=head))
         self._markup("body", None, *exits, otherwise="lost" if answer_openers else "content")
+        more = [_next_message(thinking, answer_openers, "content")] if thinking and answer_openers else []
         if calls and not has_fixed_answer:
-            self._text("content", "content", "trimmed", Exit(pattern_of(calls.opener), "calls"))
+            ahead = pattern_of(*calls.before_name) if more else ""
+            self._text("content", "content", "trimmed", *more, Exit(pattern_of(calls.opener), "calls", ahead=ahead))
         else:
-            self._text("content", "content", "plain")
+            self._text("content", "content", "plain", *more)
 
     def _add_calls(self, calls: CallFormat) -> None:
         self._spaced("calls", None, _step(calls.before_first, "call"))
@@ -162,6 +165,19 @@ modes_of = lru_cache(64)(Modes)
 def _any_exit(exits: tuple[Exit, ...]) -> "regex.Pattern[str]":
     either = "|".join(f"({each.pattern})(?:{each.ahead})" for each in exits)
     return regex.compile(either or r"\Z.", regex.DOTALL)
+
+
+def _ends_of_thought(thinking: Thinking, calls: CallFormat | None) -> list[Exit]:
+    end = Exit(pattern_of(thinking.closer), "after thought")
+    if not thinking.answer_openers:
+        return [end]
+    headers = ("~" + each for each in (*thinking.answer_openers, *(calls.before_name if calls else ())))
+    return [_next_message(thinking, (thinking.opener,), "thought"), end._replace(ahead=pattern_of(*headers))]
+
+
+def _next_message(thinking: Thinking, headers: tuple[str, ...], mode: str) -> Exit:
+    """It goes on in the same part, so the rules read the messages joined, as the reader will."""
+    return Exit(pattern_of(*(f"{thinking.closer}~{each}" for each in headers)), mode, "\n\n")
 
 
 def _tight(*alternatives: str) -> str:

@@ -37,8 +37,9 @@ class Dialect:
             remedy = f"if the model writes one of {', '.join(FORMATS)}, start the server with --tool-format"
             raise bad_field("tools", f"this model's chat template has tools in a format that Bridle lacks; {remedy}")
         thinking = self.thinking
+        is_allowed = style.may_think and style.switches.get("enable_thinking") is not False
         # Where a reply is not split, markers that show as nothing would run the thinking into the answer.
-        may_think = style.may_think and (style.is_split or not thinking or self._marked(thinking) == thinking)
+        may_think = is_allowed and (style.is_split or not thinking or self._marked(thinking) == thinking)
         switches = style.switches if may_think else {**style.switches, "enable_thinking": False}
         chat = self._fitter.render(turns, style._replace(switches=switches))
         if not thinking:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from cachetools import LRUCache
 
-from decoding.parts.formats import NAME_CHARACTERS, CallFormat
+from decoding.parts.formats import NAME_CHARACTERS, CallFormat, Thinking
 from decoding.parts.syntax import Syntax, ValueTypes
 from deployments.tokenizer.chat.checker import TOO_COSTLY, Checker
 from deployments.tokenizer.chat.lark import (
@@ -115,25 +115,46 @@ class _Reply:
         if not thinking or start in ("body", "content"):
             return body
         thought = f"{self._ended(ANY_TEXT, thinking.closer)} /\\n{{1,3}}/?"
+        if thinking.answer_openers:
+            thought += f" ({sequence(thinking.opener)} {thought})*"
         return f"({self._spaced(thinking.opener)} {thought})? {body}" if start == "may think" else f"{thought} {body}"
 
     def _body(self) -> str:
         layout, calls, is_begun = self._layout, self._calls, self._layout.syntax.start == "content"
-        openers = self._thinking.answer_openers if self._thinking and not is_begun else ()
-        header, text = either(map(sequence, openers)) if openers else "", self._free_text()
-        ways = []
+        if self._thinking and self._thinking.answer_openers:
+            return self._messages(self._thinking)
+        text, ways = self._free_text(), []
         if layout.answer and not layout.must_call:
-            ways.append(f"{header} {self._answer(layout.answer)}")
+            ways.append(self._answer(layout.answer))
         elif not layout.must_call:
-            ways.append(f"{header} {self._rules.lexeme(without(text, calls.opener) if calls else text)}")
+            ways.append(self._rules.lexeme(without(text, calls.opener) if calls else text))
         if calls and layout.tools:
             every_call = self._rules.add(self._every_call(calls))
             ways += [every_call] * (calls.may_be_bare and not is_begun)
-            if not (layout.must_call or layout.answer):
-                ways.append(f"{header} {self._ended(text, calls.opener)} {every_call}")
-            elif not openers:
-                ways.append(f"{self._spaced(calls.opener)} {every_call}")
+            is_free = not (layout.must_call or layout.answer)
+            ways.append(f"{self._ended(text, calls.opener) if is_free else self._spaced(calls.opener)} {every_call}")
         return self._rules.add(either(ways))
+
+    def _messages(self, thinking: Thinking) -> str:
+        """Where each message has a header. No header that the model begins for text may have to end as a call's."""
+        layout, calls, start = self._layout, self._calls, self._layout.syntax.start
+        header, call, early_calls = either(map(sequence, thinking.answer_openers)), [], []
+        if calls and layout.tools:
+            rest = self._rules.add(self._every_call(calls._replace(before_name=("",))))
+            for each in calls.before_name:
+                is_like_thinking = thinking.opener.startswith(each.partition(" ")[0] or each)
+                (early_calls if is_like_thinking else call).append(f"{sequence(each)} {rest}")
+        early_calls *= start not in ("body", "content")
+        if layout.must_call:
+            ways = [f"{self._spaced(thinking.closer)} {either(call)}"] if start == "content" else call
+        elif layout.answer:
+            answer = self._answer(layout.answer)
+            ways = [answer] if start == "content" else [f"{header} {answer}", *call]
+        else:
+            text, lead = self._rules.lexeme(without(ANY_TEXT, thinking.closer)), self._ended(ANY_TEXT, thinking.closer)
+            messages = f"({sequence(thinking.answer_openers[-1])} {lead})* {either([f'{header} {text}', *call])}"
+            ways = [text, f"{lead} {messages}"] if start == "content" else [messages]
+        return self._rules.add(either([*ways, *early_calls]))
 
     def _free_text(self) -> str:
         """It may not begin with what the splitter would take for thinking or for a call."""

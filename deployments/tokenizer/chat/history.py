@@ -30,8 +30,9 @@ Rewrite = Callable[[Turns], Turns]
 def with_matched_results(turns: Turns, ids: str) -> Turns:
     """Many templates show no ids, so results are put in their calls' order. `ids` is as in `CallFormat`."""
     matched: Turns = []
-    for turn, results in _with_results(turns):
-        calls = turn.get("tool_calls", [])
+    for turn, results in _with_own_results(_with_split_turns_joined(turns)):
+        answered = {result.get("tool_call_id") for result in results}
+        calls = sorted(turn.get("tool_calls", []), key=lambda call: call["id"] not in answered)
         numbers = {call["id"]: number for number, call in reversed(list(enumerate(calls)))}
         renamed = [call | {"id": _id_for(call, number, ids)} for number, call in enumerate(calls)]
         matched += [{**turn, "tool_calls": renamed}] if calls else [turn] if turn else []
@@ -201,6 +202,34 @@ def _with_results(turns: Turns) -> Iterator[tuple[Turn, Turns]]:
             yield last, results
             last, results = turn, []
     yield last, results
+
+
+def _with_split_turns_joined(turns: Turns) -> Turns:
+    """Some clients send each of a turn's calls as a message of its own."""
+    joined: Turns = []
+    for _, group in groupby(turns, lambda turn: turn["role"]):
+        run = list(group)
+        first = next((at for at, turn in enumerate(run) if "tool_calls" in turn), len(run))
+        is_last = run[-1] is turns[-1]  # It may be a message to continue.
+        joined += run if is_last else [*run[:first], *with_runs_joined(run[first:])]
+    return joined
+
+
+def _with_own_results(turns: Turns) -> list[tuple[Turn, Turns]]:
+    """A late result goes back to its call. After an answer it is news, so it stays, and is told in words."""
+    rounds: list[tuple[Turn, Turns]] = []
+    callers: dict[str, tuple[str, Turns]] = {}
+    for turn, results in _with_results(turns):
+        own: Turns = []
+        rounds.append((turn, own))
+        callers |= {call["id"]: (call["function"]["name"], own) for call in turn.get("tool_calls", ())}
+        for result in results:
+            name, home = callers.get(result.get("tool_call_id", ""), ("", own))
+            if home is not own and turn["role"] == "assistant" and "tool_calls" not in turn:
+                rounds.append(({"role": "user", "content": RESULT.format(name=name, content=result["content"])}, []))
+            else:
+                home.append(result)
+    return rounds
 
 
 def _with_arguments(turns: Turns, change: Callable[[Any], object]) -> Turns:

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from decoding.guard.scanner import message_after
 from decoding.matching.marks import mark_of, shown_places, unmarked
-from decoding.parts.splitter import START, split
+from decoding.parts.splitter import START, Stretch, split
 from decoding.parts.syntax import Syntax
 from decoding.parts.views import NOTHING, Views
 from decoding.state import HIDDEN, Delta, FinishReason, Token, text_of
@@ -36,6 +36,7 @@ class Parser:
         self._holds_calls, self._is_constrained = transcript.screened.stops_calls, transcript.is_constrained
         self._parts: dict[int, Part] = {}  # by the splitter's numbers
         self._fed: list[str] = []  # each token's text, or its mark
+        self.tokens_to_list: list[Token] = []  # of the last delta
 
     @property
     def calls(self) -> list[Part]:
@@ -71,9 +72,16 @@ class Parser:
         self._fed += fed
         stretches, self._state = split(self._syntax, "".join(fed), self._state)
         # What only began like a marker is text after all. But where a limit has cut the reply, it may have been one.
-        if reason == "stop" or (reason and self._state.unread.isspace()):
+        unread, length = self._state.unread, sum(map(len, fed))
+        is_cut_answer = reason == "length" and self._syntax.has_fixed_answer and unread.lstrip().startswith("{")
+        if reason == "stop" or (reason and unread.isspace()) or is_cut_answer:
             rest = split(self._syntax, "", self._state, has_ended=True)[0]
+            rest = [each._replace(start=each.start + length) for each in rest]
             stretches += [each for each in rest if each.part.kind in ("content", "reasoning")]
+        # The rules read neither a call's id nor a value that was cut before its type was known.
+        has_ids = self._syntax.calls and self._syntax.calls.has_written_ids
+        doubted_from = 0 if has_ids else length - len(unread) * bool(reason)
+        self.tokens_to_list = list(_read_by_rules(tokens, fed, stretches, doubted_from))
         pieces: list[Piece] = []
         for stretch in stretches:
             kind, number, tool = stretch.part
@@ -112,3 +120,14 @@ class Parser:
         end = next((each.source_end for each in views if each.part.kind == "reasoning"), 0)
         starts = accumulate(map(len, self._fed), initial=0)
         return sum(start < end for start, _ in zip(starts, self._fed, strict=False))
+
+
+def _read_by_rules(
+    tokens: Sequence[Token], fed: Sequence[str], stretches: Sequence[Stretch], doubted_from: int
+) -> Iterator[Token]:
+    """From `doubted_from` on, leaves out each token that has more than punctuation outside the stretches."""
+    read = {at for each in stretches for at in range(max(each.start, doubted_from), each.start + len(each.source))}
+    for token, start in zip(tokens, accumulate(map(len, fed), initial=0), strict=False):
+        places = enumerate(token.text, start)
+        if all(at < doubted_from or at in read or not character.isalnum() for at, character in places):
+            yield token

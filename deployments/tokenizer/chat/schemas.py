@@ -35,6 +35,7 @@ _FORMS: dict[str, type] = {
     **dict.fromkeys(("pattern", "format"), str),
     **dict.fromkeys(("minItems", "maxItems", "minLength", "maxLength"), int),
 }
+_CONDITIONAL = {"then", "else", "dependentSchemas", "dependencies"}
 _DATA = ("const", "enum")
 _LIMITS = {"maximum": 1, "exclusiveMaximum": 1, "minimum": -1, "exclusiveMinimum": -1}
 
@@ -77,9 +78,9 @@ def prepared(place: str, schema: Schema, is_strict: bool) -> Schema:
 
 def arguments_schema(tool: Tool) -> Schema:
     schema = {"type": "object"} | prepared(tool.place, tool.parameters or {"properties": {}}, tool.is_strict)
-    if schema["type"] != "object":
+    if "object" not in (_listed(schema["type"]) or [schema["type"]]):
         raise bad_field(tool.place, 'a function\'s arguments are an object, so its type must be "object"')
-    return schema
+    return schema | {"type": "object"}
 
 
 def closed(branch: Schema) -> Schema:
@@ -158,7 +159,8 @@ class Branches:
                 self.give_up("so many alternatives")
             else:
                 branches = [self._both(first, second) for first in branches for second in factor]
-        return branches
+        is_nullable = schema.get("nullable") is True and not self._is_strict  # OpenAPI's, unknown to JSON Schema
+        return [*branches, {"type": ["null"]}] if is_nullable else branches
 
     def _both(self, first: Schema, second: Schema) -> Schema:
         both = first | second
@@ -194,6 +196,8 @@ def _well_formed(schema: Schema) -> Schema:
     if isinstance(kept.get("items"), list):  # The older drafts' way to write a tuple.
         kept |= {"prefixItems": kept["items"], "items": kept.get("additionalItems", True)}
     kept.pop("additionalItems", None)
+    if schema.keys() & _CONDITIONAL:  # These may ask for keys that `properties` does not list.
+        kept.setdefault("additionalProperties", True)
     kept = {keyword: value for keyword, value in kept.items() if isinstance(value, _FORMS.get(keyword, object))}
     if "required" in kept:
         kept["required"] = [key for key in _listed(kept["required"]) if isinstance(key, str)]

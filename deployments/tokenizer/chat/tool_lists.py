@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
+from itertools import count
 from typing import Any
 
 from deployments.tokenizer.chat.probes import TOOL, Prober, sample
@@ -27,25 +28,47 @@ class ToolLister:
         return [(self._kept if len(text) <= LONGEST_KEPT else self._completed)(text) for text in map(json.dumps, tools)]
 
     def _completed(self, text: str) -> Turn:
-        tool = json.loads(text)
+        tool: Turn = json.loads(text)
         function, chat = tool["function"], self._prober.render(sample("user"), [tool])
         schema, properties = function["parameters"], function["parameters"].get("properties")
+        labelled = _labelled(schema, count())
         if not chat or not isinstance(properties, dict):
-            lost, function["parameters"] = schema, {"type": "object", "properties": {}}
+            lost = schema if any(_telling_texts(labelled)) else {}
+            function["parameters"] = {"type": "object", "properties": {}}
         else:
-            lost = {key: value for key, value in schema.items() if not _is_shown({key: value}, chat)}
+            chat = self._prober.render(sample("user"), [{**tool, "function": function | {"parameters": labelled}}])
+            lost = {key: value for key, value in schema.items() if not _is_shown({key: labelled[key]}, chat)}
             if "properties" in lost:
-                own = (key for key in properties if not _is_shown({"properties": {key: properties[key]}}, chat))
-                lost["properties"] = {key: properties[key] for key in own}
-        if any(_telling_texts(lost)):
+                own = labelled["properties"].items()
+                keys = (key for key, value in own if not _is_shown({"properties": {key: value}}, chat))
+                lost["properties"] = {key: properties[key] for key in keys}
+        if lost:
             more = json.dumps(lost, ensure_ascii=False, separators=(",", ":"))
             function["description"] = f"{function['description']} More on its parameters: {more}".lstrip()
-        result: Turn = tool
-        return result
+        return tool
 
 
-def _is_shown(schema: Any, chat: str) -> bool:
-    return all(word in chat for text in _telling_texts(schema) for word in re.findall(r"[A-Za-z0-9]+", text))
+def _labelled(schema: Any, numbers: Iterator[int]) -> Any:
+    """With labels for its descriptions and allowed values. A value such as `1` or `+` could be in a chat by chance."""
+    if isinstance(schema, list):
+        return [_labelled(each, numbers) for each in schema]
+    if not isinstance(schema, dict):
+        return schema
+    labelled: dict[str, Any] = {}
+    for keyword, value in schema.items():
+        if keyword == "properties" and isinstance(value, dict):
+            labelled[keyword] = {key: _labelled(each, numbers) for key, each in value.items()}
+        elif keyword == "enum" and isinstance(value, list):
+            labelled[keyword] = [f"Label{next(numbers)}x" for _ in value]
+        elif keyword == "const" or (keyword == "description" and isinstance(value, str) and value):
+            labelled[keyword] = f"Label{next(numbers)}x"
+        else:
+            labelled[keyword] = _labelled(value, numbers)
+    return labelled
+
+
+def _is_shown(labelled: Any, chat: str) -> bool:
+    return all(word in chat for text in _telling_texts(labelled) for word in re.findall(r"\w+", text))
 
 
 def _telling_texts(schema: Any) -> Iterator[str]:

@@ -80,7 +80,7 @@ class Values:
     def _branch(self, branch: Schema) -> str:
         if not self._quote:
             text = json.dumps(branch)
-            if '"properties"' not in text and '"$ref"' not in text:
+            if not any(keyword in text for keyword in ('"properties"', '"$ref"', '"nullable"')):
                 return self._leaf(branch)
         if branch["type"] == "object":
             return self._object(branch)

@@ -131,7 +131,7 @@ class ChatWriter(OpenAiWriter):
             yield self._chunk(empty | {"delta": {"role": "assistant", "content": ""}}, is_last=False)
         parser = self._parsers[index]
         changes = [_change(piece) for piece in parser.feed(delta)]
-        logprobs = self._logprobs(delta.tokens)
+        logprobs = self._logprobs(parser.tokens_to_list)
         for change in changes or [{"content": ""}] * (self._lists_tokens and bool(delta.tokens)):
             yield self._chunk(empty | {"delta": change, "logprobs": logprobs}, is_last=False)
             logprobs = None
@@ -157,7 +157,8 @@ class ChatWriter(OpenAiWriter):
         if parser.calls:
             message["tool_calls"] = [_call(part, part.text) for part in parser.calls]
         reason = _reason(parser, choice.finish_reason)
-        return {"index": index, "message": message, "logprobs": self._logprobs(choice.tokens), "finish_reason": reason}
+        logprobs = self._logprobs(parser.tokens_to_list)
+        return {"index": index, "message": message, "logprobs": logprobs, "finish_reason": reason}
 
     def _logprobs(self, tokens: Sequence[Token]) -> shapes.ChatLogprobs | None:
         return {"content": [self._token(token) for token in listed(tokens)]} if self._lists_tokens else None

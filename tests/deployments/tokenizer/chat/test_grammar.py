@@ -161,3 +161,17 @@ def test_a_string_with_a_generous_limit_can_be_ended(calling, name):
     structure = calling(name, object_of(note={"type": "string", "maxLength": 2000}))
     grammar, ids = grammar_of(structure), GRAMMARS.spell(call(name, {"note": "a <b>"}).encode())
     assert all(ids[at] in grammar.ways_on(0, ids[:at]) for at in range(len(ids)))
+
+
+@every_notation
+def test_a_loose_schema_leaves_room_for_all_that_it_allows(calling, name):
+    digit = DIGIT | {"nullable": True}
+    schema = {
+        "type": ["object", "null"],
+        "properties": {"size": digit, "sizes": {"type": "array", "items": digit}},
+        "if": {"required": ["size"]},
+        "then": {"properties": {"unit": TEXT}, "required": ["unit"]},
+    }
+    structure = calling(name, schema)
+    assert takes(structure, call(name, {"size": None, "sizes": [1, None], "unit": "cm"}))
+    assert not takes(structure, call(name, {"size": 10}))

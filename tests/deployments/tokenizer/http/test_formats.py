@@ -7,6 +7,7 @@ import pytest
 from decoding.parts.formats import FORMATS
 from model.errors import ModelError
 from tests.dialects import FAMILIES, TOOLS, TURNS, Family, ask, writing
+from tests.scripted import read_events
 
 PARAMETERS = {"type": "object", "properties": {"city": {"type": "string"}, "days": {"type": "integer"}}}
 WEATHER = [{"type": "function", "function": {"name": "sky", "description": "A forecast.", "parameters": PARAMETERS}}]
@@ -148,3 +149,43 @@ def test_a_mistake_in_either_setting_is_named(speaker, tmp_path):
         (path := tmp_path / "own.jinja").write_text(text)
         with pytest.raises(ModelError, match=message):
             speaker(chat_template=path)
+
+
+def listed_text(model, **fields):
+    whole = model.post(logprobs=True, **fields).json()["choices"][0]["logprobs"]["content"]
+    chunks = [
+        each["choices"][0]["logprobs"] for each in read_events(model.post(logprobs=True, stream=True, **fields).text)
+    ]
+    assert [token for chunk in chunks if chunk for token in chunk["content"]] == whole
+    return "".join(token["token"] for token in whole)
+
+
+@pytest.mark.parametrize("name", ["mistral", "mistral-nemo"])
+def test_the_id_that_a_model_gives_its_call_is_not_listed(speaker, name):
+    model = speaker(name).says(FAMILIES[name].calls(OSLO).replace("abcdef123", "QQQQQQQQQ"))
+    length = model.post(tools=WEATHER).json()["usage"]["completion_tokens"]
+    assert "Oslo" in listed_text(model, tools=WEATHER)
+    for most in range(length, 0, -6):
+        assert "Q" not in listed_text(model, tools=WEATHER, blocked_phrases=["QQQQQQQQQ"], max_tokens=most)
+
+
+def test_a_json_answer_that_is_cut_while_it_looks_like_a_call_is_kept(speaker):
+    model = speaker("llama").says('{"name": "QQQQQQQQQQQQQQQQQQQQQQQQ"}')
+    fields = {"tools": WEATHER, "response_format": {"type": "json_object"}, "max_tokens": 15}
+    _, content, _, reason = ask(model, **fields)
+    assert (content.rstrip("Q"), reason) == ('{"name": "', "length")
+    assert "Q" not in ask(model, blocked_phrases=[content.rpartition('"')[2]], **fields)[1]
+
+
+@pytest.mark.parametrize("tools", [{}, {"tools": WEATHER}])
+def test_harmony_may_write_several_messages_and_is_never_led_into_a_call(speaker, tools):
+    model, family = speaker("harmony"), FAMILIES["harmony"]
+    thoughts, lead = family.thought.format("A.") + family.thought.format("B."), family.lead.format("See blue")
+    model.says(thoughts + lead + family.reply(text="moon."))
+    assert ask(model, **tools) == ("A.\n\nB.", "See blue\n\nmoon.", [], "stop")
+    assert ask(model, blocked_phrases=["blue moon"], **tools)[1] == "See [redacted]."
+    assert ask(model, stop="oon", **tools)[1] == "See blue\n\nm"
+    model.says(lead + family.reply("Hm.", "Yes."), lead + family.reply(text="No."))
+    assert ask(model, **tools)[1:3] == ("See blue\n\nNo.", [])
+    model.says(family.reply("Hm.", "Yes."), family.reply(text="No."))
+    assert ask(model, chat_template_kwargs={"enable_thinking": False}, **tools)[:3] == ("", "No.", [])

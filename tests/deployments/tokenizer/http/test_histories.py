@@ -105,6 +105,9 @@ def test_what_a_template_loses_of_a_tool_goes_into_its_description(speaker):
         'Does it. More on its parameters: {"properties":{"b":{"enum":["up"]}}}'
     )
     assert '"count":{"default":5}' in shown(count={"default": 5})
+    for values in ('["上","下"]', '["(",")"]', "[1,2]", '["it"]'):
+        assert f'"a":{{"enum":{values}}}' in shown(a={"enum": json.loads(values)})
+    assert '"description":"住所"' in shown(a={"items": {"description": "住所"}})
 
 
 def test_names_refusals_thinking_and_switches_reach_the_model_as_text(speaker):
@@ -133,3 +136,29 @@ def test_long_earlier_calls_are_taken(speaker):
     call = {"function": {"name": "f", "arguments": json.dumps({"text": "line, [1]\n" * 4500})}}
     messages = [{"role": "user", "content": "a"}, {"role": "assistant", "tool_calls": [call] * 5}]
     assert speaker().reads(messages=messages, truncate_prompt_tokens=20).endswith("</tool_call><pad>")
+
+
+@pytest.mark.parametrize(
+    ("sent", "shown"),
+    [
+        ("A B a b", "A B a b"),
+        ("A B b a", "A B a b"),
+        ("A user B b a", "A a user B b"),
+        ("A B b", "B A b"),
+        ("A user assistant a", "A user assistant a"),
+    ],
+)
+def test_a_result_is_shown_with_its_own_call(speaker, sent, shown):
+    """A capital is a call, and the small letter is its result."""
+
+    def message(name):
+        if name.isupper():
+            call = {"id": name, "function": {"name": "f", "arguments": json.dumps({"x": f"({name})"})}}
+            return {"role": "assistant", "tool_calls": [call]}
+        return {"content": f"({name})"} | (
+            {"role": name} if name[1:] else {"role": "tool", "tool_call_id": name.upper()}
+        )
+
+    prompt = speaker().reads(messages=[{"role": "user", "content": "hi"}, *map(message, sent.split())], tools=[TOOL])
+    assert sorted(sent.split(), key=lambda name: prompt.index(f"({name})")) == shown.split()
+    assert ("The function f returned: (a)" in prompt) == ("assistant" in sent)
