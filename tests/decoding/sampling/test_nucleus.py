@@ -124,5 +124,5 @@ def test_the_public_api_imports_without_ray():
     code = "import sys, decoding; print(decoding.__all__, 'ray' in sys.modules)"
     assert (
         subprocess.check_output([sys.executable, "-c", code], text=True)
-        == "['BlocklistProcessor', 'safe_nucleus_sample'] False\n"
+        == "['BlocklistProcessor', 'Guard', 'safe_nucleus_sample'] False\n"
     )

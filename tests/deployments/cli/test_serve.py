@@ -36,7 +36,7 @@ def complaint(arguments, capsys):
         ([".", "--max-tokens", "0"], "--max-tokens is '0'"),
         ([".", "--kv-cache-memory", "lots"], "--kv-cache-memory is 'lots'"),
         ([".", "--max-model-len", "257"], "this model's context is 256"),
-        ([".", "--precision", "int4"], "invalid choice"),
+        ([".", "--precision", "int2"], "invalid choice"),
         ([".", "--precision", "int8", "--device", "cuda"], "int8 runs only on the CPU"),
         ([".", "--max-replicas", "0"], "--max-replicas must be at least 1"),
         ([".", "--port", "70000"], "--port is 70000"),

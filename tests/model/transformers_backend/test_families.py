@@ -157,7 +157,7 @@ def test_smollm2_gives_the_tokens_of_our_own_network(stage, monkeypatch):
     ]
     own = stage(folder=SMOL, **SETTINGS)
     monkeypatch.setenv(FORCE_TRANSFORMERS, "1")
-    monkeypatch.setattr("model.runner.NativeStepper", None)
+    monkeypatch.setattr("model.runner.NativeStepper.__init__", None)
     forced = stage(folder=SMOL, **SETTINGS)
     assert list(map(token_ids, forced.together(requests))) == list(map(token_ids, own.together(requests)))
 
