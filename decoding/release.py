@@ -51,7 +51,8 @@ class _Unsent:
         draft, edges, ending, settled = self._draft, self._edges, self._ending, self._settled
         length, is_cut = len(text_of(settled)), len(settled) < len(self._tokens)
         # The next token may be settled in part. If the reply ends there, that part is shown, with any stop message.
-        part = [hidden(self._tokens[len(settled)], draft.text[length:])] if is_cut and draft.text[length:] else []
+        has_part = is_cut and draft.text[length:] and not (ending and draft.settled >= edges[-1])
+        part = [hidden(self._tokens[len(settled)], draft.text[length:])] if has_part else []
         ends_with_part = draft.stops or (ending is not None and text_of(part).strip())
         tokens = settled + part if ends_with_part else settled
 

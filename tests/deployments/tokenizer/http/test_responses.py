@@ -153,7 +153,7 @@ def test_namespaces_and_custom_tools_are_called_and_sent_back_in_their_own_shape
     result = {"type": "custom_tool_call_output", "call_id": reply["output"][1]["call_id"], "output": "Done."}
     sunny = {"type": "function_call_output", "call_id": reply["output"][0]["call_id"], "output": "Sunny."}
     ask(model.says("Ok."), input=[{"role": "user", "content": "hi"}, *reply["output"], result, sunny], **fields)
-    assert model.prompt.endswith(written.replace(">\n<", "><") + "<s>tool:Sunny.<pad><s>tool:Done.<pad>")
+    assert model.prompt.endswith(written.replace(">\n<", "><") + "<s>tool:Sunny.<s>tool:Done.<pad>")
 
 
 def test_an_item_is_recalled_by_its_id_unless_it_was_not_stored(speaker):
