@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Sequence
-from copy import copy
 from functools import cache, partial
 from typing import NamedTuple
 
@@ -67,8 +66,10 @@ class Scanner:
 
     def only(self, is_wanted: Callable[[Rule], bool]) -> "Scanner":
         """A scanner for some of the rules, which shares this one's memory."""
-        narrowed = copy(self)
-        narrowed.rules = [each for each in self.rules if is_wanted(each[0])]
+        if len(rules := [each for each in self.rules if is_wanted(each[0])]) == len(self.rules):
+            return self
+        narrowed = object.__new__(Scanner)  # `copy` would be slower than a search of a few words.
+        vars(narrowed).update(vars(self), rules=rules)
         return narrowed
 
     def forget(self) -> None:

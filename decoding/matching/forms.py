@@ -55,10 +55,13 @@ class Forms:
         self.finder = Finder(self._find, lambda text: len(bare(text, match_accents)), reach, undisguises=True)
 
     def _find(self, reading: Reading) -> Iterator[Span]:
-        outline, reach = Outline(reading.text, self._match_accents), self._phrases.longest + len("es")
+        outline, reach = Outline(reading.text, self._match_accents), self.finder.reach
         stem_end = len(bare(reading.text[: reading.since], self._match_accents)) - len("es")
         letters, first = None, 0
         for start, (ends, is_open) in self._candidates(outline, stem_end):
+            if not ends and len(self._first_marks) == 1 and (place := outline.place_near_the_end(start)) is not None:
+                yield Span(place, len(reading.text), Status.OPENING)
+                continue
             if not letters or first + len(letters.text) < min(start + reach + 1, len(outline.text)):
                 letters, first = outline.around(start, start + 2 * reach)
             for end in ends:

@@ -14,6 +14,7 @@ _GAP_MARKS = dict.fromkeys("-\u2010\u2011\u2013_", HYPHEN) | dict.fromkeys("*~`"
 _LOWER, _UPPER, _CASELESS, _DIGIT = range(4)
 _WORD_AFTER_SPACES, _LONGEST_CACHED = re.compile(r" *[^ ]+| +"), 24
 _ASCII_STRETCH, _MOST_CACHED_WORDS = re.compile(r"[A-Z]*[a-z]+|[A-Z]+|\d+"), 2**15
+_LAST_WORDS = 4
 _ASCII_GAPS = bytes(code for code in range(128) if not chr(code).isalnum())
 
 
@@ -91,6 +92,18 @@ class Outline:
 
     def is_edge(self, at: int) -> bool:
         return self.edges[bisect_right(self.edges, at) - 1] == at
+
+    def place_near_the_end(self, at: int) -> int | None:
+        """Of this letter in the source. It is None where only `around` could tell that quickly."""
+        left, end = len(self.text) - at, len(self._source)
+        for word in self._words[: -_LAST_WORDS - 1 : -1]:
+            if len(word) > _LONGEST_CACHED:
+                break
+            places = _cached(word, self._match_accents).places
+            if left <= len(places):
+                return end - len(word) + places[-left]
+            left, end = left - len(places), end - len(word) - 1
+        return None
 
     def around(self, start: int, end: int) -> tuple[Letters, int]:
         """The words that hold these letters, with the gaps before and after, and the number of their first letter."""

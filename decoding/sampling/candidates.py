@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -54,23 +54,28 @@ class Shortlisted(Candidates):
         if not any(map(len, masked)):
             return self
         count = sum(len(each) for each in masked if not (each.dtype == bool and self.omitted.follows_grammar))
-        flags = np.zeros(self.omitted.size, bool)
-        for each in masked:
-            flags[each] = True
-        is_masked = flags[self.ids]
-        if not is_masked.any():
-            return Shortlisted(
-                self.scores, self.ids, self.omitted, self.lowered + count, self.is_penalised, self._draws
-            )
-        scores = np.where(is_masked, np.float32(-np.inf), self.scores)
-        return replace(self, scores=scores, lowered=self.lowered + count, _draws={})
+        places = [places for each in masked if len(each) and len(places := self._places_of(each))]
+        scores, draws = (apply_mask(self.scores, places), {}) if places else (self.scores, self._draws)
+        return Shortlisted(scores, self.ids, self.omitted, self.lowered + count, self.is_penalised, draws)
+
+    def _places_of(self, masked: Masked) -> Ids:
+        if masked.dtype == bool:
+            return masked[self.ids].nonzero()[0]
+        if len(masked) > len(self.ids):
+            flags = np.zeros(self.omitted.size, bool)
+            flags[masked] = True
+            return self._places_of(flags)
+        places: Ids = self.ids.searchsorted(masked)
+        return places.compress(self.ids.take(places, mode="clip") == masked)
 
     def best(self, count: int) -> dict[int, float]:
-        order = np.argsort(-self.scores, kind="stable")[:count]
-        order = order[self.scores[order] > self.omitted.floor]
-        if len(order) < count and self.omitted.floor > -np.inf:
-            raise TooShortError
-        return dict(zip(self.ids[order].tolist(), self.scores[order].tolist(), strict=True))
+        order = (-self.scores).argsort(kind="stable")[:count]
+        scores = self.scores[order]
+        if len(order) < count or (count and scores[-1] <= self.omitted.floor):
+            if self.omitted.floor > -np.inf:
+                raise TooShortError
+            order, scores = order[scores > -np.inf], scores[scores > -np.inf]
+        return dict(zip(self.ids[order].tolist(), scores.tolist(), strict=True))
 
     def draw(self, options: Options, key: int) -> int:
         if key in self._draws:

@@ -15,6 +15,10 @@ MASS_TOLERANCE = 1e-6
 # float32 cannot divide by less or more, and the result has long stopped changing.
 COLDEST, HOTTEST = 1e-30, 1e30
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_ROUNDS = [
+    (np.array(30, "u8"), np.array(0xBF58476D1CE4E5B9, "u8")),
+    (np.array(27, "u8"), np.array(0x94D049BB133111EB, "u8")),
+]
 _MOST_SORTED = 256
 _LEAST_GROUPS = 1024
 _BUCKET_SHIFT = 18  # A positive float's bits rise with it; the top 14 make 32 buckets for each doubling.
@@ -62,6 +66,9 @@ def floor_of(scores: Scores, count: int) -> float:
 
 def likeliest(scores: Scores, count: int) -> Ids:
     """Up to `count` unmasked tokens, best first."""
+    if len(scores) <= _MOST_SORTED:
+        best = (-scores).argsort(kind="stable")[:count]
+        return best[scores[best] > -np.inf]
     floor = floor_of(scores, count)
     ids = np.flatnonzero(scores >= floor if floor > -np.inf else scores > floor)
     return ids[np.argsort(-scores[ids], kind="stable")[:count]]
@@ -72,7 +79,7 @@ def _top_p(weights: Scores, top_p: float) -> Ids:
     total = float(weights.sum(dtype=np.float64))
     wanted = (top_p - MASS_TOLERANCE) * total
     # All the tokens below this weight together are lighter than what the nucleus leaves out.
-    border = np.flatnonzero(weights >= (1 - top_p) * total / len(weights))
+    border = (weights >= (1 - top_p) * total / len(weights)).nonzero()[0]
     inside = border[:0]
     if len(border) > _MOST_SORTED:
         candidates = weights[border]
@@ -81,7 +88,7 @@ def _top_p(weights: Scores, top_p: float) -> Ids:
         last = min(int(mass.searchsorted(wanted)), len(mass) - 1)
         inside, border = border[depth < last], border[depth == last]
         wanted -= mass[last - 1] if last else 0
-    border = border[np.argsort(-weights[border], kind="stable")]
+    border = border[(-weights[border]).argsort(kind="stable")]
     count = weights[border].cumsum(dtype=np.float64).searchsorted(wanted) + 1
     return np.concatenate((inside, border[:count]))
 
@@ -96,9 +103,9 @@ def draw(ids: Ids, weights: Scores, key: int) -> int:
 
 def speeds(ids: Ids, weights: Scores, key: int) -> NDArray[np.float64]:
     """The fastest token wins the race."""
-    bits = ids.astype(np.uint64) * _GOLDEN + np.uint64(key)
+    bits = ids.astype(np.uint64) * _GOLDEN + key
     _mix(bits, np.empty_like(bits))
-    uniform: NDArray[np.float64] = (((bits ^ (bits >> np.uint64(31))) >> np.uint64(12)).view(np.int64) + 0.5) * 2.0**-52
+    uniform: NDArray[np.float64] = (((bits ^ (bits >> 31)) >> 12).view(np.int64) + 0.5) * 2.0**-52
     return weights / -np.log(uniform)
 
 
@@ -116,9 +123,9 @@ def highest_speeds(weights: Scores, key: int) -> Scores:
 
 def _mix(bits: NDArray[np.uint64], spare: NDArray[np.uint64]) -> None:
     """SplitMix64, with the token id as the counter, short of its last step, which leaves the top 31 bits alone."""
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        bits ^= np.right_shift(bits, np.uint64(shift), out=spare)
-        bits *= np.uint64(factor)
+    for shift, factor in _ROUNDS:
+        bits ^= np.right_shift(bits, shift, spare)
+        bits *= factor
 
 
 @lru_cache(4)
