@@ -58,4 +58,5 @@ def find_across_marks(find: Find, text: str, since: int) -> list[Span]:
 
 def _splits_a_mark(text: str, span: Span) -> bool:
     """A pattern can match the spaces that stand in for a mark, and the reader never sees those."""
-    return span.is_match and has_marks(text[max(span.start, 0) : span.start + 1] + text[span.end - 1 : span.end])
+    first = text[span.start : span.start + 1] if span.start >= 0 else ""
+    return span.is_match and has_marks(first + text[span.end - 1 : span.end])

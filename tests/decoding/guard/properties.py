@@ -164,8 +164,9 @@ def check_the_reply_is_an_offline_edit(pipeline, seed):
     for written in run.written:
         known = [(max(start, 0), end, named[rule.name]) for start, end, rule in written.known_matches]
         ends = {"stop": fields.get("stop"), "may_stop": lambda text: not grammar or regex.fullmatch(grammar, text)}
-        given = written.text, written.end, operator, [request], fields["prompt"], known
-        expected += [(written, *offline.reply(*given, **ends, is_brief=is_brief)) for is_brief in (False, True)]
+        for text in {written.text, as_far_as_settled(written, operator)}:
+            given = text, written.end, operator, [request], fields["prompt"], known
+            expected += [(written, *offline.reply(*given, **ends, is_brief=is_brief)) for is_brief in (False, True)]
     for index, choice in enumerate(run.reply["choices"]):
         own = [each for each in expected if "num_beams" in fields or each[0].choice == index]
         assert any(is_that_edit(choice, grammar, *each) for each in own), (choice["text"], own)
@@ -179,6 +180,15 @@ def check_the_reply_is_an_offline_edit(pipeline, seed):
     if seed % 4 == 0:
         assert pipeline.run(script, Policy.of(rules=rules), fields, 3).reply == run.reply
     return run
+
+
+def as_far_as_settled(written, operator):
+    """A request's rules do not read what ran on past the end, if an operator's pattern could still hide that."""
+    patterns = (pattern for rule in operator if rule.action != "report" for pattern in rule.patterns)
+    found = (
+        each for pattern in patterns for each in regex.finditer(pattern, written.text, pos=written.end, partial=True)
+    )
+    return written.text[: min((each.start() for each in found if each.partial), default=None)]
 
 
 def is_that_edit(choice, grammar, written, expected, is_stopped, is_trimmed):
