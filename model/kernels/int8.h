@@ -98,7 +98,7 @@ constexpr int INTEGER_PANELS = WIDE / LANES;
 
 // Fetches a little ahead in each of the two panels, and then in the two that follow them.
 template <class Block> INLINE void prefetch_both_panels(const Block* weights, const Block* end, long blocks) {
-    constexpr int AHEAD = 16;
+    constexpr int AHEAD = 4608 / sizeof(Block);
     const Block* later = weights + AHEAD + (weights + AHEAD >= end ? blocks : 0);
     UNROLLED for (int at = 0; at < int(sizeof(Block)); at += CACHE_LINE)
         __builtin_prefetch((const char*)later + at), __builtin_prefetch((const char*)(later + blocks) + at);

@@ -59,8 +59,8 @@ void integer_strip(const InputBlock* inputs, int rows, const Block* strip, long 
         bool reads_in_order = tiles == 1 && INTEGER_PANELS == 1;  // Otherwise it fetches the next panels.
         long distance = reads_in_order ? PREFETCH_BYTES : INTEGER_PANELS * blocks * sizeof(Block);
         Prefetcher ahead{(const char*)strip + distance, 0};
-        // For 4-bit weights that are read only once, the tile's own prefetching is about a tenth faster.
-        if (tiles == 1 && INTEGER_PANELS == 2 && sizeof(Block) == sizeof(Int4Block)) ahead.next = nullptr;
+        // For weights that are read only once, the tile's own prefetching is up to a tenth faster.
+        if (tiles == 1 && INTEGER_PANELS == 2) ahead.next = nullptr;
         for (int tile = 0; tile < tiles; tile++) {
             int first = rows * tile / tiles, end = rows * (tile + 1) / tiles;
             ahead.lines = (lines + tiles - 1 - tile) / tiles;
