@@ -85,11 +85,10 @@ class Scanner:
             findings += [Finding(each.span, self._as_written(rule, each)) for each in found if each.concerns(rule)]
         return findings
 
-    def spans(self, rule: Rule, search: Search, text: str, since: int) -> list[Span]:
+    def scan_with(self, rule: Rule, search: Search, text: str, since: int) -> list[Finding]:
         """Reads the text as `scan` does for this rule, with another search."""
-        return [
-            each.span for each in self._find(partial(_reading, search), text, since, NOTHING) if each.concerns(rule)
-        ]
+        found = self._find(partial(_reading, search), text, since, NOTHING)
+        return [Finding(each.span, self._as_written(rule, each)) for each in found if each.concerns(rule)]
 
     def scan_after(self, before: Before, text: str) -> list[Finding]:
         """Places are counted in `text`, which goes on from `before`."""

@@ -67,7 +67,7 @@ class Steering:
         self._operator_steered, self._operator_hiding = _by_action(self.operator)
         self._request_steered, self._request_hiding = _by_action(self.request)
         self._finishers: dict[tuple[CompiledList, str, bytes], list[Ids]] = {}
-        self._near_misses: dict[tuple[str, tuple[str, ...], str, int], list[Span]] = {}
+        self._near_misses: dict[tuple[str, tuple[str, ...], str, int], list[Finding]] = {}
 
     def unavailable(self, row: Row, options: Options) -> list[Masked]:
         """What the request could not have here even with no blocklist."""
@@ -227,8 +227,9 @@ class Steering:
                 if (key := (rule.name, entries, text, since)) not in self._near_misses:
                     finder = near_misses(entries, self.lexicon.match_accents)
                     finder = in_given_case(finder, letters=1) if search.match_case else finder
-                    self._near_misses[key] = scanner.spans(rule, partial(_unless_allowed, finder, search), text, since)
-                findings += [Finding(span._replace(source="near miss"), rule) for span in self._near_misses[key]]
+                    found = scanner.scan_with(rule, partial(_unless_allowed, finder, search), text, since)
+                    self._near_misses[key] = [Finding(span._replace(source="near miss"), its) for span, its in found]
+                findings += self._near_misses[key]
         if not self.has_auto or all(each.is_opening for each in findings):
             return findings
         # A match that `auto` redacts stays in the text, where `Starbucks is` would pass for a misspelling of it.
