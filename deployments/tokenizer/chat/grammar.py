@@ -138,7 +138,7 @@ class _Reply:
     def _messages(self, thinking: Thinking) -> str:
         """Where each message has a header. No header that the model begins for text may have to end as a call's."""
         layout, calls, start = self._layout, self._calls, self._layout.syntax.start
-        header, call, early_calls = either(map(sequence, thinking.answer_openers)), [], []
+        header, call, early_calls = either(map(sequence, thinking.answer_openers)), list[str](), list[str]()
         if calls and layout.tools:
             rest = self._rules.add(self._every_call(calls._replace(before_name=("",))))
             for each in calls.before_name:
