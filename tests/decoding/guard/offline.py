@@ -77,7 +77,8 @@ def widened(text, end, spans):
 def with_last_digits(text, spans, is_whole):
     """A number keeps its digits unless it was cut short, or another match hides them."""
     for first, last, rule in spans:
-        is_alone = all((a, b) == (first, last) and its == rule for a, b, its in spans if a < last and first < b)
+        others = ((a, b, its) for a, b, its in spans if a < last and first < b)
+        is_alone = all(first <= a and (b < last or (a, b) == (first, last)) and its == rule for a, b, its in others)
         is_a_number = any(re.fullmatch(pattern, text[first:last]) for pattern in rule.patterns)
         if rule.keep_last and is_a_number and is_alone and (is_whole or last < len(text)):
             rule = rule._replace(replacement=rule.replacement + text[last - rule.keep_last : last])

@@ -146,7 +146,7 @@ def check_the_reply_is_an_offline_edit(pipeline, seed):
     fields |= {"structured_outputs": {"regex": grammar}} if grammar else {}
     if has_keys(seed) and rng.random() < 0.3:
         fields |= {"blocked_phrases": [], "private_values": {"X": ["river"]}}
-        request = offline.Rule("redact", "[X]", patterns=(r"(?i)(?<![a-zé])rivers?(?![a-zé])",))
+        request = offline.Rule("redact", "[X]", patterns=(r"(?<![a-zA-Zé])rivers?(?![a-zé])",))
     run = pipeline.run(script, Policy.of(rules=rules), fields, rng.choice([1, 1, 2, 5, 32]))
 
     every = [*operator, request]
