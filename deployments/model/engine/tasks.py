@@ -109,6 +109,7 @@ class RunningTasks:
     def remove(self, running: RunningTask) -> None:
         if self.by_scheduled.pop(running.scheduled, None):
             self.scheduler.remove(running.scheduled)
+            running.is_fed = False  # A draft or a step that is under way for it is then dropped.
             self._changed.set()
 
     def fail(self, running: RunningTask, failed: Failed) -> None:

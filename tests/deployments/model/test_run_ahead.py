@@ -221,6 +221,15 @@ def test_a_draft_model_that_fails_costs_only_its_drafts(stage, eager):
     )
 
 
+def test_a_reply_that_ends_while_the_draft_model_runs_is_no_fault(stage, eager, monkeypatch):
+    faults, script = [], prefers(" dog cat moon river blue sun END NO catalog sunflower")
+    monkeypatch.setattr("deployments.model.engine.loop.log_fault", lambda what, error: faults.append(error))
+    monkeypatch.setattr(run_ahead, "MOST_WAIT_SECONDS", -1)
+    served = stage(script, run_ahead=32, draft_script=script)
+    assert served.generate(stop=" moon")["text"] == " dog cat"
+    assert not faults
+
+
 def test_real_weights_give_the_same_reply_with_a_draft_model(stage, eager, tmp_path):
     for name, layers in (("large", 2), ("small", 1)):
         write_checkpoint(tmp_path / name, num_hidden_layers=layers)
