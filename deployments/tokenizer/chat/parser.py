@@ -36,7 +36,9 @@ class Parser:
         self._holds_calls, self._is_constrained = transcript.screened.stops_calls, transcript.is_constrained
         self._parts: dict[int, Part] = {}  # by the splitter's numbers
         self._fed: list[str] = []  # each token's text, or its mark
-        self.tokens_to_list: list[Token] = []  # of the last delta
+        self.tokens_to_list: list[Token] = []  # those that the last delta settled
+        self._unlisted: list[tuple[Token, int, int]] = []  # each with its start and end in the text that was fed
+        self._length, self._places_read = 0, set[int]()
 
     @property
     def calls(self) -> list[Part]:
@@ -78,10 +80,7 @@ class Parser:
             rest = split(self._syntax, "", self._state, has_ended=True)[0]
             rest = [each._replace(start=each.start + length) for each in rest]
             stretches += [each for each in rest if each.part.kind in ("content", "reasoning")]
-        # The rules read neither a call's id nor a value that was cut before its type was known.
-        has_ids = self._syntax.calls and self._syntax.calls.has_written_ids
-        doubted_from = 0 if has_ids else length - len(unread) * bool(reason)
-        self.tokens_to_list = list(_read_by_rules(tokens, fed, stretches, doubted_from))
+        self._list(tokens, fed, stretches, is_last=bool(reason))
         pieces: list[Piece] = []
         for stretch in stretches:
             kind, number, tool = stretch.part
@@ -103,6 +102,26 @@ class Parser:
             part.is_whole = self._state.part is None or self._state.part.number != number
         return pieces
 
+    def _list(self, tokens: Sequence[Token], fed: Sequence[str], stretches: Sequence[Stretch], is_last: bool) -> None:
+        """Leaves out letters that the rules did not read: a call's id, or a value cut before its type was known.
+
+        A token that may begin a marker waits until that is settled, so that a stream lists what a whole reply does.
+        """
+        origin, read = self._length, self._places_read
+        edges = list(accumulate(map(len, fed), initial=origin))
+        self._length, unread_from = edges[-1], edges[-1] - len(self._state.unread)
+        doubted_from = 0 if self._syntax.calls and self._syntax.calls.has_written_ids else unread_from
+        for each in stretches:
+            read.update(range(max(origin + each.start, doubted_from), origin + each.start + len(each.source)))
+        waiting = [*self._unlisted, *zip(tokens, edges, edges[1:], strict=False)]
+        count = sum(is_last or end <= unread_from for _, _, end in waiting)
+        self.tokens_to_list = [
+            token
+            for token, start, _ in waiting[:count]
+            if all(at < doubted_from or at in read or not each.isalnum() for at, each in enumerate(token.text, start))
+        ]
+        self._unlisted, self._places_read = waiting[count:], read if count < len(waiting) else set()
+
     def locate(self, places: Iterable[int]) -> Iterator[tuple[Part | None, int]]:
         """For each place in the choice's text, the part that has it, or else the next, and the place in that."""
         text = "".join(self._fed)
@@ -120,14 +139,3 @@ class Parser:
         end = next((each.source_end for each in views if each.part.kind == "reasoning"), 0)
         starts = accumulate(map(len, self._fed), initial=0)
         return sum(start < end for start, _ in zip(starts, self._fed, strict=False))
-
-
-def _read_by_rules(
-    tokens: Sequence[Token], fed: Sequence[str], stretches: Sequence[Stretch], doubted_from: int
-) -> Iterator[Token]:
-    """From `doubted_from` on, leaves out each token that has more than punctuation outside the stretches."""
-    read = {at for each in stretches for at in range(max(each.start, doubted_from), each.start + len(each.source))}
-    for token, start in zip(tokens, accumulate(map(len, fed), initial=0), strict=False):
-        places = enumerate(token.text, start)
-        if all(at < doubted_from or at in read or not character.isalnum() for at, character in places):
-            yield token

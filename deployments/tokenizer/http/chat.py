@@ -132,7 +132,7 @@ class ChatWriter(OpenAiWriter):
         parser = self._parsers[index]
         changes = [_change(piece) for piece in parser.feed(delta)]
         logprobs = self._logprobs(parser.tokens_to_list)
-        for change in changes or [{"content": ""}] * (self._lists_tokens and bool(delta.tokens)):
+        for change in changes or [{"content": ""}] * (self._lists_tokens and bool(parser.tokens_to_list)):
             yield self._chunk(empty | {"delta": change, "logprobs": logprobs}, is_last=False)
             logprobs = None
         if delta.finish_reason:

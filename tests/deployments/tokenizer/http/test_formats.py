@@ -169,6 +169,14 @@ def test_the_id_that_a_model_gives_its_call_is_not_listed(speaker, name):
         assert "Q" not in listed_text(model, tools=WEATHER, blocked_phrases=["QQQQQQQQQ"], max_tokens=most)
 
 
+@pytest.mark.parametrize("name", ["hermes", "kimi", "harmony"])
+def test_a_stream_lists_the_same_tokens_where_text_begins_like_a_marker_or_is_cut_in_one(speaker, name):
+    model = speaker(name).says(FAMILIES[name].reply(text="<|tool_cat <tool_cat", calls=[OSLO]))
+    assert "<|tool_cat <tool_cat" in listed_text(model, tools=WEATHER)
+    for most in range(3, 80, 7):
+        listed_text(model, tools=WEATHER, max_tokens=most)
+
+
 def test_a_json_answer_that_is_cut_while_it_looks_like_a_call_is_kept(speaker):
     model = speaker("llama").says('{"name": "QQQQQQQQQQQQQQQQQQQQQQQQ"}')
     fields = {"tools": WEATHER, "response_format": {"type": "json_object"}, "max_tokens": 15}
