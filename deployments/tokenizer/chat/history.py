@@ -219,16 +219,20 @@ def _with_own_results(turns: Turns) -> list[tuple[Turn, Turns]]:
     """A late result goes back to its call. After an answer it is news, so it stays, and is told in words."""
     rounds: list[tuple[Turn, Turns]] = []
     callers: dict[str, tuple[str, Turns]] = {}
+    answered: dict[str, tuple[str, Turns]] = {}
     for turn, results in _with_results(turns):
         own: Turns = []
         rounds.append((turn, own))
+        if turn.get("role") == "assistant" and "tool_calls" not in turn:
+            answered |= callers
+            callers = {}
         callers |= {call["id"]: (call["function"]["name"], own) for call in turn.get("tool_calls", ())}
         for result in results:
-            name, home = callers.get(result.get("tool_call_id", ""), ("", own))
-            if home is not own and turn["role"] == "assistant" and "tool_calls" not in turn:
-                rounds.append(({"role": "user", "content": RESULT.format(name=name, content=result["content"])}, []))
+            if (id_ := result.get("tool_call_id", "")) in callers or id_ not in answered:
+                callers.get(id_, ("", own))[1].append(result)
             else:
-                home.append(result)
+                news = RESULT.format(name=answered[id_][0], content=result["content"])
+                rounds.append(({"role": "user", "content": news}, []))
     return rounds
 
 

@@ -146,6 +146,8 @@ def test_long_earlier_calls_are_taken(speaker):
         ("A user B b a", "A a user B b"),
         ("A B b", "B A b"),
         ("A user assistant a", "A user assistant a"),
+        ("A system assistant user a", "A system assistant user a"),
+        ("A user assistant B a b", "A user assistant B b a"),
     ],
 )
 def test_a_result_is_shown_with_its_own_call(speaker, sent, shown):
