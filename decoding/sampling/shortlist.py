@@ -16,6 +16,7 @@ LEADERS = 8
 """The fastest tokens of a draw. Top-p or a mask would have to rule all of them out for the whole row to be needed."""
 
 RANKED_LEADERS = 4  # Their places in the whole row are worked out for top-p, at one pass over it each.
+HOTTEST_RANKED = 100  # Far above it, unequal logits round to one weight, and top-p then takes the lowest ids.
 
 
 class Omitted(NamedTuple):
@@ -46,7 +47,9 @@ def log_total_of(logits: Scores) -> float:
 
 
 def tokens_needed(options: Options) -> int | None:
-    """None where a reward could lift any token."""
+    """None where a reward could lift any token, or where top-p could take any."""
+    if options.temperature > HOTTEST_RANKED and options.top_p < 1:
+        return None
     rewards = (1 - options.repetition_penalty, -options.presence_penalty, -options.frequency_penalty)
     if max(*rewards, *(bias for _, bias in options.logit_bias)) > 0:
         return None

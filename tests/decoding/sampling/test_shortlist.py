@@ -61,3 +61,10 @@ def test_shortened_rows_give_the_replies_of_whole_ones(stage, shortening, monkey
 def test_a_row_with_nan_travels_whole_and_fails(shortening):
     response = shortening(lambda _: np.where(np.arange(SIZE) == 9, np.nan, 0)).post(prompt=">", temperature=0)
     assert "NaN" in response.json()["error"]["message"]
+
+
+def test_a_temperature_that_levels_every_weight_gives_the_reply_of_whole_rows(stage, shortening, monkeypatch):
+    fields = {"temperature": 1e12, "top_p": 0.001, "max_tokens": 20, "ignore_eos": True}
+    reply = shortening(rambles(1.5)).generate(**fields)
+    monkeypatch.setattr(shortlist, "SPARE", SIZE)
+    assert reply == stage(rambles(1.5)).generate(**fields)
