@@ -19,7 +19,9 @@ class SavedWeights:
     """The file holds the tensors' bytes, end to end, and then their checksum."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        code = digest([path.read_bytes() for path in sorted(SOURCES.glob("*.*"))])
+        # The networks' code counts too, since it decides the order of the matrices and of their fused parts.
+        sources = sorted([*SOURCES.glob("*.*"), *SOURCES.with_name("networks").glob("*.py")])
+        code = digest([path.read_bytes() for path in sources])
         self._stem = f"int4-{checkpoint.weights_hash}"
         self._path = cache_folder() / f"{self._stem}-{code}.bin"
 

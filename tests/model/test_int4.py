@@ -1,5 +1,7 @@
 """Calibrating 4-bit weights, and keeping them on disk."""
 
+import shutil
+
 import numpy as np
 import pytest
 from safetensors.torch import load_file, save_file
@@ -86,6 +88,16 @@ def test_other_weights_get_their_own_file_and_other_code_replaces_it(folder, cac
     edit(folder, lambda name, tensor: "down_proj" in name and tensor.neg_())
     assert not np.allclose(logits(folder), first)
     assert [path.name.endswith("-newer.bin") for path in cache.iterdir()] == [True, True]
+
+
+@pytest.mark.parametrize("changed", ["kernels/pack.h", "networks/weights.py"])
+def test_a_file_is_not_read_by_code_that_could_lay_it_out_otherwise(folder, tmp_path, monkeypatch, changed):
+    sources = shutil.copytree(saved.SOURCES.parent, tmp_path / "sources")
+    monkeypatch.setattr(saved, "SOURCES", sources / "kernels")
+    saved.SavedWeights(Checkpoint(str(folder))).write([])
+    assert saved.SavedWeights(Checkpoint(str(folder))).read_into([])
+    (sources / changed).write_text("")
+    assert not saved.SavedWeights(Checkpoint(str(folder))).read_into([])
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
