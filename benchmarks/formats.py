@@ -39,6 +39,7 @@ CHATS = [
     "user calls tool tool user",
     "user calls tool tool calls tool tool assistant user",
     "user tool user",
+    "user assistant tool user",
 ]
 
 Json = dict[str, Any]

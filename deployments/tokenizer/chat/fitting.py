@@ -16,7 +16,10 @@ from model.chat import ChatTemplate, Turn
 from model.errors import PromptError
 
 MENDS: list[tuple[Rewrite, list[str]]] = [
-    (partial(history.with_results_as_prose, only_strays=True), ["user stray", "user assistant stray"]),
+    (
+        partial(history.with_results_as_prose, only_strays=True),
+        ["user stray", "user assistant stray", "user assistant stray assistant"],
+    ),
     (history.with_no_system_message, ["system user"]),
     (
         history.with_one_system_message,

@@ -47,6 +47,7 @@ CHATS = [
     "user calls tool tool user",
     "user assistant calls tool tool calls tool tool assistant user",
     "tool user",
+    "user assistant tool user",
 ]
 
 
