@@ -23,10 +23,10 @@ setup: .venv/.tests .venv/.staged .venv/.browser .venv/.llama
 
 test: lint pytest
 
-# The cluster's tests mostly wait, so they run first, with the others beside them. An idle OpenMP thread spins by
-# default, which takes a core from the other test process.
+# The tests of servers often wait, so they run first, and it takes three processes to keep two cores busy. An idle
+# OpenMP thread spins by default, which takes a core from the other test processes.
 pytest: setup
-	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 3 --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 coverage: setup
 	$(BIN)/pytest --cov=decoding tests/decoding tests/deployments $(ARGS)
