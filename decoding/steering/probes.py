@@ -38,7 +38,8 @@ def probe_a_choice(
         if not _is_probed(row, token) and steering.may_hide(row, token):
             return _begin(row, token, False, options, steering)
     # A plain draw that misses the likeliest token is the model's own doing, and needs no probe.
-    is_shaped = options.has_penalties or options.min_tokens or options.ignore_eos or steering.grammar
+    would_end = favourite in steering.lexicon.end_token_ids or favourite in options.stop_token_ids
+    is_shaped = options.has_penalties or steering.grammar or (would_end and (options.min_tokens or options.ignore_eos))
     if chosen == favourite or not (chosen != unblocked or is_shaped) or not _may_be_cut(row, favourite, steering):
         return None
     available = candidates_for(row, model, spec).without(steering.unavailable(row, options))
