@@ -54,7 +54,7 @@ class Shortlisted(Candidates):
         if not any(map(len, masked)):
             return self
         count = sum(len(each) for each in masked if not (each.dtype == bool and self.omitted.follows_grammar))
-        places = [places for each in masked if len(each) and len(places := self._places_of(each))]
+        places = [found for each in masked if len(each) and len(found := self._places_of(each))]
         scores, draws = (apply_mask(self.scores, places), {}) if places else (self.scores, self._draws)
         return Shortlisted(scores, self.ids, self.omitted, self.lowered + count, self.is_penalised, draws)
 
@@ -70,12 +70,10 @@ class Shortlisted(Candidates):
 
     def best(self, count: int) -> dict[int, float]:
         order = (-self.scores).argsort(kind="stable")[:count]
-        scores = self.scores[order]
-        if len(order) < count or (count and scores[-1] <= self.omitted.floor):
-            if self.omitted.floor > -np.inf:
-                raise TooShortError
-            order, scores = order[scores > -np.inf], scores[scores > -np.inf]
-        return dict(zip(self.ids[order].tolist(), scores.tolist(), strict=True))
+        order = order[self.scores[order] > self.omitted.floor]
+        if len(order) < count and self.omitted.floor > -np.inf:
+            raise TooShortError
+        return dict(zip(self.ids[order].tolist(), self.scores[order].tolist(), strict=True))
 
     def draw(self, options: Options, key: int) -> int:
         if key in self._draws:

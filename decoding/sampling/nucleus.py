@@ -15,7 +15,7 @@ MASS_TOLERANCE = 1e-6
 # float32 cannot divide by less or more, and the result has long stopped changing.
 COLDEST, HOTTEST = 1e-30, 1e30
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
-_ROUNDS = [
+_ROUNDS = [  # SplitMix64's shifts and factors, as arrays so that no call has to convert them
     (np.array(30, "u8"), np.array(0xBF58476D1CE4E5B9, "u8")),
     (np.array(27, "u8"), np.array(0x94D049BB133111EB, "u8")),
 ]
