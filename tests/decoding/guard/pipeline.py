@@ -1,7 +1,7 @@
 """Runs a request from its fields to its reply with no engine and no HTTP, which is quick enough for property tests."""
 
 import json
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 from unittest.mock import patch
 
@@ -49,7 +49,13 @@ class Pipeline:
         write_vocabulary(folder)
         self.translator = Translator(Settings(model=str(folder)), Checkpoint(str(folder)))
         self.lexicon, self.grammars = Lexicon(SPELLINGS, [END]), Grammars(SPELLINGS, [END])
-        self.compiled = lru_cache(256)(lambda blocklist: CompiledList(blocklist, self.lexicon))
+        self.compiled = lru_cache(1024)(self._compile)
+
+    def _compile(self, blocklist):
+        """Made-up cases search the same few texts again and again."""
+        compiled = CompiledList(blocklist, self.lexicon)
+        compiled.scan = lru_cache(2**14)(compiled.scan)
+        return compiled
 
     def run(self, script, policy, fields, chunk=1):
         """`script` gives the logits after the generated ids. The guard is fed after every `chunk` steps."""
@@ -71,12 +77,11 @@ class Pipeline:
                 sent_cuts.setdefault(row.choice, []).extend(cut for cut in cuts if cut[0] < result[0].sent_length)
             return result
 
-        contexts, steps = [()], 0
+        contexts, steps, model = [()], 0, cache(lambda ids: Distribution(script(ids)))
+        steering = Steering(self.lexicon, rules, spec.lead, grammar, spec.prompt_words, spec.options.syntax)
         with patch.object(step, "release", recording), patch.object(finalists, "release", recording):
             while state.rows:
-                if steps % chunk == 0:
-                    steering = Steering(self.lexicon, rules, spec.lead, grammar, spec.prompt_words, spec.options.syntax)
-                decision = step.step([Distribution(script(ids)) for ids in contexts], spec, state, steering, "rules")
+                decision = step.step(list(map(model, contexts)), spec, state, steering, "rules")
                 if (steps := steps + 1) % chunk == 0:
                     decision = step.send(decision, spec.options, steering)
                 state, deltas, moves = decision

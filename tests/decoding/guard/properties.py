@@ -1,12 +1,12 @@
 """The pipeline's two properties, each on a case that a seed makes up.
 
-To try more cases than the tests do: python -m tests.decoding.guard.properties FIRST_SEED COUNT
+To try more cases than the tests do: python -m tests.decoding.guard.properties FIRST_SEED EDITS SECRETS
 """
 
+import gc
 import random
 import sys
 import tempfile
-from contextlib import suppress
 from functools import cache
 from itertools import accumulate
 from pathlib import Path
@@ -292,19 +292,23 @@ def check_the_secret_changes_nothing(pipeline, seed):
     return first
 
 
-def main(first, count):
-    failed = 0
+def main(first, edits, secrets):
+    """Tries so many cases of each property."""
+    counts = {check_the_reply_is_an_offline_edit: edits, check_the_secret_changes_nothing: secrets}
+    failed = refused = 0
     with tempfile.TemporaryDirectory() as folder:
         pipeline = Pipeline(Path(folder))
-        for seed in tqdm(range(first, first + count), disable=None):
-            for check in (check_the_reply_is_an_offline_edit, check_the_secret_changes_nothing):
-                try:
-                    with suppress(ApiError):  # Some made-up requests are invalid.
-                        check(pipeline, seed)
-                except Exception as error:
-                    failed += 1
-                    tqdm.write(f"{check.__name__}, seed {seed}: {error!r:.200}")
-    print(f"{failed} of {2 * count} cases failed")
+        gc.freeze()
+        cases = [(check, first + at) for check, count in counts.items() for at in range(count)]
+        for check, seed in tqdm(cases, disable=None):
+            try:
+                check(pipeline, seed)
+            except ApiError:  # Some made-up requests are invalid.
+                refused += 1
+            except Exception as error:
+                failed += 1
+                tqdm.write(f"{check.__name__}, seed {seed}: {error!r:.200}")
+    print(f"From seed {first}, {failed} of {len(cases) - refused} cases failed, and {refused} more were invalid")
     return int(failed > 0)
 
 
