@@ -110,7 +110,8 @@ class _Unsent:
         is_whole = is_all and row.is_complete and ending is not None and ending.tokens == len(row.ids)
         closed = self._guard.close(self._draft, End(source_end, is_whole), text + broken)
         if len(closed.text) < len(text):
-            keeps_space = not self._guard.is_clean(closed.text.rstrip())  # An allowed pattern may end with a space.
+            trimmed = cut_at_a_match(tokens, len(closed.text), keeps_space=False)
+            keeps_space = not self._guard.is_clean(text_of(trimmed))  # An allowed pattern may end with a space.
             tokens, is_cut = cut_at_a_match(tokens, len(closed.text), keeps_space), True
         is_invalid = reason == "stop" and (is_cut or self._is_edited) and not self._fits(tokens, is_whole=True)
         reason = "content_filter" if closed.is_stopped or is_invalid else reason

@@ -64,6 +64,7 @@ class Probe(NamedTuple):
     is_cut: bool  # a grammar or a bias keeps the row from taking the first of `ids`
     ids: tuple[int, ...] = ()
     text: str = ""
+    reaches: tuple[int, ...] = ()  # after each of `ids`, how many of the text's characters have begun
     match: Finding | None = None  # the match that the probe's first token belongs to, if any
     is_steered: bool = False  # `auto` would turn the model away after these tokens, so they settle their openings.
 

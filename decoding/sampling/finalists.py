@@ -7,6 +7,7 @@ from decoding.spec import Options
 from decoding.state import HIDDEN, Decision, Delta, Move, Row, State
 from decoding.steering.rewind import commit, count_to_commit
 from decoding.steering.steering import Steering
+from decoding.steering.tokens import token_at
 
 
 def rank_of(row: Row, options: Options) -> float:
@@ -20,6 +21,10 @@ def send_agreed(state: State, moves: list[Move], options: Options, steering: Ste
         if any(token.id != tokens[0].id for token in tokens):
             break
         count += 1
+    # The guard is told only of the first beam's near misses, so one that the beams do not all have must wait.
+    respelt = [{each.span[:2] for each in row.respelt} for row in rows]
+    for start, _ in set.union(*respelt) - set.intersection(*respelt):
+        count = min(count, token_at(rows[0].held, start - rows[0].committed_length))
     for row in rows:
         count = min(count, count_to_commit(row._replace(is_complete=False), steering)) if count else 0
     if not count:

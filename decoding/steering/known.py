@@ -5,7 +5,7 @@ from os.path import commonprefix
 
 from decoding.guard.findings import Finding
 from decoding.matching.spans import Span, Status
-from decoding.state import Row
+from decoding.state import Probe, Row
 
 BLANK = "\ud800"
 """Stands for hidden text. It is half of a surrogate pair, so no request can hold it."""
@@ -33,13 +33,20 @@ def known_matches(row: Row, text: str, since: int) -> list[Finding]:
         is_taken = probe.is_cut or row.ids[probe.position : probe.position + 1] == probe.ids[:1]
         if probe.match and is_taken and len(text) >= probe.offset:
             span, rule = probe.match
-            reached = probe.offset + len(commonprefix((text[probe.offset :], probe.text)))  # noqa: RUF071
+            reached = min(probe.offset + _followed(probe, row, text), len(text))
             status = Status.MAY_GO_ON if reached == len(text) <= span.end else Status.CERTAIN
             if (end := min(reached, span.end)) > max(span.start, since):
                 # Only a whole number keeps its last digits.
                 source = span.source if rule.keep_last and span.is_match and end == span.end else "cut"
                 findings.append(Finding(Span(span.start, end, status, span.entry, source, part=span.part), rule))
     return findings
+
+
+def _followed(probe: Probe, row: Row, text: str) -> int:
+    """How many of the probe's characters the row has written. One counts from its first byte on."""
+    tokens = len(commonprefix((row.ids[probe.position :], probe.ids)))  # noqa: RUF071  # These are no paths.
+    characters = len(commonprefix((text[probe.offset :], probe.text)))  # noqa: RUF071
+    return max([characters, *probe.reaches[:tokens]])
 
 
 def blanked(text: str, spans: Iterable[tuple[int, int]], padding: str = BLANK) -> str:

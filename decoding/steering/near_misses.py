@@ -115,7 +115,7 @@ def _opening(name: str, letters: Letters, edges: list[int]) -> int | None:
         begun = text[start:]
         if begun[0] == name[0] and not any(letters.gaps[start + 1 :]):
             return start  # The word is not over, and could still turn out padded or glued.
-        if name.startswith(begun) or begun.startswith(name):
+        if name.startswith(begun) or (begun.startswith(name) and not any(letters.gaps[start + len(name) :])):
             return start
         if edits and (begun[0] == name[0] or len(name) >= LEAST_FOR_TWO_EDITS):
             # A short beginning gets one edit at most, or every word would look like one.

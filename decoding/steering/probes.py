@@ -6,6 +6,8 @@ model's likeliest tokens until that is settled, and then goes back. If the probe
 bias are suspended along it, and whatever part of it the row writes counts as the match.
 """
 
+from itertools import accumulate
+
 from decoding.guard.findings import Finding
 from decoding.guard.stop_strings import StopStrings
 from decoding.matching.spans import Span
@@ -171,7 +173,10 @@ def _conclude(row: Row, options: Options, steering: Steering) -> Row:
         matches = {key: each for key, each in matches.items() if key not in doubts}
         if not matches:
             row, probe = truncate(row, min(doubts.values())), probe._replace(is_steered=True)
-    probe = probe._replace(ids=row.ids[probe.position :], text=row.text[probe.offset :])
+    tokens = row.held[first:]
+    lengths = accumulate(len(token.text) for token in tokens)
+    reaches = tuple(length + token.is_partial for token, length in zip(tokens, lengths, strict=True))
+    probe = probe._replace(ids=row.ids[probe.position :], text=row.text[probe.offset :], reaches=reaches)
     row, found = truncate(row, first), [probe._replace(match=match) for match in matches.values()]
     return row._replace(probes=(*row.probes, *(found or [probe])))
 
