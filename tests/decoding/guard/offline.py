@@ -101,7 +101,7 @@ def edit(text, end, spans):
 
 
 def reply(text, end, operator, request, prompt, known=(), stop=None, may_stop=lambda before: True, is_brief=False):
-    """`text` runs on past `end`. Returns the reply, whether a rule stopped it, and whether a new match cut it.
+    """`text` runs on past `end`. Returns the reply, whether a rule stopped it, and the reply before a new match cut it.
 
     A row runs on for the model's own words only. So with `is_brief`, nothing follows a replacement that ends the reply.
     """
@@ -117,9 +117,10 @@ def reply(text, end, operator, request, prompt, known=(), stop=None, may_stop=la
     starts = [at for at in starts if may_stop(text[:at])]
     if starts:
         text, is_stopped = text[: starts[0]], False
+    untrimmed = MARK.sub("", text)
     # A replacement or a cut can form a new match.
     if formed := matches([*operator, *request], text, prompt):
         text = text[: min(start for start, _, _ in formed)]
     while matches([*operator, *request], text, prompt):
         text = text[:-1]
-    return MARK.sub("", text), is_stopped, bool(formed)
+    return MARK.sub("", text), is_stopped, untrimmed

@@ -191,16 +191,17 @@ def as_far_as_settled(written, operator):
     return written.text[: min((each.start() for each in found if each.partial), default=None)]
 
 
-def is_that_edit(choice, grammar, written, expected, is_stopped, is_trimmed):
+def is_that_edit(choice, grammar, written, expected, is_stopped, untrimmed):
+    is_trimmed = untrimmed != expected
     text, is_filtered = choice["text"], choice["finish_reason"] == "content_filter"
     if is_stopped and not is_filtered:
         return False
     if expected in (text, text.removesuffix("\ufffd")) or (is_trimmed and text.rstrip() == expected.rstrip()):
         return True
-    breaks_the_grammar = (
-        grammar and is_filtered and (is_trimmed or not regex.fullmatch(grammar, expected, partial=True))
-    )
-    return (written.is_cut_off or breaks_the_grammar) and expected.startswith(text)
+    # A replacement that breaks the grammar is not shown, and so forms no new match.
+    if grammar and is_filtered and not regex.fullmatch(grammar, untrimmed, partial=True):
+        return untrimmed.startswith(text)
+    return (written.is_cut_off or (grammar and is_filtered and is_trimmed)) and expected.startswith(text)
 
 
 SECRETS = [
@@ -298,7 +299,7 @@ def main(first, edits, secrets):
     failed = refused = 0
     with tempfile.TemporaryDirectory() as folder:
         pipeline = Pipeline(Path(folder))
-        gc.freeze()
+        gc.set_threshold(200_000)  # The collector would walk the remembered searches all the time.
         cases = [(check, first + at) for check, count in counts.items() for at in range(count)]
         for check, seed in tqdm(cases, disable=None):
             try:
