@@ -1,7 +1,6 @@
 """What a model writes in place of a phrase that it was denied: the phrase glued, inflected, starred or misspelt."""
 
 import re
-from bisect import bisect_left
 from collections.abc import Iterator
 from functools import lru_cache
 from os.path import commonprefix
@@ -9,6 +8,7 @@ from os.path import commonprefix
 from rapidfuzz.distance import OSA, LCSseq
 
 from decoding.matching.letters import Letters, bare, letters_of
+from decoding.matching.phrases import prefix_range
 from decoding.matching.readings import Finder, Reading
 from decoding.matching.spans import Span, Status
 
@@ -25,20 +25,25 @@ _STARS = re.compile("[*#@$!]+")
 @lru_cache(2**10)
 def near_misses(entries: tuple[str, ...], match_accents: bool) -> Finder:
     names = {name: entry for entry in entries if (name := bare(entry, match_accents))}
+    ordered = sorted(names)
 
     def find(reading: Reading) -> Iterator[Span]:
-        letters = letters_of(reading.text, match_accents)
+        # Nearly all text comes near no entry, so at first only its new words are read in full.
+        first = reading.text.rfind(" ", 0, reading.since) + 1
+        new, every = letters_of(reading.text[first:], match_accents, first), bare(reading.text, match_accents)
         old = len(bare(reading.text[: reading.since], match_accents))
-        edges = [at for at, is_edge in enumerate(letters.edges) if is_edge]
-        new_word = max((at for at in edges if at <= old), default=0)
-        for name, entry in names.items():
-            tail = letters.text[max(min(new_word, old - len(name) - MOST_PADDING), 0) :]
-            for start, end, needs_edge in _close_spellings(name, letters, edges, old) if _may_hold(tail, name) else ():
+        word_start = len(every) - len(new.text)
+        close = [
+            name for name in names if _may_hold(every, max(min(word_start, old - len(name) - MOST_PADDING), 0), name)
+        ]
+        letters = letters_of(reading.text, match_accents) if close else new
+        for name in close:
+            for start, end, needs_edge in _close_spellings(name, letters, old):
                 may_go_on = needs_edge and end == len(letters.text) and not letters.gaps[end]
                 status = Status.MAY_GO_ON if may_go_on else Status.CERTAIN
-                yield Span(letters.places[start], letters.places[end - 1] + 1, status, entry)
-            if (begun := _opening(name, letters, edges)) is not None:
-                yield Span(letters.places[begun], len(reading.text), Status.OPENING)
+                yield Span(letters.places[start], letters.places[end - 1] + 1, status, names[name])
+        if (begun := _opening(ordered, new)) is not None:
+            yield Span(new.places[begun], len(reading.text), Status.OPENING)
         for word in _STARRED.finditer(reading.text):
             yield from _starred(word, names, match_accents)
 
@@ -50,12 +55,17 @@ def _edits_allowed(name: str) -> int:
     return (len(name) >= LEAST_FOR_ONE_EDIT) + (len(name) >= LEAST_FOR_TWO_EDITS)
 
 
-def _may_hold(text: str, name: str) -> bool:
-    """A quick test that nearly all text fails. Every close spelling has the name's start, or most of its letters."""
-    return name[:LEAST_SHARED_START] in text or LCSseq.similarity(name, text) >= len(name) - _edits_allowed(name)
+def _may_hold(text: str, start: int, name: str) -> bool:
+    """A quick test that most text fails. Every close spelling has the name's start, or most of its letters."""
+    if (at := text.find(name[0], start) if len(name) < LEAST_FOR_TWO_EDITS else start) < 0:
+        return False
+    edits = _edits_allowed(name)
+    return name[:LEAST_SHARED_START] in text[at:] or (
+        edits > 0 and LCSseq.similarity(name, text[at:]) >= len(name) - edits
+    )
 
 
-def _close_spellings(name: str, letters: Letters, edges: list[int], old: int) -> Iterator[tuple[int, int, bool]]:
+def _close_spellings(name: str, letters: Letters, old: int) -> Iterator[tuple[int, int, bool]]:
     """The start and the end of each, and whether it counts only if a word ends there."""
     text, size, edits = letters.text, len(name), _edits_allowed(name)
     start = text.find(name, max(old - size - len("s"), 0))
@@ -67,6 +77,7 @@ def _close_spellings(name: str, letters: Letters, edges: list[int], old: int) ->
                 yield start, start + size, True
         start = text.find(name, start + 1)
 
+    edges = [at for at, is_edge in enumerate(letters.edges) if is_edge]
     for index, end in enumerate(edges):
         if end <= old:
             continue
@@ -104,27 +115,32 @@ def _is_padded(word: str, name: str, gaps: list[str]) -> bool:
     return len(name) >= LEAST_FOR_PADDING and has_its_ends and LCSseq.similarity(word, name) == len(name)
 
 
-def _opening(name: str, letters: Letters, edges: list[int]) -> int | None:
-    """Where the first text begins that more letters could make into a close spelling."""
-    text, edits = letters.text, _edits_allowed(name)
-    first = max(len(text) - len(name) - MOST_PADDING, 0)
-    glued = text.find(name[0], first)
-    while glued >= 0 and not name.startswith(text[glued:]):
-        glued = text.find(name[0], glued + 1)
-    for start in edges[bisect_left(edges, first) : bisect_left(edges, len(text) if glued < 0 else glued)]:
+def _opening(names: list[str], letters: Letters) -> int | None:
+    """Where the first text begins that more letters could make into a close spelling. `names` is sorted."""
+    text = letters.text
+    for start in range(max(len(text) - max(map(len, names), default=0) - MOST_PADDING, 0), len(text)):
         begun = text[start:]
-        if begun[0] == name[0] and not any(letters.gaps[start + 1 :]):
-            return start  # The word is not over, and could still turn out padded or glued.
-        if name.startswith(begun) or (begun.startswith(name) and not any(letters.gaps[start + len(name) :])):
+        if prefix_range(names, begun):
             return start
-        if edits and (begun[0] == name[0] or len(name) >= LEAST_FOR_TWO_EDITS):
-            # A short beginning gets one edit at most, or every word would look like one.
-            most = min(edits, 1 + len(begun) // LEAST_GLUED_AND_MISSPELT)
-            lengths = range(max(len(begun) - most, 1), len(begun) + most + 1)
-            is_near = LCSseq.similarity(begun, name[: len(begun) + most]) >= len(begun) - most
-            if is_near and any(OSA.distance(begun, name[:length], score_cutoff=most) <= most for length in lengths):
-                return start
-    return None if glued < 0 else glued
+        if letters.edges[start] and any(_may_become(name, begun, letters.gaps[start:]) for name in names):
+            return start
+    return None
+
+
+def _may_become(name: str, begun: str, gaps: list[str]) -> bool:
+    """`begun` starts at a word edge, and `gaps` has the one before each of its letters and after the last."""
+    size = len(begun)
+    if size > len(name) + MOST_PADDING or (begun[0] != name[0] and len(name) < LEAST_FOR_TWO_EDITS):
+        return False
+    # A word that is not over could still turn out padded or glued.
+    if (begun[0] == name[0] and not any(gaps[1:])) or (begun.startswith(name) and not any(gaps[len(name) :])):
+        return True
+    # A short beginning gets one edit at most, or every word would look like one.
+    most = min(_edits_allowed(name), 1 + size // LEAST_GLUED_AND_MISSPELT)
+    if not most or LCSseq.similarity(begun, name[: size + most]) < size - most:
+        return False
+    lengths = range(max(size - most, 1), size + most + 1)
+    return any(OSA.distance(begun, name[:length], score_cutoff=most) <= most for length in lengths)
 
 
 def _starred(word: re.Match[str], names: dict[str, str], match_accents: bool) -> Iterator[Span]:
