@@ -41,7 +41,7 @@ class RunningTask:
     job: Job
     outbox: Outbox
     scorer: PromptScorer | None
-    reach: int  # the most steps that it may take between decisions; wrong guesses lower it
+    reach: int  # the most steps that it may take between decisions
     sent: Sequence[Step] = ()  # the steps that the sampler is deciding
     undecided: Undecided | None = None  # those that followed
     is_fed: bool = True  # the scheduler has its latest token, whether decided or guessed
@@ -127,7 +127,7 @@ class RunningTasks:
 
     def decided(self, running: RunningTask, undecided: Undecided, outcome: Decision | Checked) -> None:
         assert isinstance(outcome, Decision)
-        self.rate_guesses(running, undecided.steps, outcome)
+        self._count_guesses(running, undecided.steps, outcome)
         self.apply(running, outcome)
 
     def apply(self, running: RunningTask, decision: Decision) -> None:
@@ -178,16 +178,13 @@ class RunningTasks:
             self.scheduler.advance(running.scheduled, [Move(0, len(running.output) - 1, guess)])
             running.is_fed = True
 
-    def rate_guesses(self, running: RunningTask, steps: list[Step], decision: Decision) -> None:
-        """Call it before `apply`. Each step after a wrong guess was wasted, so such a task then runs less far ahead."""
+    def _count_guesses(self, running: RunningTask, steps: list[Step], decision: Decision) -> None:
         guesses = [step.guess for step in steps if step.guess is not None]
         right = len(guesses)
         if guesses and decision.moves:
             chosen = decision.state.rows[0].ids[len(running.task.state.rows[0].ids) :]
             right = sum(guess == token for guess, token in zip(guesses, chosen, strict=False))
         self.guessed, self.guessed_right = self.guessed + len(guesses), self.guessed_right + right
-        reach = running.reach + 2 if right == len(guesses) else max(running.reach // 2, 2)
-        running.reach = min(reach, self._run_ahead)
 
     async def wait_for_a_change(self) -> None:
         self._changed.clear()
