@@ -198,10 +198,10 @@ def is_that_edit(choice, grammar, written, expected, is_stopped, untrimmed):
         return False
     if expected in (text, text.removesuffix("\ufffd")) or (is_trimmed and text.rstrip() == expected.rstrip()):
         return True
-    # A replacement that breaks the grammar is not shown, and so forms no new match.
-    if grammar and is_filtered and not regex.fullmatch(grammar, untrimmed, partial=True):
+    # What is withheld at a cut, or breaks the grammar, is not shown and so forms no new match.
+    if written.is_cut_off or (grammar and is_filtered and not regex.fullmatch(grammar, untrimmed, partial=True)):
         return untrimmed.startswith(text)
-    return (written.is_cut_off or (grammar and is_filtered and is_trimmed)) and expected.startswith(text)
+    return grammar and is_filtered and is_trimmed and expected.startswith(text)
 
 
 SECRETS = [
