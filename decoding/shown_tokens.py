@@ -15,7 +15,9 @@ def settled_tokens(tokens: Sequence[Token], edges: Sequence[int], draft: Draft, 
         if reach > settled:
             break
         text = draft.text[draft.place(start) : draft.place(end)]
-        if any(first < reach and start < last for first, last in redacted):
+        # A broken character at the start of a token's text is made of earlier tokens' bytes.
+        own = start + bool(token.pending_before and token.text[:1] == "\ufffd" and token.text[1:])
+        if any(first < reach and (own < last or first == start) for first, last in redacted):
             token = hidden(token, text, is_first=any(start <= first < end for first, _ in redacted))
         shown.append(token if token.text == text else token._replace(text=text))
     return shown

@@ -101,9 +101,7 @@ def _cuts(row, text):
 def _written(row, options, steering, is_last, sent_cuts):
     text = row.text if is_last else row.text[: row.committed_length]
     cuts = sent_cuts + _cuts(row, text)
-    # A blocked id is spared inside a hidden match. A beam may then leave that match, and ends before the id.
-    has_blocked_id = any(map(steering.id_hit, row.ids))
     if not is_last:
-        return Written(row.choice, text, len(text), cuts, has_blocked_id and options.num_beams > 1)
+        return Written(row.choice, text, len(text), cuts, False)
     has_no_room = len(row.ids) >= options.longest or row.ending.reason == "content_filter"
     return Written(row.choice, text, row.ending.characters, cuts, has_no_room and not row.is_complete)

@@ -274,9 +274,7 @@ def check_the_secret_changes_nothing(pipeline, seed):
     fields |= {"logprobs": rng.choice([0, 0, 2]) * (texts[0][:2] == texts[1][:2])}
     fields |= {"blocked_phrases": [entry() for _ in range(rng.randint(0, 3))] + ["dog"] * (rng.random() < 0.3)}
     fields |= {"on_block": rng.choice(ACTIONS), "replacement": "%", "match": rng.choice(["words", "forms"])}
-    # A beam that leaves a secret in the middle of a character shows a broken one, and so that there was one.
-    modes = [mode for mode in MODES if "num_beams" not in mode or "".join(texts).isascii()]
-    fields |= rng.choice(modes) | sometimes(rng, 0.2, allowed_phrases=[entry()]) | sometimes(rng, 0.3, stop=guess())
+    fields |= rng.choice(MODES) | sometimes(rng, 0.2, allowed_phrases=[entry()]) | sometimes(rng, 0.3, stop=guess())
     fields |= sometimes(rng, 0.25, blocked_token_ids=rng.sample([*secrets[0], *secrets[1], *PUBLIC], 2))
     fields |= sometimes(rng, 0.15, stop_token_ids=[rng.choice(secrets[0])], min_tokens=rng.randint(0, 1))
     fields |= sometimes(rng, 0.2, logit_bias={rng.choice([id_of(" dog"), *PUBLIC]): rng.choice([-100, 3, 100])})
