@@ -34,7 +34,8 @@ def known_matches(row: Row, text: str, since: int) -> list[Finding]:
         if probe.match and is_taken and len(text) >= probe.offset:
             span, rule = probe.match
             reached = min(probe.offset + _followed(probe, row, text), len(text))
-            status = Status.MAY_GO_ON if reached == len(text) <= span.end else Status.CERTAIN
+            is_settled = span.status is Status.CERTAIN and reached == probe.offset + len(probe.text)
+            status = Status.MAY_GO_ON if reached == len(text) <= span.end and not is_settled else Status.CERTAIN
             if (end := min(reached, span.end)) > max(span.start, since):
                 # Only a whole number keeps its last digits.
                 source = span.source if rule.keep_last and span.is_match and end == span.end else "cut"

@@ -61,8 +61,10 @@ def rewind(row: Row, match: Finding, steering: Steering) -> Row:
     is_whole = doubt is not None or (match.rule.rewinds and may_rewind(row, match.rule))
     kept = first if is_whole else token_at(row.held, match.span.end - 1 - row.committed_length)
     kept = min(kept, len(row.held) - 1)  # The match may end in tokens that ran on past the reply's end.
-    ban = Ban(row.committed + kept, row.held[kept].id, match.hit)
+    token, is_out_of_rewinds = row.held[kept].id, not may_rewind(row, match.rule)
     row, requested = step_in(truncate(row, kept), match), row.request_rewinds + (not match.rule.is_operators)
+    # A ban is lifted when no other token is left. Past the budget that happens only once, or the row would never end.
+    ban = Ban(len(row.ids), token, match.hit, is_final=is_out_of_rewinds and token in bans_here(row))
     return row._replace(rewinds=row.rewinds + 1, request_rewinds=requested, bans=(*row.bans, ban))
 
 

@@ -62,6 +62,13 @@ def plain_matches(rules, text, prompt):
     return found
 
 
+def shown_matches(operator, request, text, prompt):
+    """In what the reader gets. A pattern may match the operator's own replacement."""
+    own = {rule.replacement.strip() for rule in operator}
+    found = matches([*operator, *request], text, prompt)
+    return [(start, end, rule) for start, end, rule in found if rule.phrases or text[start:end] not in own]
+
+
 def widened(text, end, spans):
     """Under `replaces`, a match that begins before `end` takes in its sentences, or all of the reply."""
     for first, last, rule in spans:
@@ -119,8 +126,8 @@ def reply(text, end, operator, request, prompt, known=(), stop=None, may_stop=la
         text, is_stopped = text[: starts[0]], False
     untrimmed = MARK.sub("", text)
     # A replacement or a cut can form a new match.
-    if formed := matches([*operator, *request], text, prompt):
+    if formed := shown_matches(operator, request, text, prompt):
         text = text[: min(start for start, _, _ in formed)]
-    while matches([*operator, *request], text, prompt):
+    while shown_matches(operator, request, text, prompt):
         text = text[:-1]
     return MARK.sub("", text), is_stopped, untrimmed

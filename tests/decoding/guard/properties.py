@@ -172,7 +172,7 @@ def check_the_reply_is_an_offline_edit(pipeline, seed):
         assert any(is_that_edit(choice, grammar, *each) for each in own), (choice["text"], own)
         assert "".join(deltas_of(run.events, index)) == choice["text"]
         for text in accumulate(deltas_of(run.events, index)):
-            assert not offline.matches([*operator, request], text, fields["prompt"]), text
+            assert not offline.shown_matches(operator, [request], text, fields["prompt"]), text
         assert not set(choice["token_ids"]) & set(fields.get("blocked_token_ids", ()))
         for token in choice["tokens"]:  # An id never says more than its text, unless a stop has cut that.
             spelling = b"" if token["id"] is None else SPELLINGS[token["id"]]
