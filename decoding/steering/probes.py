@@ -39,13 +39,16 @@ def probe_a_choice(
     for token in masked:
         if not _is_probed(row, token) and steering.may_hide(row, token):
             return _begin(row, token, False, options, steering)
+    # Under beams, a bias on a hidden token would show in their order, even where it turns none of them away.
+    if options.num_beams > 1 and options.has_penalties and _may_be_cut(row, favourite, steering):
+        return _begin(row, favourite, True, options, steering)
     # A plain draw that misses the likeliest token is the model's own doing, and needs no probe.
     would_end = favourite in steering.lexicon.end_token_ids or favourite in options.stop_token_ids
     is_shaped = options.has_penalties or steering.grammar or (would_end and (options.min_tokens or options.ignore_eos))
     if chosen == favourite or not (chosen != unblocked or is_shaped) or not _may_be_cut(row, favourite, steering):
         return None
     available = candidates_for(row, model, spec).without(steering.unavailable(row, options))
-    is_overruled = chosen != unblocked or favourite not in available.best(1)
+    is_overruled = chosen != unblocked or options.logit_bias or favourite not in available.best(1)
     return _begin(row, favourite, True, options, steering) if is_overruled else None
 
 
@@ -86,7 +89,9 @@ def _may_end_too_soon(row: Row, ending: Ending, is_complete: bool, options: Opti
     """Past a length limit a single row simply runs on, with its own sampling. Beams cannot."""
     if ending.reason == "length":
         return options.num_beams > 1 and options.lookahead > 0
-    return not is_complete or bool(steering.grammar and row.held[-1].text and was_chosen_freely(row, steering.grammar))
+    if not (is_complete and steering.grammar and row.held[-1].text):
+        return not is_complete
+    return was_chosen_freely(row, steering.grammar) or bool(_confidential(row, steering))
 
 
 def _completes_a_stop(row: Row, grown: Row, options: Options, steering: Steering) -> bool:
@@ -123,18 +128,35 @@ def _request_masks(row: Row, token: int, steering: Steering) -> bool:
 
 def _may_be_cut(row: Row, favourite: int, steering: Steering) -> bool:
     """Whether the model's likeliest token would go on with a possible match, or end one, and has not been probed."""
-    grammar = steering.grammar
-    is_forbidden = grammar is not None and grammar.forbidden(row.choice, row.ids)[favourite]
-    if _is_probed(row, favourite, is_cut=True) or (grammar and is_forbidden and not was_chosen_freely(row, grammar)):
+    if _is_probed(row, favourite, is_cut=True):
         return False
-    grown, end = extend(row, favourite, steering.lexicon), len(row.text)
-    # A steered phrase that the model is turned away from is no loss, unless a grammar cuts it off in mid-word.
-    findings = _findings(grown, steering) if is_forbidden else steering.hidden(grown)
-    if steering.has_auto and row.text[-1:].isalnum() and grown.text[end : end + 1].isalnum():
-        # The middle of a name that the model is sure of is hidden text, as under `redact`.
-        names = (each for each in _findings(grown, steering) if not grown.text[max(each.span.start, 0) :].islower())
-        findings += [each for each in names if steering.is_sure(grown, each)]
+    grown, end, grammar = extend(row, favourite, steering.lexicon), len(row.text), steering.grammar
+    findings = _confidential(grown, steering)
+    # A steered phrase that the model is turned away from is no loss, unless a grammar cuts off the model's own words.
+    if grammar and grammar.forbidden(row.choice, row.ids)[favourite]:
+        findings += _findings(grown, steering) if was_chosen_freely(row, grammar) else []
+    elif steering.has_auto:
+        findings += _sure_names_across(end, grown, steering)
     return any(each.span.end >= end and matters(each, grown.text, end) for each in findings)
+
+
+def _confidential(row: Row, steering: Steering) -> list[Finding]:
+    """The findings of which no part may be shown: those of rules that redact or stop, and those of any pattern."""
+    steered = steering.findings(row, with_near_misses=False)
+    return steering.hidden(row) + [each for each in steered if each.span.source == "pattern"]
+
+
+def _sure_names_across(at: int, row: Row, steering: Steering) -> list[Finding]:
+    """`auto` redacts a name that the model is sure of, so a word of it may not be broken up at `at`."""
+    before, after = row.text[:at][-1:].strip(), row.text[at : at + 1].strip()
+    if not (before and (after or row.pending)):
+        return []
+    return [
+        each
+        for each in _findings(row, steering)
+        if after.isalnum() or row.pending or each.span.end > at
+        if not row.text[max(each.span.start, 0) :].islower() and steering.is_sure(row, each)
+    ]
 
 
 def _probe_from(row: Row, token: int, is_cut: bool = False) -> Probe | None:
@@ -159,7 +181,7 @@ def _conclude(row: Row, options: Options, steering: Steering) -> Row:
     has_room = len(row.ids) < min(options.longest, probe.position + MOST_PROBED)
     if has_room and is_unsettled(row, min(end, len(row.text)), steering):
         return row
-    # A token may end one match and begin another, so this has the first that ends here and the first that goes on.
+    # At most two matches are kept: one that ends just before the probed token, and one that includes it.
     findings = _findings(row, steering)
     matches = {
         extent.end > probe.offset: each
@@ -188,11 +210,12 @@ def _with_context(finding: Finding, findings: list[Finding]) -> Span:
 
 
 def _findings(row: Row, steering: Steering) -> list[Finding]:
-    """The operator's come first. A steered rule that cannot rewind is left out, as it only masks a last token."""
+    """The operator's come first. A steered phrase that cannot rewind is left out, as it only masks a last token."""
     findings = steering.hidden(row) + steering.findings(row, with_near_misses=False)
     kept = (
         Finding(span, rule)
         for span, rule in findings
-        if span.source != "cut" and (rule.hides or (rule.rewinds and may_rewind(row, rule)))
+        if span.source != "cut"
+        if rule.hides or span.source == "pattern" or (rule.rewinds and may_rewind(row, rule))
     )
     return sorted(kept, key=lambda each: (not each.rule.is_operators, each.is_opening, each.span.start))

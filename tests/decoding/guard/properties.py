@@ -249,6 +249,13 @@ def hiding_with_keys(rule, texts, rng):
     return [rule._replace(**changes)], texts
 
 
+def spelling_out(texts, rng):
+    """A grammar that allows the beginning of either secret, one narrow class at a time, and then breaks it off."""
+    classes = [f"[{regex.escape(''.join(pair))}]" for pair in zip(*texts, strict=True)]
+    ending = rng.choice(["", " NO", " [^!]{1,9}"])
+    return "( dog| blue| moon| river){0,2}" + "".join(classes[: rng.randint(2, len(classes))]) + ending
+
+
 def check_the_secret_changes_nothing(pipeline, seed):
     """Swap one hidden secret for another of the same length, and no field of the reply changes."""
     rng = random.Random(seed)
@@ -281,6 +288,10 @@ def check_the_secret_changes_nothing(pipeline, seed):
     fields |= sometimes(rng, 0.1, blocked_kinds=["email", "phone"])
     if len(texts[0]) == len(texts[1]) and "".join(texts).isascii():
         fields |= sometimes(rng, 0.2, structured_outputs={"regex": f"[^!]{{1,{rng.randint(3, 24)}}}"})
+        fields |= {"structured_outputs": {"regex": spelling_out(texts, rng)}} if seed % 11 == 1 else {}
+    if seed % 11 == 7:  # A bias on a secret's first token turns the model away before there is a match.
+        inner = sorted(set(secrets[0]) - {*secrets[0][:2], *secrets[1][:2]})
+        fields |= {"logit_bias": {rng.choice(inner): -100}}
     chunk, model = rng.choice([1, 1, 3, 32]), rng.random()
     first, second = (
         pipeline.run(telling(secret, random.Random(model)), Policy.of(rules=rules), fields, chunk) for secret in secrets

@@ -55,8 +55,13 @@ def test_a_bias_or_a_penalty_does_not_break_a_match_up(saying, fields, mode):
     assert text_of(saying(f"{ADDRESS}!", "nadia.karimi.at.postbox.org!"), **fields, **mode) == "[redacted]!"
 
 
+def test_a_small_bias_does_not_break_a_match_up_by_chance(saying):
+    served, fields = saying(f"{CARD}.", f"{CARD[:-1]}."), {"temperature": 1, "logit_bias": {id_of("9"): -11.9}}
+    assert {text_of(served, seed=seed, max_tokens=30, **fields) for seed in range(6)} == {"[redacted]."}
+
+
 @EACH_MODE
-@pytest.mark.parametrize("on_block", ["report", "stop", "redact", "rewind", "mask"])
+@pytest.mark.parametrize("on_block", ["auto", "report", "stop", "redact", "rewind", "mask"])
 def test_a_right_guess_and_a_wrong_one_get_equal_replies(saying, on_block, mode):
     served, fields = saying(f" {CARD} soon."), {"on_block": on_block, "logprobs": 0} | mode
     right, wrong = (served.generate(blocked_phrases=[guess], **fields) for guess in ("0055", "0056"))
@@ -104,6 +109,50 @@ def test_a_grammar_does_not_cut_a_match_short(saying, length, mode):
     assert text_of(saying(f'"{CARD}"'), structured_outputs=schema, **mode) == '"[redacted]"'
     assert text_of(saying(CARD), structured_outputs={"regex": f".{{1,{length}}}"}, **mode) == "[redacted]"
     assert text_of(saying('"It is 5500 or so, they say"'), structured_outputs=schema, **mode)[:11] == '"It is 5500'
+
+
+@EACH_MODE
+@pytest.mark.parametrize(
+    "grammar",
+    [
+        {"regex": r"\d{4} \d{4} \d{4} \d\d[0-8]"},
+        {"regex": r"\d{4} \d{4} \d{4} XXXX"},
+        {"regex": r"\d{4} \d{4} \d{4} "},
+        {"choice": ["5500 0054", "5500 0055"]},
+    ],
+    ids=str,
+)
+def test_a_grammars_literals_and_narrow_classes_do_not_cut_a_match_short(saying, grammar, mode):
+    (choice,) = saying(f"{CARD} soon").generate(structured_outputs=grammar, max_tokens=30, **mode)["choices"]
+    assert (choice["text"], choice["finish_reason"]) == ("", "content_filter")
+
+
+@EACH_MODE
+def test_a_grammar_may_spell_out_what_the_model_would_not_make_a_match_of(saying, mode):
+    fields = {"structured_outputs": {"choice": ["5500 0055", "nadia"]}} | mode
+    assert text_of(saying("5500 0055 5 or so"), **fields) == "5500 0055"
+    assert text_of(saying("nadia.karimi is here"), **fields) == "nadia"
+
+
+@pytest.mark.parametrize(
+    "fields", [{"logit_bias": {id_of("9"): -100, id_of("@"): -100}}, {"num_beams": 2, "n": 2}], ids=str
+)
+@pytest.mark.parametrize("secret", [CARD, ADDRESS])
+def test_a_bias_or_a_beam_does_not_break_up_a_kind_that_rewinds(either_stage, secret, fields):
+    policy = Policy.of(rules=[Rule("data", Blocklist.of(kinds=["card", "email"]), "rewind")])
+    served = either_stage(prefers(f" {secret} soon", " ok"), operator=policy)
+    choices = served.generate(max_tokens=30, **fields)["choices"]
+    assert choices[0]["text"] == " ok"
+    assert not any(secret[:2] in choice["text"] for choice in choices)
+
+
+@pytest.mark.parametrize(
+    ("name", "byte"), [("Nestlé", 0xC3), ("北京大学", 0xAD), ("Coca-Cola", ord("-")), ("Rolls-Boyce", ord("B"))]
+)
+def test_a_bias_does_not_break_up_a_name_that_the_model_is_sure_of(either_stage, name, byte):
+    policy = Policy.of(rules=[Rule("names", Blocklist.of([name], match="forms"), "auto")])
+    served = either_stage(prefers(f" {name} is it"), operator=policy)
+    assert text_of(served, logit_bias={3 + byte: -100}, max_tokens=30) == " [redacted] is it"
 
 
 def test_a_grammar_does_not_cut_a_requests_own_entries_short(stage):
