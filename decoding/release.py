@@ -4,6 +4,7 @@ import re
 from bisect import bisect_left
 from collections.abc import Sequence
 from itertools import accumulate
+from operator import attrgetter
 
 from decoding.guard.guard import End, Guard, is_worth_judging
 from decoding.guard.stop_strings import StopStrings
@@ -93,7 +94,7 @@ class _Unsent:
             is_edited=outlet.is_edited or any(token.id == HIDDEN for token in tokens),
             spelling=outlet.spelling + text_of(tokens) if self._steering.grammar else "",
         )
-        return _sent(row._replace(outlet=outlet), tokens, self._row.outlet.guard.shown_length, sent.hits)
+        return self._sent(row._replace(outlet=outlet), tokens, sent.hits)
 
     def _close(
         self,
@@ -116,9 +117,9 @@ class _Unsent:
         is_invalid = reason == "stop" and (is_cut or self._is_edited) and not self._fits(tokens, is_whole=True)
         reason = "content_filter" if closed.is_stopped or is_invalid else reason
 
-        start = row.outlet.guard.shown_length
-        last_hits = (hit._replace(at=start + len(unmarked(text))) for hit in causes)
-        row, delta = _sent(row, tokens, start, [*closed.hits, *last_hits])
+        at = row.outlet.guard.shown_length + len(unmarked(text))
+        last_hits = (hit._replace(at=at, source_at=row.sent_length + source_end) for hit in causes)
+        row, delta = self._sent(row, tokens, [*closed.hits, *last_hits])
         # A cut counts as one intervention. A last token that shows only part of its text has counted it already.
         is_counted = (
             is_cut and tokens != self._settled[: len(tokens)] and tokens[-1].id == HIDDEN and tokens[-1].intervened
@@ -162,14 +163,20 @@ class _Unsent:
         ids = [id_ for at, piece in pieces for id_ in ([number_of(piece)] if at % 2 else grammar.spell(piece.encode()))]
         return (grammar.is_complete if is_whole else grammar.fits)(("shown", self._row.choice), ids)
 
-
-def _sent(row: Row, tokens: Sequence[Token], start: int, guards_hits: Sequence[Hit]) -> tuple[Row, Delta]:
-    """`start` is the place of the first token in the reader's text, which has no marks."""
-    tokens = [each._replace(text=unmarked(each.text)) if has_marks(each.text) else each for each in tokens]
-    places = accumulate((len(token.text) for token in tokens), initial=start)
-    steered = [token.hit._replace(at=at) for token, at in zip(tokens, places, strict=False) if token.hit]
-    end = start + len(text_of(tokens))
-    hits = tuple(hit._replace(at=min(hit.at, end)) for hit in sorted([*guards_hits, *steered], key=lambda hit: hit.at))
-    delta = Delta(row.choice, tuple(tokens), text_of(tokens), None, None, hits, sum(each.intervened for each in tokens))
-    score = sum((token.score for token in tokens), row.outlet.score)
-    return row._replace(outlet=row.outlet._replace(sent=row.outlet.sent + len(tokens), score=score)), delta
+    def _sent(self, row: Row, tokens: Sequence[Token], guards_hits: Sequence[Hit]) -> tuple[Row, Delta]:
+        """Hits at one place in the reader's text keep the order of the model's text, however that was chunked."""
+        since, start = self._row.sent_length, self._row.outlet.guard.shown_length
+        tokens = [each._replace(text=unmarked(each.text)) if has_marks(each.text) else each for each in tokens]
+        places = zip(accumulate((len(token.text) for token in tokens), initial=start), self._edges, strict=False)
+        steered = [
+            token.hit._replace(at=at, source_at=since + edge)
+            for token, (at, edge) in zip(tokens, places, strict=False)
+            if token.hit
+        ]
+        end, ordered = start + len(text_of(tokens)), sorted([*steered, *guards_hits], key=attrgetter("at", "source_at"))
+        hits = tuple(hit._replace(at=min(hit.at, end)) for hit in ordered)
+        delta = Delta(
+            row.choice, tuple(tokens), text_of(tokens), None, None, hits, sum(each.intervened for each in tokens)
+        )
+        score = sum((token.score for token in tokens), row.outlet.score)
+        return row._replace(outlet=row.outlet._replace(sent=row.outlet.sent + len(tokens), score=score)), delta

@@ -7,7 +7,7 @@ It makes three passes over the text that it has not sent yet:
 3. All rules check what the reader would get, because a replacement or a cut can form a new match. That ends the text.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from decoding.guard.editing import Edited, edit
@@ -135,13 +135,15 @@ class Guard:
 
     def draft(self, source: str, end: End | None = None, known: Sequence[Finding] = ()) -> Draft:
         """`source` is all the unsent text. `known` has matches in it that only the writer knows of."""
-        findings = self._widened(source, [*self._scan(self._operator, 0, source), *known], end)
+        operators = [each for each in known if each.rule.is_operators]
+        findings = self._widened(source, [*self._scan(self._operator, 0, source), *operators], end)
         first = _edit(source, with_last_digits(source, findings, is_whole=bool(end and end.is_whole)), end)
         if first.stops:
             end = End(len(first.text))
         elif end:
             end = end._replace(at=first.place(end.at))
-        return Draft(source, first, _edit(first.text, self._scan(self._request, 1, first.text), end))
+        requested = _placed_in(first, [each for each in known if not each.rule.is_operators])
+        return Draft(source, first, _edit(first.text, [*self._scan(self._request, 1, first.text), *requested], end))
 
     def send(self, draft: Draft, breaks: Iterable[int], length: int) -> Release | None:
         """Sends the source up to the first of `breaks` that is safe, and at most `length` characters of the draft.
@@ -244,6 +246,15 @@ class Guard:
             for hit in sorted(draft.hits, key=lambda hit: (hit.at, hit.source_at))
             if hit.source_at < end and hit.at <= len(text)
         )
+
+
+def _placed_in(edited: Edited, findings: list[Finding]) -> Iterator[Finding]:
+    """From the source to its edited text. A match that reaches past the settled text waits for the rest."""
+    for span, rule in findings:
+        start, end = (edited.place(min(at, edited.settled)) for at in span[:2])
+        status = Status.MAY_GO_ON if span.end > edited.settled else span.status
+        if start < end:
+            yield Finding(span._replace(start=start, end=end, status=status), rule)
 
 
 def _may_widen(finding: Finding, end: End | None) -> bool:

@@ -112,11 +112,16 @@ def reply(text, end, operator, request, prompt, known=(), stop=None, may_stop=la
 
     A row runs on for the model's own words only. So with `is_brief`, nothing follows a replacement that ends the reply.
     """
+    requested = [each for each in known if any(each[2] is rule for rule in request)]
+    known = [each for each in known if not any(each[2] is rule for rule in request)]
     spans = list(widened(text, end, [*matches(operator, text, prompt), *known]))
-    text, end, is_stopped = edit(text, end, with_last_digits(text, spans, is_whole=not is_brief))
+    spans = list(with_last_digits(text, spans, is_whole=not is_brief))
+    placed = [(edit(text, first, spans)[1], edit(text, last, spans)[1], rule) for first, last, rule in requested]
+    text, end, is_stopped = edit(text, end, spans)
     if is_brief and text[:end].endswith(tuple(rule.replacement for rule in operator if rule.replacement.strip())):
         text = text[:end]
-    text, end, is_stopped_by_request = edit(text, end, matches(request, text, prompt))
+    placed = [(first, min(last, len(text)), rule) for first, last, rule in placed if first < min(last, len(text))]
+    text, end, is_stopped_by_request = edit(text, end, [*matches(request, text, prompt), *placed])
     text, is_stopped = text[:end], is_stopped or is_stopped_by_request
     starts = [
         at for at in range(len(text)) if stop and text[at] == stop[0] and MARK.sub("", text[at:]).startswith(stop)

@@ -10,7 +10,7 @@ from tests.decoding.guard.properties import check_the_reply_is_an_offline_edit, 
 
 ONCE_FAILED = [1900, 2035, 100677, 106117, 108444, 300172, 1004482, 1009184, 2001796, 4002740, 4006606]
 ONCE_FAILED += [1008413, 5001370, 5001563, 5010456, 20014476, 20027519, 1674, 10036664, 10038671, 20040925]
-ONCE_FAILED += [810, 881]
+ONCE_FAILED += [810, 881, 20062612, 20064712]
 
 
 @pytest.fixture(scope="module")
