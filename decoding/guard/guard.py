@@ -208,8 +208,9 @@ class Guard:
                 for each in findings
             ]
             unfinished = [each.span.start for each in units if not each.is_certain and not end]
-            # A match that stops the text settles the place where its unit begins.
-            stops = [each.span.start for each in findings if each.is_certain and each.rule.action == "stop"]
+            # This rule's `stop` match ends the text at its sentence's start, so that sentence need not be held back.
+            own = (each for each in findings if each.rule.name == rule.name and rule.action == "stop")
+            stops = [each.span.start for each in own if each.is_certain]
             findings += [Finding(Span(at, len(source), Status.OPENING), rule) for at in unfinished if at not in stops]
         return findings
 
