@@ -105,7 +105,7 @@ class _Unsent:
         is_all: bool = False,
         causes: Sequence[Hit] = (),
     ) -> tuple[Row, Delta]:
-        """`is_cut` says that a rule has cut the reply short, and `is_all` that it reaches the row's own ending."""
+        """With `is_cut`, a rule has ended the reply early. With `is_all`, the tokens reach the row's own ending."""
         row, ending, text = self._row, self._ending, text_of(tokens)
         broken = self._broken_character() if is_all and not (tokens and tokens[-1].id == HIDDEN) else ""
         is_whole = is_all and row.is_complete and ending is not None and ending.tokens == len(row.ids)

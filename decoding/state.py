@@ -25,7 +25,7 @@ class Token(NamedTuple):
     pending_before: bytes = b""  # the first bytes of a character, which earlier tokens left unfinished
     is_partial: bool = False  # it ends inside a character
     is_constrained: bool = False  # a grammar allowed few tokens here
-    sureness: float = 1.0  # how sure the model was of it: 0 below the least share, and 1 where it was not measured
+    sureness: float = 1.0  # its share of the probability; 0 if too low to count as sure, and 1 if not measured
     score: float = 0.0  # what it adds to a beam's score
 
 
@@ -66,7 +66,7 @@ class Probe(NamedTuple):
     text: str = ""
     reaches: tuple[int, ...] = ()  # after each of `ids`, how many of the text's characters have begun
     match: Finding | None = None  # the match that the probe's first token belongs to, if any
-    is_steered: bool = False  # `auto` would turn the model away after these tokens, so they settle their openings.
+    is_steered: bool = False  # `auto` would rewind right after these tokens, so no match can grow out of them.
 
 
 class Outlet(NamedTuple):
@@ -92,7 +92,7 @@ class Row(NamedTuple):
     request_rewinds: int = 0  # those of them that the request's own rules caused
     retreats: int = 0  # from a grammar's dead ends
     bans: tuple[Ban, ...] = ()
-    stepped_in: tuple[Hit, ...] = ()  # the entries whose near misses are avoided
+    stepped_in: tuple[Hit, ...] = ()  # entries that have caused a rewind or a redaction; near misses are avoided
     respelt: tuple[Finding, ...] = ()  # the near misses that the model was sure of, which are to be redacted
     sure: dict[int, float] | None = None  # the next tokens that the model may be sure of, while one is being chosen
     probing: Probe | None = None  # While this is set, the last tokens are a probe's, and will be taken back.
@@ -111,7 +111,7 @@ class Row(NamedTuple):
 
     @property
     def sent_length(self) -> int:
-        """Of the model's text."""
+        """How many characters of the model's text have been sent."""
         return self.outlet.guard.source_length
 
 

@@ -21,7 +21,7 @@ from decoding.steering.steering import Steering
 def step(
     models: Sequence[Distribution], spec: TaskSpec, state: State, steering: Steering, operator_digest: str
 ) -> Decision:
-    """`models` has one for each of the state's rows, or only the prompt's, from which every choice begins."""
+    """`models` has a distribution for each row. At the first step it has only the prompt's, which choices share."""
     options, is_first, rules_changed = spec.options, not state.operator_digest, state.operator_digest != operator_digest
     state = state._replace(operator_digest=operator_digest)
     if is_first and (hit := blocked_requirement(options, steering)):

@@ -1,4 +1,4 @@
-"""Everything that crosses a hop.
+"""What crosses a hop.
 
 The tokenizer sends a model replica one `Job` and gets a stream of `Item`s back. For each step, the model replica sends
 a sampler one `Call` and gets an `Outcome` for each task in it.

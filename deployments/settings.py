@@ -8,7 +8,6 @@ from urllib.parse import urlsplit
 from pydantic import (
     AfterValidator,
     BaseModel,
-    BeforeValidator,
     ByteSize,
     ConfigDict,
     Field,
@@ -18,6 +17,7 @@ from pydantic import (
 
 from decoding.rules.blocklist import Match
 from decoding.rules.files.options import ReadOptions
+from decoding.rules.request import ONE_OR_MORE
 from decoding.rules.rule import Action
 from model.checkpoint import Checkpoint
 from model.errors import ModelError
@@ -29,7 +29,6 @@ DEFAULT_CHAT_TOKENS = 2048
 Device = Literal["auto", "cpu", "cuda"]
 Precision = Literal["auto", "float32", "float16", "bfloat16", "int8", "int4"]
 SamplerPlace = Literal["deployment", "inline"]
-ONE_OR_MORE = BeforeValidator(lambda given: [given] if isinstance(given, str) else given)
 Paths = Annotated[tuple[Path, ...], ONE_OR_MORE]
 
 

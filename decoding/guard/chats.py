@@ -6,11 +6,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator
 
-from decoding.guard.inputs import SYSTEM_ROLES
 from decoding.guard.texts import Searches, guarded
 from decoding.matching.spans import PartName
 from decoding.rules.blocklist import Blocklist
-from decoding.rules.instructions import protected_in
+from decoding.rules.instructions import SYSTEM_ROLES, protected_in
 from decoding.rules.policy import Policy
 from decoding.rules.rule import Hit
 

@@ -108,7 +108,7 @@ class Guard:
         """With `only_finds`, no one reads the edited text, so the third pass is left out."""
         self._operator, self._request, self.state = operator, request or Scanner(), state or GuardState()
         self._unjudged = ""
-        self._clean = ""  # A start of the unsent text, as the reader will get it, with no match if the text ends there.
+        self._clean = ""  # A prefix of the edited, unsent text that is known to hold no match. It saves a check.
         checked = () if only_finds else (operator, self._request)
         self._checked = [each.only(lambda rule: rule.action != "report") for each in checked]
 
@@ -176,7 +176,7 @@ class Guard:
         return Release()
 
     def close(self, draft: Draft, end: End, text: str) -> Release:
-        """Ends with `text`, a start of the draft's text, less any match that it would show."""
+        """Ends the reply with `text`, a prefix of the draft's text, shortened until it shows no match."""
         checked = self._check(text, has_ended=True)
         # Cutting ` catalog` down to ` cat` makes a match too. That is dropped, but no rule has stopped the text.
         is_stopped = checked.stops and (end.is_whole or self._check(text).stops)

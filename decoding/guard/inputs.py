@@ -8,11 +8,11 @@ from cachetools import LRUCache
 
 from decoding.guard.guard import Release
 from decoding.guard.texts import Searches, guarded
+from decoding.rules.instructions import SYSTEM_ROLES
 from decoding.rules.policy import Policy
 from decoding.rules.rule import DEFAULT_REPLACEMENT
 
 CHARACTERS_REMEMBERED = 2**25
-SYSTEM_ROLES = ("system", "developer")
 
 
 class InputCheck:

@@ -33,7 +33,7 @@ class _Found(NamedTuple):
 
 
 Reader = Callable[[str, bool], Find]
-"""Takes a lead, and whether the text is JSON."""
+"""Builds a search function from the prompt's end, and from whether the text is JSON."""
 
 
 class Scanner:

@@ -40,11 +40,11 @@ class Stream:
             return last
         return joined([last, self._shown(self._guard.finish(is_cut or any(map(self._could_be_cut_by, stops))))])
 
-    def whole(self, text: str, is_cut: bool = False, stops: Sequence[str] = ()) -> Release:
-        return joined([self.feed(text), self.finish(is_cut, stops)])
+    def whole(self, text: str) -> Release:
+        return joined([self.feed(text), self.finish()])
 
     def pause(self) -> Release:
-        """The writer has turned to another text, and may come back. The plain end of a sentence is shown now.
+        """Call it when the API turns to another field. Held text that is only a sentence's plain end is shown now.
 
         A `stop` rule's match at the end counts now too, so that the other text is not sent.
         """

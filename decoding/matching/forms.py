@@ -38,7 +38,7 @@ class Forms:
         self._match_accents = match_accents
         self._entries: dict[str, tuple[str, ...]] = defaultdict(tuple)
         self.marked: list[str] = []
-        """Entries with punctuation or symbols. All that `words` would find of the others is found here."""
+        """Entries with punctuation or symbols, which also need the `words` search."""
         phrases = []
         for entry in entries:
             phrase, open_start, open_end = parse_entry(entry, match_accents)

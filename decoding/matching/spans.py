@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Iterable
 from enum import Enum, auto
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from decoding.matching.budget import check_budget
 
 PartName = Literal["input", "content", "reasoning", "arguments"]
-PART_NAMES: tuple[PartName, ...] = ("input", "content", "reasoning", "arguments")
+PART_NAMES: tuple[PartName, ...] = get_args(PartName)
 
 
 class Status(Enum):

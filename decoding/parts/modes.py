@@ -11,7 +11,7 @@ from decoding.parts.formats import NAME_CHARACTERS, CallFormat, Pairs, Thinking
 Kind = Literal["reasoning", "content", "name", "arguments"]
 
 BACK, BY_TYPE = "back", "by type"
-"""Two targets that are no modes: the one on top of the stack, and the one that suits the key which was just read."""
+"""Two special targets: return to the mode on top of the stack, or choose a mode by the key that was just read."""
 
 CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 SCALARS = {

@@ -6,10 +6,12 @@ from typing import Any
 
 _QUOTABLE = re.compile(r"<quotable>([^<]*+(?:<(?!/?quotable>)[^<]*+)*)</quotable>", re.IGNORECASE)
 
+SYSTEM_ROLES = ("system", "developer")
+
 
 def protected_in(messages: Iterable[Mapping[str, Any]], tools: object = ()) -> tuple[str, ...]:
     """A marker with no partner marks nothing, so the text after it stays protected."""
-    system = (each["content"] for each in messages if each["role"] in ("system", "developer"))
+    system = (each["content"] for each in messages if each["role"] in SYSTEM_ROLES)
     return (*(piece for text in system for piece in _QUOTABLE.split(text)[::2]), *_descriptions(tools))
 
 

@@ -98,7 +98,7 @@ def _advance(
     elif restart:
         live, moves, finished = [restart], [Move(parent, len(restart.ids), None)], list(state.finished_beams)
         state = state._replace(rewinds=state.rewinds + 1)
-    # An entry that is steered steps in for every beam. One that is redacted does so for those that began its match.
+    # After a rewind, all beams avoid the entry's near misses. After a redaction, only those that began the match do.
     met = [("", match) for _, _, match in grown.dropped]
     for row in (*live, *grown.finished):
         met += [(row.text[: match.span.start + 1], match) for match in sure_matches(row, options, steering)]

@@ -58,7 +58,7 @@ def tokens_needed(options: Options) -> int | None:
 
 
 def weighs_whole_row(options: Options) -> bool:
-    """Top-k alone settles a draw."""
+    """Whether the draw needs the whole row's total weight. Greedy decoding, beams and top-k do not."""
     return options.num_beams == 1 and not options.is_greedy and not options.top_k
 
 

@@ -112,7 +112,7 @@ def _masked_draw(candidates: Candidates, row: Row, options: Options, key: int, s
 
 
 def whole_near_misses(row: Row, token: int, steering: Steering) -> list[Finding]:
-    """Those that lie wholly in this token, so that masking the token does what a rewind would."""
+    """The near misses that lie wholly inside this token. Masking the token then does what a rewind would."""
     if not row.stepped_in or steering.is_constrained(row):
         return []
     return [each for each in steering.near_misses_with(row, token) if each.span.start >= len(row.text)]

@@ -19,7 +19,7 @@ MOST_RETREATS = 256
 MOST_HELD = 64
 MOST_CAUSES_TRIED = 256
 LEAST_WAYS_IN_A_FREE_CHOICE = 10
-"""As among digits or letters, where another last character would only give a misspelling."""
+"""Where a grammar allows this many bytes, as it does for any digit, the model counts as having chosen freely."""
 
 _WHITESPACE = b" \t\n\r"
 

@@ -28,7 +28,7 @@ def is_unsettled(row: Row, end: int, steering: Steering) -> bool:
 
 
 def matters(finding: Finding, text: str, end: int) -> bool:
-    """A few letters of a steered phrase may end a reply, but no part of a hidden match may."""
+    """Whether a cut at `end` would show too much: any part of a hidden match, or four letters of a steered one."""
     return finding.span.start < end and (not finding.is_opening or finding.rule.hides or finding.is_telling(text, end))
 
 

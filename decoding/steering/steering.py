@@ -70,7 +70,7 @@ class Steering:
         self._near_misses: dict[tuple[str, tuple[str, ...], str, int], list[Finding]] = {}
 
     def unavailable(self, row: Row, options: Options) -> list[Masked]:
-        """What the request could not have here even with no blocklist."""
+        """Tokens that are masked whatever the rules: missing ids, early end tokens, and what the grammar forbids."""
         untimely = untimely_end_tokens(options, self.lexicon.end_token_ids, len(row.ids))
         masked: list[Masked] = [self.lexicon.missing_ids, *_without_spared(untimely, row)]
         if self.grammar:
@@ -80,7 +80,7 @@ class Steering:
     def with_sure_tokens(self, row: Row, model: Distribution, options: Options, is_probing: bool = False) -> Row:
         if not self.has_auto:
             return row
-        # A probe leaves the grammar, so that has no say in it.
+        # A probe ignores the grammar, so the grammar's mask does not apply to it.
         unavailable = [] if is_probing else self.unavailable(row, options)
         is_constrained = not is_probing and self.is_constrained(row)
         return row._replace(sure=sure_tokens(model, unavailable, self.lexicon.words, is_constrained))

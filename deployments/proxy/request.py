@@ -4,9 +4,8 @@ from collections.abc import Callable, Iterator
 from itertools import pairwise
 from typing import Literal
 
-from decoding.guard.inputs import SYSTEM_ROLES
 from decoding.rules.blocklist import LONGEST_PHRASE, Blocklist
-from decoding.rules.instructions import protected_in, unquoted
+from decoding.rules.instructions import SYSTEM_ROLES, protected_in, unquoted
 from deployments.proxy.reply import Reply
 from deployments.proxy.strings import Json, Slot, object_at, objects_in, slots
 from deployments.tokenizer.errors import bad_field

@@ -41,7 +41,7 @@ class RunningTask:
     job: Job
     outbox: Outbox
     scorer: PromptScorer | None
-    reach: int  # the most steps that it may take between decisions
+    run_ahead: int  # the most steps that it may take between decisions
     sent: Sequence[Step] = ()  # the steps that the sampler is deciding
     undecided: Undecided | None = None  # those that followed
     is_fed: bool = True  # the scheduler has its latest token, whether decided or guessed
@@ -50,7 +50,7 @@ class RunningTask:
     @property
     def runs_ahead(self) -> bool:
         """Rows that depend on each other are decided step by step."""
-        return self.reach > 1 and self.task.spec.options.rows == 1
+        return self.run_ahead > 1 and self.task.spec.options.rows == 1
 
     @property
     def may_guess(self) -> bool:
@@ -72,7 +72,7 @@ class RunningTask:
         if not self.may_guess:
             return 0
         left = self.task.spec.options.max_tokens - len(self.task.state.rows[0].ids)
-        return min(self.reach, left) - len(self.ahead)
+        return min(self.run_ahead, left) - len(self.ahead)
 
 
 class RunningTasks:

@@ -77,7 +77,7 @@ def with_instructions(turns: Turns, tools: Sequence[Turn], format_: CallFormat) 
     """For a template that does not show tools."""
     listed = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
     text = INSTRUCTIONS.format(tools=listed, call=written_calls([{"id": "a1B2c3D4e", "function": _EXAMPLE}], format_))
-    count = next((at for at, turn in enumerate(turns) if turn["role"] != "system"), len(turns))
+    count = _leading_system_turns(turns)
     return [*with_runs_joined([*turns[:count], {"role": "system", "content": text}]), *turns[count:]]
 
 
@@ -127,7 +127,7 @@ def with_thinking_in_the_text(turns: Turns, thinking: Thinking) -> Turns:
 
 def with_one_system_message(turns: Turns) -> Turns:
     """The first ones are joined. A later one keeps its place, as the user's."""
-    count = next((at for at, turn in enumerate(turns) if turn["role"] != "system"), len(turns))
+    count = _leading_system_turns(turns)
     return [*with_runs_joined(turns[:count]), *map(_as_the_users, turns[count:])]
 
 
@@ -152,7 +152,7 @@ def with_runs_joined(turns: Turns) -> Turns:
 
 
 def with_a_user_first(turns: Turns) -> Turns:
-    count = next((at for at, turn in enumerate(turns) if turn["role"] != "system"), len(turns))
+    count = _leading_system_turns(turns)
     is_there = count < len(turns) and turns[count]["role"] == "user"
     return turns if is_there else [*turns[:count], {"role": "user", "content": ""}, *turns[count:]]
 
@@ -259,3 +259,7 @@ def _id_for(call: Turn, number: int, ids: str) -> str:
 def _short(id_: str) -> str:
     is_short = len(id_) == 9 and id_.isascii() and id_.isalnum()
     return id_ if is_short else sha256(id_.encode(errors="surrogatepass")).hexdigest()[:9]
+
+
+def _leading_system_turns(turns: Turns) -> int:
+    return next((at for at, turn in enumerate(turns) if turn["role"] != "system"), len(turns))

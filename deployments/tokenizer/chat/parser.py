@@ -36,7 +36,8 @@ class Parser:
         self._holds_calls, self._is_constrained = transcript.screened.stops_calls, transcript.is_constrained
         self._parts: dict[int, Part] = {}  # by the splitter's numbers
         self._fed: list[str] = []  # each token's text, or its mark
-        self.tokens_to_list: list[Token] = []  # those that the last delta settled
+        self._lists_tokens = transcript.options.top_logprobs is not None
+        self.tokens_to_list: list[Token] = []  # those that the last delta settled, if `logprobs` were asked for
         self._unlisted: list[tuple[Token, int, int]] = []  # each with its start and end in the text that was fed
         self._length, self._places_read = 0, set[int]()
 
@@ -80,7 +81,8 @@ class Parser:
             rest = split(self._syntax, "", self._state, has_ended=True)[0]
             rest = [each._replace(start=each.start + length) for each in rest]
             stretches += [each for each in rest if each.part.kind in ("content", "reasoning")]
-        self._list(tokens, fed, stretches, is_last=bool(reason))
+        if self._lists_tokens:
+            self._list(tokens, fed, stretches, is_last=bool(reason))
         pieces: list[Piece] = []
         for stretch in stretches:
             kind, number, tool = stretch.part

@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import AliasChoices, Field, Tag, model_validator
 
 from decoding.parts.formats import NAME_CHARACTERS
+from decoding.rules.instructions import SYSTEM_ROLES
 from deployments.tokenizer.chat.layout import Schema
 from deployments.tokenizer.errors import bad_field
 from deployments.tokenizer.http.strict import AS_LIST, AS_OBJECT, TEXT_OR_LIST, TEXT_OR_OBJECT, Fields, Text
@@ -75,7 +76,7 @@ class Message(Fields):
 
     @property
     def is_system(self) -> bool:
-        return self.role in ("system", "developer")
+        return self.role in SYSTEM_ROLES
 
     @property
     def text(self) -> str:

@@ -180,7 +180,8 @@ def stream():
     ],
 )
 def test_a_text_that_was_cut_gives_no_match_away(text, ending, expected):
-    assert stream().whole(text, **ending).text == expected
+    cut = stream()
+    assert cut.feed(text).text + cut.finish(**ending).text == expected
 
 
 @pytest.mark.parametrize(
