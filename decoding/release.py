@@ -46,7 +46,7 @@ class _Unsent:
         self._tokens = tokens[: ending.tokens - row.outlet.sent] if ending else tokens
         edges = accumulate((len(token.text) for token in self._tokens), initial=0)
         self._edges = [min(at, end.at) if end else at for at in edges]
-        self._settled = settled_tokens(self._tokens, self._edges, self._draft, whole_characters=steering.blocks_text)
+        self._settled = settled_tokens(self._tokens, self._edges, self._draft, steering.blocks_text, bool(ending))
 
     def release(self) -> tuple[Row, Delta]:
         draft, edges, ending, settled = self._draft, self._edges, self._ending, self._settled
@@ -63,6 +63,7 @@ class _Unsent:
             return self._close(cut_at_a_stop(accepted[:count], start), edges[count], "stop")
         if (count := len(accepted)) < len(tokens):
             causes = [hit for hit in draft.hits if edges[count] <= hit.source_at < edges[count + 1]]
+            causes += filter(None, [self._steering.id_hit(tokens[count].id)])
             return self._close(accepted, edges[count], "content_filter", is_cut=True, causes=causes)
         if ending:
             causes = [ending.hit] if ending.hit and not is_cut else []

@@ -7,16 +7,18 @@ from decoding.guard.guard import Draft
 from decoding.state import HIDDEN, Token
 
 
-def settled_tokens(tokens: Sequence[Token], edges: Sequence[int], draft: Draft, whole_characters: bool) -> list[Token]:
+def settled_tokens(
+    tokens: Sequence[Token], edges: Sequence[int], draft: Draft, whole_characters: bool, is_last: bool
+) -> list[Token]:
     """Each token lies between two `edges` of the draft's source. One that holds any redacted byte loses its id."""
     shown, redacted, settled = [], draft.hidden, draft.settled
     for token, start, end in zip(tokens, edges, edges[1:], strict=False):
-        reach = min(end + (token.is_partial and whole_characters), len(draft.source))
+        reach = end + (token.is_partial and whole_characters and not (is_last and end == len(draft.source)))
         if reach > settled:
             break
         text = draft.text[draft.place(start) : draft.place(end)]
         # A broken character at the start of a token's text is made of earlier tokens' bytes.
-        own = start + bool(token.pending_before and token.text[:1] == "\ufffd" and token.text[1:])
+        own = start + bool(token.pending_before and token.text.startswith("\ufffd"))
         if any(first < reach and (own < last or first == start) for first, last in redacted):
             token = hidden(token, text, is_first=any(start <= first < end for first, _ in redacted))
         shown.append(token if token.text == text else token._replace(text=text))

@@ -35,10 +35,12 @@ class Finding(NamedTuple):
         """Whether a reply that was cut off at `end` would give away too much of this possible match."""
         if self.rule.action in ("report", "mask"):
             return False
-        letters = sum(
+        return self.span.source == "pattern" or self.letters_before(text, end) >= LEAST_TELLING_LETTERS
+
+    def letters_before(self, text: str, end: int) -> int:
+        return sum(
             1 + (east_asian_width(each) == "W") for each in text[max(self.span.start, 0) : end] if each.isalnum()
         )
-        return self.span.source == "pattern" or letters >= LEAST_TELLING_LETTERS
 
     def counted_from(self, origin: int) -> "Finding":
         """The part of the finding that lies after `origin`, with its places counted from there."""

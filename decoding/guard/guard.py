@@ -250,11 +250,11 @@ class Guard:
 
 
 def _placed_in(edited: Edited, findings: list[Finding]) -> Iterator[Finding]:
-    """From the source to its edited text. A match that reaches past the settled text waits for the rest."""
+    """From the source to its edited text. A match inside a redaction is dropped, and an unsettled one waits."""
     for span, rule in findings:
         start, end = (edited.place(min(at, edited.settled)) for at in span[:2])
         status = Status.MAY_GO_ON if span.end > edited.settled else span.status
-        if start < end:
+        if start < end and not any(each.start <= span.start and span.end <= each.end for each in edited.edits):
             yield Finding(span._replace(start=start, end=end, status=status), rule)
 
 

@@ -34,7 +34,10 @@ def known_matches(row: Row, text: str, since: int) -> list[Finding]:
         if probe.match and is_taken and len(text) >= probe.offset:
             span, rule = probe.match
             reached = min(probe.offset + _followed(probe, row, text), len(text))
-            is_settled = span.status is Status.CERTAIN and reached == probe.offset + len(probe.text)
+            is_followed = reached == probe.offset + len(probe.text)
+            if is_followed and span.status is Status.OPENING and reached < len(text):
+                continue  # The row has gone on past a probe that settled nothing, so the text itself decides.
+            is_settled = is_followed and span.status is Status.CERTAIN
             status = Status.MAY_GO_ON if reached == len(text) <= span.end and not is_settled else Status.CERTAIN
             if (end := min(reached, span.end)) > max(span.start, since):
                 # Only a whole number keeps its last digits.

@@ -8,11 +8,12 @@ bias are suspended along it, and whatever part of it the row writes counts as th
 
 from itertools import accumulate
 
-from decoding.guard.findings import Finding
+from decoding.guard.findings import LEAST_TELLING_LETTERS, Finding
 from decoding.guard.stop_strings import StopStrings
 from decoding.matching.spans import Span
 from decoding.rules.rule import REQUEST
 from decoding.sampling.logprobs import Distribution
+from decoding.sampling.nucleus import key_of
 from decoding.spec import MOST_LOOKAHEAD, Options, TaskSpec
 from decoding.state import Ending, Probe, Row, Token
 from decoding.steering.choose import candidates_for, whole_near_misses
@@ -47,9 +48,12 @@ def probe_a_choice(
     is_shaped = options.has_penalties or steering.grammar or (would_end and (options.min_tokens or options.ignore_eos))
     if chosen == favourite or not (chosen != unblocked or is_shaped) or not _may_be_cut(row, favourite, steering):
         return None
-    available = candidates_for(row, model, spec).without(steering.unavailable(row, options))
-    is_overruled = chosen != unblocked or options.logit_bias or favourite not in available.best(1)
-    return _begin(row, favourite, True, options, steering) if is_overruled else None
+    unavailable = steering.unavailable(row, options)
+    if chosen == unblocked and favourite in candidates_for(row, model, spec).without(unavailable).best(1):
+        key = key_of(options.seed, row.choice, len(row.ids), row.rewinds)
+        if not options.has_penalties or chosen == model.raw.without(unavailable).draw(options, key):
+            return None
+    return _begin(row, favourite, True, options, steering)
 
 
 def probe_a_branch(row: Row, token: int, model: Distribution, options: Options, steering: Steering) -> Row | None:
@@ -130,6 +134,8 @@ def _may_be_cut(row: Row, favourite: int, steering: Steering) -> bool:
     """Whether the model's likeliest token would go on with a possible match, or end one, and has not been probed."""
     if _is_probed(row, favourite, is_cut=True):
         return False
+    if _may_be_undone(row, steering):
+        return True
     grown, end, grammar = extend(row, favourite, steering.lexicon), len(row.text), steering.grammar
     findings = _confidential(grown, steering)
     # A steered phrase that the model is turned away from is no loss, unless a grammar cuts off the model's own words.
@@ -144,6 +150,11 @@ def _confidential(row: Row, steering: Steering) -> list[Finding]:
     """The findings of which no part may be shown: those of rules that redact or stop, and those of any pattern."""
     steered = steering.findings(row, with_near_misses=False)
     return steering.hidden(row) + [each for each in steered if each.span.source == "pattern"]
+
+
+def _may_be_undone(row: Row, steering: Steering) -> set[tuple[int, int]]:
+    """The matches that more text could still undo, as `5` does after a card number and a full stop."""
+    return {each.span[:2] for each in _confidential(row, steering) if each.span.is_match and not each.is_certain}
 
 
 def _sure_names_across(at: int, row: Row, steering: Steering) -> list[Finding]:
@@ -181,14 +192,14 @@ def _conclude(row: Row, options: Options, steering: Steering) -> Row:
     has_room = len(row.ids) < min(options.longest, probe.position + MOST_PROBED)
     if has_room and is_unsettled(row, min(end, len(row.text)), steering):
         return row
-    # At most two matches are kept: one that ends just before the probed token, and one that includes it.
-    findings = _findings(row, steering)
+    # One match is kept that includes the probed token, and one for each earlier place at which a match ends.
+    findings, undecided = _findings(row, steering), _may_be_undone(truncate(row, first), steering)
     matches = {
-        extent.end > probe.offset: each
+        min(extent.end, probe.offset + 1): each
         for each in reversed(findings)
-        if (extent := _with_context(each, findings)).start < end and extent.end >= probe.offset
-        if each.span.source != "context"
-        if each.span.is_match or (each.is_opening and not row.is_complete and each.is_telling(row.text, end))
+        if (extent := _with_context(each, findings)).start < end
+        if extent.end >= probe.offset or each.span[:2] in undecided
+        if each.span.source != "context" and (each.span.is_match or _fails_closed(each, row, probe, end))
     }
     # If `auto` would steer at a later word, there will be no match, and the model's own path ends before that word.
     if doubts := {key: at for key, each in matches.items() if (at := steering.doubt(row, each) or 0) > first}:
@@ -201,6 +212,16 @@ def _conclude(row: Row, options: Options, steering: Steering) -> Row:
     probe = probe._replace(ids=row.ids[probe.position :], text=row.text[probe.offset :], reaches=reaches)
     row, found = truncate(row, first), [probe._replace(match=match) for match in matches.values()]
     return row._replace(probes=(*row.probes, *(found or [probe])))
+
+
+def _fails_closed(finding: Finding, row: Row, probe: Probe, end: int) -> bool:
+    """Whether an opening that the probe could not settle counts as a match.
+
+    Where the probe had ample room, a few letters do not. The model may only be counting on from a `1`.
+    """
+    had_room = len(row.ids) - probe.position >= MOST_LOOKAHEAD
+    is_slight = had_room and finding.letters_before(row.text, probe.offset) < LEAST_TELLING_LETTERS
+    return finding.is_opening and not row.is_complete and not is_slight and finding.is_telling(row.text, end)
 
 
 def _with_context(finding: Finding, findings: list[Finding]) -> Span:

@@ -21,7 +21,9 @@ def extend(row: Row, token: Token | int, lexicon: Lexicon) -> Row:
     """Adds a token and fills in its text. A bare id will do for one that is never sent."""
     token = Token(token, 0.0, False, ()) if isinstance(token, int) else token
     is_end = token.id in lexicon.end_token_ids
-    added, pending = spell(row.pending, b"" if is_end else lexicon.token_bytes[token.id])
+    added, pending = (
+        (row.pending.decode(errors="replace"), b"") if is_end else spell(row.pending, lexicon.token_bytes[token.id])
+    )
     if not (is_end or pending or lexicon.token_bytes[token.id]):
         added = mark_of(token.id)
     sureness = 1.0 if row.sure is None else row.sure.get(token.id, 0.0)

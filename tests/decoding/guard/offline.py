@@ -107,6 +107,14 @@ def edit(text, end, spans):
     return "".join(shown), len("".join(shown[:end])), stop is not None and stop < end
 
 
+def after_the_edit(text, spans, others):
+    """Where other matches lie in the edited text, but for those that it hides."""
+    stop = min((first for first, _, rule in spans if rule.action == "stop"), default=len(text))
+    for first, last, rule in others:
+        if not any(a <= first and last <= b for a, b, _ in spans):
+            yield edit(text, min(first, stop), spans)[1], edit(text, min(last, stop), spans)[1], rule
+
+
 def reply(text, end, operator, request, prompt, known=(), stop=None, may_stop=lambda before: True, is_brief=False):
     """`text` runs on past `end`. Returns the reply, whether a rule stopped it, and the reply before a new match cut it.
 
@@ -116,7 +124,7 @@ def reply(text, end, operator, request, prompt, known=(), stop=None, may_stop=la
     known = [each for each in known if not any(each[2] is rule for rule in request)]
     spans = list(widened(text, end, [*matches(operator, text, prompt), *known]))
     spans = list(with_last_digits(text, spans, is_whole=not is_brief))
-    placed = [(edit(text, first, spans)[1], edit(text, last, spans)[1], rule) for first, last, rule in requested]
+    placed = list(after_the_edit(text, spans, requested))
     text, end, is_stopped = edit(text, end, spans)
     if is_brief and text[:end].endswith(tuple(rule.replacement for rule in operator if rule.replacement.strip())):
         text = text[:end]

@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 
 from decoding.rules.blocklist import Blocklist
@@ -58,6 +59,26 @@ def test_a_bias_or_a_penalty_does_not_break_a_match_up(saying, fields, mode):
 def test_a_small_bias_does_not_break_a_match_up_by_chance(saying):
     served, fields = saying(f"{CARD}.", f"{CARD[:-1]}."), {"temperature": 1, "logit_bias": {id_of("9"): -11.9}}
     assert {text_of(served, seed=seed, max_tokens=30, **fields) for seed in range(6)} == {"[redacted]."}
+
+
+@pytest.mark.parametrize("fields", [{"frequency_penalty": 0.8}, {"repetition_penalty": 1.75}], ids=str)
+def test_a_mild_penalty_does_not_break_a_match_up_by_chance(stage, fields):
+    def copies(tokens):
+        done = len(output_of(tokens))
+        return only({id_of(CARD[done]): 20, id_of("x"): 11} if done < len(CARD) else {END: 20})
+
+    served = stage(copies, operator=POLICY)
+    texts = {text_of(served, seed=seed, temperature=1, max_tokens=30, **fields) for seed in range(6)}
+    assert texts == {"[redacted]"}
+
+
+def test_a_bias_that_changes_no_draw_changes_no_reply(stage):
+    first, second = prefers("Ask support@acme.com now"), prefers("Ask support staff now")
+    served = stage(lambda tokens: np.maximum(first(tokens), second(tokens) - 0.1), operator=POLICY)
+    fields = {"max_tokens": 40, "temperature": 1, "seed": 2}
+    assert (
+        text_of(served, logit_bias={id_of("~"): -1}, **fields) == text_of(served, **fields) == "Ask support staff now"
+    )
 
 
 @EACH_MODE
@@ -125,6 +146,20 @@ def test_a_grammar_does_not_cut_a_match_short(saying, length, mode):
 def test_a_grammars_literals_and_narrow_classes_do_not_cut_a_match_short(saying, grammar, mode):
     (choice,) = saying(f"{CARD} soon").generate(structured_outputs=grammar, max_tokens=30, **mode)["choices"]
     assert (choice["text"], choice["finish_reason"]) == ("", "content_filter")
+
+
+@EACH_MODE
+@pytest.mark.parametrize("fields", [{"blocked_token_ids": [id_of(" ")]}, {"logit_bias": {id_of(" "): -100}}], ids=str)
+def test_a_request_does_not_undo_a_match_with_the_text_after_it(saying, fields, mode):
+    served = saying(f"{CARD}. Bye", f"{CARD}.5")
+    assert text_of(served, max_tokens=24, **fields, **mode) == "[redacted].5"
+    assert text_of(served, max_tokens=24, structured_outputs={"regex": r"[^.]*\.5"}, **mode) == "[redacted].5"
+
+
+def test_what_a_probe_leaves_unsettled_is_not_hidden_for_nothing(saying):
+    counting = " ".join(map(str, range(1, 25))) + " go"
+    assert text_of(saying(counting), num_beams=2, max_tokens=70) == counting
+    assert text_of(saying(counting), structured_outputs={"choice": ["1", "2"]}) == "1"
 
 
 @EACH_MODE
