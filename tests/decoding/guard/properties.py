@@ -183,8 +183,10 @@ def check_the_reply_is_an_offline_edit(pipeline, seed):
 
 
 def as_far_as_settled(written, operator):
-    """A request's rules do not read what ran on past the end, if an operator's pattern could still hide that."""
-    patterns = (pattern for rule in operator if rule.action != "report" for pattern in rule.patterns)
+    """A request's rules do not read what ran on past the end, if an operator's rule could still hide that."""
+    hiding = [rule for rule in operator if rule.action != "report"]
+    patterns = [pattern for rule in hiding for pattern in rule.patterns]
+    patterns += ["(?i)" + r"\b" * (each[0] != "*") + each.strip("*") for rule in hiding for each in rule.phrases]
     found = (
         each for pattern in patterns for each in regex.finditer(pattern, written.text, pos=written.end, partial=True)
     )
