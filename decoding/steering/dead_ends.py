@@ -11,7 +11,7 @@ from decoding.rules.rule import Hit
 from decoding.spec import Options
 from decoding.state import Ban, Ending, Row, Token
 from decoding.steering.grammar import Grammar
-from decoding.steering.known import spared_token
+from decoding.steering.known import followed_probe
 from decoding.steering.steering import Steering
 from decoding.steering.tokens import truncate
 
@@ -47,9 +47,12 @@ def blocked_requirement(options: Options, steering: Steering) -> Hit | None:
 
 
 def cause_of_a_dead_end(row: Row, options: Options, steering: Steering) -> Hit | None:
-    """The rule that blocks a token which the grammar would allow here. Inside a hidden match, it would be a clue."""
-    if spared_token(row) is not None:
-        return None
+    """The rule that blocks a token which the grammar would allow here.
+
+    Inside a hidden match it is that match's rule, since naming any other would be a clue to the hidden text.
+    """
+    if (probe := followed_probe(row)) and probe.match:
+        return probe.match.hit._replace(action="rewind", message="")
     if hit := next((ban.hit for ban in row.bans if ban.position == len(row.ids) and ban.hit), None):
         return hit
     available = apply_mask(np.zeros(len(steering.lexicon.token_bytes), np.float32), steering.unavailable(row, options))

@@ -16,13 +16,19 @@ def spared_token(row: Row, is_cut: bool = False) -> int | None:
 
     With `is_cut`, only the probes count that began because a grammar, a bias or a beam turned the model away.
     """
+    probe = followed_probe(row, is_cut)
+    return probe.ids[len(row.ids) - probe.position] if probe else None
+
+
+def followed_probe(row: Row, is_cut: bool = False) -> Probe | None:
+    """A probe along which the row is in the middle of a hidden match."""
     for probe in (probe for probe in row.probes if probe.is_cut or not is_cut):
         match, done = probe.match, len(row.ids) - probe.position
         if not match or len(row.text) >= match.span.end:
             continue
         is_hidden = match.rule.is_operators or match.rule.hides or (match.rule.action == "auto" and probe.is_cut)
         if is_hidden and done < len(probe.ids) and row.ids[probe.position :] == probe.ids[:done]:
-            return probe.ids[done]
+            return probe
     return None
 
 

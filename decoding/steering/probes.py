@@ -137,7 +137,7 @@ def _may_be_cut(row: Row, favourite: int, steering: Steering) -> bool:
     if _may_be_undone(row, steering):
         return True
     grown, end, grammar = extend(row, favourite, steering.lexicon), len(row.text), steering.grammar
-    findings = _confidential(grown, steering)
+    findings = [each for each in _confidential(grown, steering) if each.span.end > end or not each.is_certain]
     # A steered phrase that the model is turned away from is no loss, unless a grammar cuts off the model's own words.
     if grammar and grammar.forbidden(row.choice, row.ids)[favourite]:
         findings += _findings(grown, steering) if was_chosen_freely(row, grammar) else []
