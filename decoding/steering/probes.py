@@ -34,7 +34,8 @@ def probe_a_choice(
     if not steering.blocks_text:
         return None
     options, favourite = spec.options, model.favourite
-    wanted = [token for token in (unblocked, favourite) if token is not None and chosen not in (token, unblocked)]
+    is_turned = chosen != unblocked or options.num_beams > 1  # A beam search also follows tokens other than its first.
+    wanted = [token for token in (unblocked, favourite) if is_turned and token is not None and token != chosen]
     masked = [token for token in wanted if token not in bans_here(row) and _request_masks(row, token, steering)]
     masked += [favourite] * (favourite in options.stop_token_ids and len(row.ids) < options.min_tokens)
     for token in masked:
