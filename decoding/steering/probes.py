@@ -36,8 +36,9 @@ def probe_a_choice(
     options, favourite = spec.options, model.favourite
     is_turned = chosen != unblocked or options.num_beams > 1  # A beam search also follows tokens other than its first.
     wanted = [token for token in (unblocked, favourite) if is_turned and token is not None and token != chosen]
-    masked = [token for token in wanted if token not in bans_here(row) and _request_masks(row, token, steering)]
-    masked += [favourite] * (favourite in options.stop_token_ids and len(row.ids) < options.min_tokens)
+    # An early stop token goes first, since `unblocked` was drawn without it.
+    masked = [favourite] * (favourite in options.stop_token_ids and len(row.ids) < options.min_tokens)
+    masked += [token for token in wanted if token not in bans_here(row) and _request_masks(row, token, steering)]
     for token in masked:
         if not _is_probed(row, token) and steering.may_hide(row, token):
             return _begin(row, token, False, options, steering)
