@@ -72,7 +72,8 @@ def server(
     port, began = free_port(), time.monotonic()
     with tempfile.NamedTemporaryFile(prefix="bridle-server-") as output:
         arguments = [*map(str, command), "--port", str(port)]
-        process = subprocess.Popen(arguments, stdout=output, stderr=output, env={**os.environ, **(env or {})}, cwd=cwd)
+        environment = {**os.environ, **(env or {})}
+        process = subprocess.Popen(arguments, stdout=output, stderr=output, env=environment, cwd=cwd, process_group=0)
         log = Path(output.name)
         try:
             wait_for(lambda: process.poll() is not None or is_ready in log.read_text(), 180)

@@ -146,10 +146,13 @@ def _watch_vital_processes() -> NoReturn:
 
 def _start_ray(cpus: int, metrics_port: int | None, is_retry: bool) -> None:
     import ray  # Only now, since it reads the environment as it loads.
+    from ray._private import services
 
     if is_retry:
         _stop_ray()
-    with _chosen_agent_ports() if is_retry else nullcontext():
+    # A signal to our whole process group, as `timeout` sends, would otherwise end Ray under the running requests.
+    own_groups = patch.object(services, "ConsolePopen", partial(services.ConsolePopen, process_group=0))
+    with own_groups, _chosen_agent_ports() if is_retry else nullcontext():
         ray.init(
             address="local",
             num_cpus=cpus,

@@ -131,7 +131,7 @@ def check_serves(command, environment, workplace, stop_with, health_check=None):
         processes = running.processes
         fields = {"prompt": "the", "max_tokens": 600, "stream": True}
         with httpx.stream("POST", f"{running.url}/generate", json=fields, timeout=60) as response:
-            running.process.send_signal(stop_with)
+            os.killpg(running.process.pid, stop_with)
             assert len(read_events(response.read().decode())[-1]["text"]) == 600
         assert running.process.wait(60) == 0
         log = running.log.read_text()
