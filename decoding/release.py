@@ -3,7 +3,7 @@
 import re
 from bisect import bisect_left
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, takewhile
 from operator import attrgetter
 
 from decoding.guard.guard import End, Guard, is_worth_judging
@@ -57,10 +57,12 @@ class _Unsent:
         ends_with_part = draft.stops or (ending is not None and text_of(part).strip())
         tokens = settled + part if ends_with_part else settled
 
-        accepted = self._accepted(tokens)
-        if stop := self._first_stop(accepted):
+        # An id may have been blocked since it was committed.
+        allowed = list(takewhile(lambda token: not self._steering.id_hit(token.id), tokens))
+        accepted = self._fitting(allowed)
+        if stop := self._first_stop(allowed[: len(accepted) + 1]):  # It may end before that token breaks the grammar.
             count, start = stop
-            return self._close(cut_at_a_stop(accepted[:count], start), edges[count], "stop")
+            return self._close(cut_at_a_stop(tokens[:count], start), edges[count], "stop")
         if (count := len(accepted)) < len(tokens):
             causes = [hit for hit in draft.hits if edges[count] <= hit.source_at < edges[count + 1]]
             causes += filter(None, [self._steering.id_hit(tokens[count].id)])
@@ -137,12 +139,11 @@ class _Unsent:
         following = row.held[ending.tokens - row.committed :]
         return (following[0].pending_before if following else row.pending).decode(errors="replace")
 
-    def _accepted(self, tokens: list[Token]) -> list[Token]:
-        """Ends before an id that was blocked after it was committed, or a replacement that breaks the grammar."""
-        kept = next((at for at, token in enumerate(tokens) if self._steering.id_hit(token.id)), len(tokens))
-        if self._is_edited and not self._fits(tokens[:kept]):
-            kept = bisect_left(range(1, kept + 1), True, key=lambda count: not self._fits(tokens[:count]))
-        return tokens[:kept]
+    def _fitting(self, tokens: list[Token]) -> list[Token]:
+        """Ends before a replacement that breaks the grammar."""
+        if not self._is_edited or self._fits(tokens):
+            return tokens
+        return tokens[: bisect_left(range(1, len(tokens) + 1), True, key=lambda count: not self._fits(tokens[:count]))]
 
     def _first_stop(self, tokens: list[Token]) -> tuple[int, int] | None:
         """How many tokens it takes to complete a stop string that counts, and where that string begins."""

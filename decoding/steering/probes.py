@@ -212,8 +212,14 @@ def _conclude(row: Row, options: Options, steering: Steering) -> Row:
     lengths = accumulate(len(token.text) for token in tokens)
     reaches = tuple(length + token.is_partial for token, length in zip(tokens, lengths, strict=True))
     probe = probe._replace(ids=row.ids[probe.position :], text=row.text[probe.offset :], reaches=reaches)
-    row, found = truncate(row, first), [probe._replace(match=match) for match in matches.values()]
-    return row._replace(probes=(*row.probes, *(found or [probe])))
+    # A match that the row has not yet begun is not cut by another token, even one with the same first letters.
+    found = [
+        probe._replace(match=each, is_cut=probe.is_cut and _with_context(each, findings).start < probe.offset)
+        for each in matches.values()
+    ]
+    found += [probe] * all(each.is_cut != probe.is_cut for each in found)  # Or this place would be probed again.
+    row = truncate(row, first)
+    return row._replace(probes=(*row.probes, *found))
 
 
 def _fails_closed(finding: Finding, row: Row, probe: Probe, end: int) -> bool:
