@@ -35,9 +35,9 @@ def matches(rules, text, prompt):
     places = [at for at, character in enumerate(text) if not MARK.match(character)]
     joined = plain_matches(rules, MARK.sub("", text), prompt)
     apart = plain_matches(rules, MARK.sub(" ", text), prompt) if len(places) < len(text) else []
-    return [(places[start], places[end - 1] + 1, rule) for start, end, rule in joined] + [
-        (start, end, rule) for start, end, rule in apart if start in places and end - 1 in places
-    ]
+    found = [(places[start], places[end - 1] + 1, rule) for start, end, rule in joined]
+    found += [(start, end, rule) for start, end, rule in apart if start in places and end - 1 in places]
+    return sorted(found, key=lambda match: rules.index(match[2]))  # Of two equal matches, the first rule's wins.
 
 
 def plain_matches(rules, text, prompt):

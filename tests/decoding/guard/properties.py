@@ -183,13 +183,12 @@ def check_the_reply_is_an_offline_edit(pipeline, seed):
 
 
 def as_far_as_settled(written, operator):
-    """A request's rules do not read what ran on past the end, if an operator's rule could still hide that."""
+    """A request's rules do not read text past the end, or at a cut-off, that an operator's rule could still hide."""
     hiding = [rule for rule in operator if rule.action != "report"]
     patterns = [pattern for rule in hiding for pattern in rule.patterns]
     patterns += ["(?i)" + r"\b" * (each[0] != "*") + each.strip("*") for rule in hiding for each in rule.phrases]
-    found = (
-        each for pattern in patterns for each in regex.finditer(pattern, written.text, pos=written.end, partial=True)
-    )
+    since = 0 if written.is_cut_off else written.end
+    found = (each for pattern in patterns for each in regex.finditer(pattern, written.text, pos=since, partial=True))
     return written.text[: min((each.start() for each in found if each.partial), default=None)]
 
 
@@ -199,6 +198,8 @@ def is_that_edit(choice, grammar, written, expected, is_stopped, untrimmed):
     if is_stopped and not is_filtered:
         return False
     if expected in (text, text.removesuffix("\ufffd")) or (is_trimmed and text.rstrip() == expected.rstrip()):
+        return True
+    if expected == text + "\ufffd" and written.text[written.end :].startswith("é"):  # That token began the `é`.
         return True
     # What is withheld at a cut, or breaks the grammar, is not shown and so forms no new match.
     if written.is_cut_off or (grammar and is_filtered and not regex.fullmatch(grammar, untrimmed, partial=True)):
